@@ -1,0 +1,1 @@
+"""The model table, and parameters and statistics as plain tensors."""

@@ -1,0 +1,88 @@
+"""Where the components of a batch of fits lie on the flat axis."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.models import MODELS, Fit, Model
+
+T = TypeVar("T")
+_CODES = {model: code for code, model in enumerate(MODELS.values())}
+
+
+class Segments:
+    """Consecutive runs of components. Bookkeeping is NumPy on the host; index tensors are made on demand."""
+
+    def __init__(self, sizes: np.ndarray, device: torch.device) -> None:
+        self.sizes, self.device = sizes, device
+        self.bounds = np.concatenate([[0], sizes.cumsum()])
+        self.owner = np.repeat(np.arange(len(sizes)), sizes)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values, device=self.device)
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        return self.tensor(self.bounds)
+
+    @cached_property
+    def index(self) -> Tensor:
+        return self.tensor(self.owner)
+
+    def total(self, values: Tensor) -> Tensor:
+        """Sum each run. Unlike index_add_, this is deterministic on CUDA, and a NaN stays in its own run."""
+        return torch.segment_reduce(values, "sum", offsets=self.offsets, unsafe=True)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Repeat each run's value for its components."""
+        return values.index_select(0, self.index)
+
+    def pool(self, values: Tensor) -> Tensor:
+        return self.spread(self.total(values))
+
+    def any(self, flags: np.ndarray) -> np.ndarray:
+        return np.logical_or.reduceat(flags, self.bounds[:-1])
+
+    def members(self, runs: np.ndarray) -> np.ndarray:
+        """The components of the listed runs, in that order."""
+        sizes = self.sizes[runs]
+        return np.arange(sizes.sum()) + np.repeat(self.bounds[runs] - sizes.cumsum() + sizes, sizes)
+
+
+class Layout(Segments):
+    """A batch of fits. Any order works; sorted by K, the pass needs the fewest operations."""
+
+    def __init__(self, fits: Sequence[Fit], device: torch.device) -> None:
+        super().__init__(np.array([fit.k for fit in fits], dtype=np.int64), device)
+        self.fits = list(fits)
+        self.codes = np.array([_CODES[fit.model] for fit in fits], dtype=np.int64)
+        self._derived: dict[Any, Any] = {}
+
+    @cached_property
+    def groups(self) -> list[tuple[int, int]]:
+        """(K, number of fits) for each stretch of fits with the same K."""
+        edges = [0, *(np.flatnonzero(np.diff(self.sizes)) + 1).tolist(), len(self)]
+        return [(int(self.sizes[first]), last - first) for first, last in pairwise(edges)]
+
+    def where(self, test: Callable[[Model], object]) -> np.ndarray:
+        """Whether each fit's model passes `test`."""
+        return np.array([bool(test(model)) for model in _CODES])[self.codes]
+
+    def select(self, fits: np.ndarray) -> tuple["Layout", Tensor]:
+        """The layout of the listed fits, and where their components lie in this one."""
+        return Layout([self.fits[f] for f in fits.tolist()], self.device), self.tensor(self.members(fits))
+
+    def derived(self, build: Callable[..., T], *arguments: Any) -> T:
+        """`build(self, *arguments)`, made once per layout."""
+        key = (build, *arguments)
+        if key not in self._derived:
+            self._derived[key] = build(self, *arguments)
+        return self._derived[key]

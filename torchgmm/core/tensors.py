@@ -1,0 +1,75 @@
+"""Parameters and statistics of many components on one flat axis C, in float64 and working coordinates."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+
+class Parameters(NamedTuple):
+    """Gaussians with precision `axes` diag(1 / `variance`) `axes`'.
+
+    diagonal  `variance` (C, d); no `axes`.
+    full      `variance` (C, d); `axes` (C, d, d) with determinant ±1. Finished fits have orthonormal axes;
+              while EM iterates, some models hold unit upper triangular ones.
+    subspace  `variance` (C, q) along the first q of the orthonormal `axes` (C, d, r), and `noise` (C) in every
+              other direction. A subspace smaller than q is padded with variances equal to its noise.
+    """
+
+    weight: Tensor
+    mean: Tensor
+    variance: Tensor
+    axes: Tensor | None = None
+    noise: Tensor | None = None
+
+    def log_determinant(self) -> Tensor:
+        total = self.variance.log().sum(1)
+        if self.noise is None:
+            return total
+        return total + (self.mean.shape[1] - self.variance.shape[1]) * self.noise.log()
+
+    def covariance(self) -> Tensor:
+        """Dense (C, d, d) matrices, for orthonormal axes."""
+        if self.axes is None:
+            return torch.diag_embed(self.variance)
+        if self.noise is None:
+            return (self.axes * self.variance[:, None]) @ self.axes.mT
+        axes, excess = self.axes[..., : self.variance.shape[1]], self.variance - self.noise[:, None]
+        return (axes * excess[:, None]) @ axes.mT + torch.diag_embed(self.noise[:, None].expand_as(self.mean))
+
+
+class Statistics(NamedTuple):
+    """Each component's Σr, its mean, and its scatter W = Σ r (x - mean)(x - mean)'.
+
+    diagonal  `scatter` (C, d) is the diagonal of W.
+    full      `scatter` (C, d, d) is W.
+    subspace  `scatter` (C, d, r) is a factor F with FF' ≤ W, exact along the current axes, and `trace` (C) is tr W.
+    """
+
+    mass: Tensor
+    mean: Tensor
+    scatter: Tensor
+    trace: Tensor | None = None
+
+
+Bundle = TypeVar("Bundle", Parameters, Statistics)
+
+
+def each(function: Callable[..., Tensor], first: Bundle, *others: Bundle) -> Bundle:
+    """Apply `function` field by field."""
+    fields = zip(first, *others, strict=True)
+    return first._make([None if field[0] is None else function(*field) for field in fields])
+
+
+def take(bundle: Bundle, components: Tensor) -> Bundle:
+    return each(lambda field: field.index_select(0, components), bundle)
+
+
+def join(bundles: Sequence[Bundle]) -> Bundle:
+    return bundles[0] if len(bundles) == 1 else each(lambda *fields: torch.cat(fields), *bundles)
+
+
+def put(target: Bundle, components: Tensor, values: Bundle) -> Bundle:
+    """A copy of `target` with `values` at `components`."""
+    return each(lambda field, value: field.index_copy(0, components, value), target, values)

@@ -1,0 +1,1 @@
+"""Arrays, frames, streams and shards as one source of chunks."""

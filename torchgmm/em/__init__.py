@@ -1,0 +1,1 @@
+"""The batched EM trainer, its starts and the search."""
