@@ -1,0 +1,1 @@
+"""The pass: rows and parameters in, log-likelihoods and additive statistics out."""

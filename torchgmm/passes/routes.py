@@ -1,0 +1,85 @@
+"""Which route serves which fits: the fastest for the shapes, unless rounding would spoil it."""
+
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.layout import Layout
+from torchgmm.core.tensors import Parameters
+from torchgmm.passes.densities import (
+    CentredDensity,
+    Density,
+    FeatureDensity,
+    RotatedDensity,
+    SubspaceDensity,
+    WhitenedDensity,
+)
+
+
+class Route(IntEnum):
+    FEATURES = 0
+    ROTATED = 1
+    WHITENED = 2
+    SUBSPACE = 3
+    CENTRED = 4
+
+
+def _fastest(layout: Layout, p: Parameters, statistics: bool) -> np.ndarray:
+    c, d = p.mean.shape
+    if p.noise is not None:
+        return np.full(len(layout), Route.SUBSPACE)
+    # Enough components must share φ(x) to repay making it.
+    if p.axes is None or d <= (12 if statistics else 4) or (d <= 40 and c >= (d / 2 if statistics else d)):
+        return np.full(len(layout), Route.FEATURES)
+    shared = layout.where(lambda model: model.orientation != "V") & (layout.sizes > 1)
+    return np.where(shared, Route.ROTATED, Route.WHITENED)
+
+
+def cancellation(p: Parameters, spread: Tensor) -> Tensor:
+    """(C,) how many times larger than a squared distance the terms of its expansion in x are.
+
+    `spread` (d,) holds the rows' mean squares.
+    """
+    reach = torch.addcmul(spread, p.mean, p.mean)
+    if p.noise is not None:
+        return reach.mean(1) / torch.minimum(p.noise, p.variance.amin(1))
+    if p.axes is not None:
+        reach = torch.bmm(reach[:, None], p.axes * p.axes)[:, 0]
+    return reach.div_(p.variance).mean(1)
+
+
+def choose(
+    layout: Layout, p: Parameters, dtype: torch.dtype, spread: Tensor, allowed: float, statistics: bool
+) -> list[tuple[Route, torch.dtype, np.ndarray | None]]:
+    """Share out the fits (None for all of them). In float64, rounding may grow by `allowed` at most."""
+    routes = _fastest(layout, p, statistics)
+    loss = np.fmax.reduceat(cancellation(p, spread).cpu().numpy(), layout.bounds[:-1])
+    # Whitening subtracts before it squares, so it loses half the digits.
+    loss = np.where(routes == Route.WHITENED, np.sqrt(np.abs(loss)), loss)
+    single = ~(loss > 1000) & (dtype == torch.float32)
+    plans = np.where(loss > allowed, Route.CENTRED, routes) * 2 + single
+    distinct = plans[:1] if (plans == plans[0]).all() else np.unique(plans)
+    return [
+        (
+            Route(plan // 2),
+            torch.float32 if plan % 2 else torch.float64,
+            None if len(distinct) == 1 else np.flatnonzero(plans == plan),
+        )
+        for plan in distinct.tolist()
+    ]
+
+
+def density(route: Route, layout: Layout, p: Parameters, dtype: torch.dtype, n_rows: int) -> Density:
+    match route:
+        case Route.FEATURES:
+            return FeatureDensity(p, dtype)
+        case Route.ROTATED:
+            return RotatedDensity(layout, p, dtype)
+        case Route.WHITENED:
+            return WhitenedDensity(p, dtype, n_rows)
+        case Route.SUBSPACE:
+            return SubspaceDensity(p, dtype)
+        case Route.CENTRED:
+            return CentredDensity(p)
