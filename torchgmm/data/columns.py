@@ -1,0 +1,60 @@
+"""The columns that no Gaussian can describe, each with its reason."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.data.arrays import column_label, listed
+from torchgmm.data.dependence import dependent_columns
+from torchgmm.data.rounding import is_constant
+from torchgmm.data.survey import Survey
+
+
+def _three_values(x: Tensor) -> Tensor:
+    """(3, d): each column's least value, its greatest, and one between them; NaN where there is none."""
+    low, high = x.nan_to_num(torch.inf).amin(0), x.nan_to_num(-torch.inf).amax(0)
+    between = x.where((x > low) & (x < high), torch.inf).amin(0)
+    return torch.stack([low, high, between]).nan_to_num_(torch.nan, torch.nan, torch.nan)
+
+
+def _two_valued(found: Survey, usable: np.ndarray) -> np.ndarray:
+    """Those of the `usable` columns that take only two values on all rows."""
+    sample = found.pool.draw(256)[0].cpu().double()
+    suspects = usable[_three_values(sample)[2].isnan().numpy()[usable]]
+    if not len(suspects):
+        return suspects
+    columns = torch.from_numpy(suspects).to(found.device)
+    seen = _three_values(sample[:, suspects]).to(found.device)
+    with found.ranks.together():
+        for x, _ in found.counted_blocks():
+            seen = _three_values(torch.cat([seen, x[:, columns].double()]))
+            if not seen[2].isnan().any():
+                break
+    return suspects[_three_values(found.ranks.gather(seen))[2].isnan().cpu().numpy()]
+
+
+def unusable_columns(found: Survey, keep: bool, standardize: bool) -> dict[int, str]:
+    """Reasons by input column. With `keep`, only columns that cannot even be centred and scaled are given up."""
+    moments = found.moments
+    constant = is_constant(moments.mean, moments.variance, found.dtype)
+    reasons = (
+        dict.fromkeys(np.flatnonzero(constant).tolist(), "constant")
+        if standardize or not keep or constant.all()
+        else {}
+    )
+    reasons |= dict.fromkeys(np.flatnonzero(moments.mass == 0).tolist(), "every cell is missing")
+    if not keep:
+        usable = np.flatnonzero(~constant)
+        two_valued = _two_valued(found, usable)
+        reasons |= dict.fromkeys(two_valued.tolist(), "only two distinct values")
+        for column, others in dependent_columns(found, np.setdiff1d(usable, two_valued, assume_unique=True)).items():
+            labels = [column_label(found.names, other) for other in others]
+            reasons[column] = f"a linear combination of {listed(labels, 4) or 'other columns'}"
+    reasons = dict(sorted(reasons.items()))
+    if len(reasons) == found.width:
+        causes = [f"{column_label(found.names, column)} ({reason})" for column, reason in reasons.items()]
+        raise ValueError(
+            f"No column of x can be described by a Gaussian: {listed(causes)}. "
+            "Pass more rows, or columns of measurements that vary; yes/no data need a latent class model."
+        )
+    return reasons

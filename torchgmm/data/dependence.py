@@ -1,0 +1,158 @@
+"""Columns that are exact linear combinations of earlier ones: proposed on a sample, then confirmed on all rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.data.rounding import ARITHMETIC, noise_variance, relative_noise
+from torchgmm.data.sampling import sample_limit
+from torchgmm.data.survey import Survey
+
+_CLUSTERS = 32
+_ROUNDS = 3
+_SLACK = 64.0  # a row breaks a relation when it misses by 8 times the rounding allowed
+
+
+class Relations(NamedTuple):
+    """(x - origin) @ coefficients is zero but for rounding; relation i explains column `explained[i]`."""
+
+    explained: Tensor
+    coefficients: Tensor
+    origin: Tensor
+    variance: Tensor
+    noise: Tensor
+    relative: Tensor
+
+
+def _noise(relative: np.ndarray, mean_square: Tensor, covariance: Tensor) -> Tensor:
+    return torch.from_numpy(noise_variance(relative, mean_square.numpy(), covariance.diagonal().numpy()))
+
+
+def _partition(z: Tensor, count: int) -> Tensor:
+    """For each row, the nearest of `count` rows picked farthest first: wild rows and far clusters get their own."""
+    lengths = z.square().sum(1)
+    nearest, owner = torch.full_like(lengths, torch.inf), torch.zeros(len(z), dtype=torch.long)
+    pick = int(lengths.argmin())
+    for _ in range(count):
+        distance = torch.addmv(lengths + lengths[pick], z, z[pick], alpha=-2)
+        owner.masked_fill_(distance < nearest, pick)
+        nearest = torch.minimum(nearest, distance)
+        pick = int(nearest.argmax())
+    return owner
+
+
+def _redundant(excess: Tensor) -> Tensor:
+    """Mask of the columns at which a left-to-right Cholesky factorisation of `excess` finds no variance left."""
+    redundant = torch.ones(len(excess), dtype=torch.bool)
+    remaining = torch.arange(len(excess))
+    while (alive := excess.diagonal() > 0).any():
+        remaining, excess = remaining[alive], excess[alive][:, alive]
+        failed = int(torch.linalg.cholesky_ex(excess)[1])
+        good = failed - 1 if failed else len(excess)
+        redundant[remaining[:good]] = False
+        if not failed:
+            break
+        factor = torch.linalg.cholesky_ex(excess[:good, :good])[0]
+        across = torch.linalg.solve_triangular(factor, excess[:good, failed:], upper=False)
+        remaining, excess = remaining[failed:], excess[failed:, failed:] - across.mT @ across
+    return redundant
+
+
+def _propose(x: Tensor) -> Relations | None:
+    """The relations that hold among the complete float64 rows x (m, d)."""
+    m, d = x.shape
+    relative, mean = relative_noise(x.numpy()), x.mean(0)
+    centred = x - x[0]  # first, so that a constant column becomes exactly zero
+    centred -= centred.mean(0)
+    overall = centred.mT @ centred / m
+    spread = overall.diagonal()
+    mean_square = mean.square() + spread
+    if not torch.linalg.cholesky_ex(overall - _noise(relative, mean_square, overall).diag())[1]:
+        return None
+
+    # Far-apart clusters look collinear too. So shrink the spread between clusters until it hides nothing
+    # within them: that keeps every exact relation, and no other.
+    owner = _partition(centred.div_(spread.sqrt().where(spread > 0, 1.0)), min(_CLUSTERS, max(2, (m - d) // 2)))
+    leaders, cluster, sizes = owner.unique(return_inverse=True, return_counts=True)
+    inside = x - x[owner]
+    shifts = x.new_zeros(len(sizes), d).index_add_(0, cluster, inside) / sizes[:, None]
+    inside -= shifts[cluster]
+    within = inside.mT @ inside / m
+    shrink = float((within.diagonal() / spread).where(within.diagonal() > 0, 1.0).min())
+    covariance = within + shrink * (overall - within)
+    mean_square = torch.lerp((1 - 1 / sizes.double())[cluster] @ x.square() / m, mean_square, shrink)
+    noise = _noise(relative, mean_square, covariance)
+
+    redundant = _redundant(covariance - noise.diag())
+    if not redundant.any():
+        return None
+    explained, kept = redundant.nonzero()[:, 0], (~redundant).nonzero()[:, 0]
+    coefficients = x.new_zeros(d, len(explained))
+    coefficients[explained, torch.arange(len(explained))] = 1.0
+    factor = torch.linalg.cholesky_ex(covariance[kept][:, kept])[0]
+    coefficients[kept] = -torch.cholesky_solve(covariance[kept][:, explained], factor)
+    origin = (x[leaders] + shifts)[sizes.argmax()]
+    return Relations(explained, coefficients, origin, covariance.diagonal().clone(), noise, torch.from_numpy(relative))
+
+
+def _counterexamples(found: Survey, columns: Tensor, relations: Relations) -> tuple[Tensor, Tensor]:
+    """One pass: which relations some row breaks, and for each of them the row that breaks it most."""
+    _, coefficients, origin, variance, noise, relative = (part.to(found.device) for part in relations)
+    columns, squared = columns.to(found.device), coefficients.square()
+    floor = noise @ squared
+    worst, witnesses = torch.zeros_like(floor), origin.new_zeros(len(floor), len(origin))
+    with found.ranks.together():
+        for block, _ in found.counted_blocks():
+            x = (block if len(columns) == found.width else block[:, columns]).double()
+            offsets = x - origin
+            if found.tally.has_nan:
+                offsets.nan_to_num_(0.0)
+            miss = (offsets @ coefficients).square_()
+            if (miss <= _SLACK * floor).all():
+                continue
+            # Large values round more coarsely, and a missing cell could have held anything.
+            allowed = (relative * x.square() + ARITHMETIC * offsets.square()).where(~x.isnan(), 1e4 * variance)
+            ratio, row = (miss / (allowed @ squared + floor)).nan_to_num_(0.0).max(0)
+            witnesses = torch.where((ratio > worst)[:, None], x[row], witnesses)
+            worst = torch.maximum(worst, ratio)
+    broken = worst > _SLACK
+    return found.ranks.total(broken.double()).cpu() > 0, found.ranks.gather(witnesses[broken]).cpu()
+
+
+def _complete(x: Tensor) -> Tensor:
+    return x[~x.sum(1).isnan()]
+
+
+def dependent_columns(found: Survey, usable: np.ndarray) -> dict[int, list[int]]:
+    """Each of the `usable` input columns that the others determine, with the columns that do."""
+    d, columns = len(usable), torch.from_numpy(usable)
+    if d < 2 or min(found.tally.counted_rows, sample_limit(found.width)) <= d:
+        return {}
+    rows = max(1024, 4 * d)
+    x = found.pool.draw(min(rows * (16 if found.tally.has_nan else 1), sample_limit(found.width)))[0].cpu()
+    x = (x if d == found.width else x[:, columns]).double().contiguous()
+    if found.tally.has_nan:
+        x = _complete(x)
+    if len(x) <= d:
+        return {}
+    confirmed: dict[int, list[int]] = {}
+    for _ in range(_ROUNDS):
+        relations = found.ranks.agree(_propose(x))
+        if relations is None:
+            return {}
+        broken, witnesses = _counterexamples(found, columns, relations)
+        shares = relations.coefficients.abs() * relations.variance.sqrt()[:, None]
+        involved = (shares.square() > relations.noise @ relations.coefficients.square()).numpy()
+        confirmed = {
+            int(usable[column]): [int(other) for other in usable[involved[:, index]] if other != usable[column]]
+            for index, column in enumerate(relations.explained.tolist())
+            if not broken[index]
+        }
+        # The sample may have missed a rare term of a true relation: try again with the rows that showed it.
+        witnesses = _complete(witnesses)
+        if not len(witnesses):
+            break
+        x = torch.cat([x, witnesses])
+    return confirmed

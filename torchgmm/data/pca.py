@@ -1,0 +1,96 @@
+"""Exact principal axes of the scaled rows, for `reduce=`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgmm.core.linalg import spectrum
+from torchgmm.data.rounding import noise_variance, relative_noise
+from torchgmm.data.survey import Survey
+from torchgmm.data.transform import Transform
+
+_PANEL = 128  # columns of the covariance formed at once; only panels on and above the diagonal are
+
+
+def check_reduce(reduce: Any) -> None:
+    is_count = isinstance(reduce, Integral) and not isinstance(reduce, bool) and int(reduce) >= 1
+    if reduce is not None and not is_count and not (isinstance(reduce, Real) and 0 < float(reduce) < 1):
+        raise ValueError(
+            f"reduce={reduce!r} is not understood. Pass a number of components, such as 10, "
+            "or a fraction of the variance between 0 and 1, such as 0.95."
+        )
+
+
+def _rows(found: Survey, transform: Transform) -> Iterator[Tensor]:
+    """One pass of blocks Z such that the sum of Z'Z / n is the covariance."""
+    for x, weight in found.counted_blocks():
+        yield transform.scaled(x) if weight is None else transform.scaled(x).mul_(weight.sqrt()[:, None])
+
+
+def _from_covariance(found: Survey, transform: Transform) -> tuple[Tensor, Tensor]:
+    upper = transform.centre.new_zeros(transform.d, transform.d)
+    with found.ranks.together():
+        for z in _rows(found, transform):
+            for first in range(0, transform.d, _PANEL):
+                upper[first : first + _PANEL, first:].addmm_(z[:, first : first + _PANEL].mT, z[:, first:])
+    upper = found.ranks.total(upper).triu_() / found.tally.n
+    values, axes = spectrum((upper + upper.triu(1).mT)[None])
+    return values[0], axes[0]
+
+
+def _from_rows(found: Survey, transform: Transform, count: int | None) -> tuple[Tensor, Tensor]:
+    """With fewer rows than columns, the rows' inner products are the smaller matrix."""
+    with found.ranks.together():
+        z = torch.cat([transform.centre.new_zeros(0, transform.d), *_rows(found, transform)])
+    z = found.ranks.gather(z)
+    values, vectors = torch.linalg.eigh(z @ z.mT)
+    rank = int((values > 1e-13 * values[-1]).sum())
+    values, vectors = values.flip(0)[:rank][:count], vectors.flip(1)[:, :rank][:, :count]
+    return values / found.tally.n, torch.linalg.qr(z.mT @ vectors)[0]
+
+
+def reduced(found: Survey, transform: Transform, reduce: float) -> tuple[Transform, Tensor, float]:
+    """`transform` with its projection; the variances along the axes; and the weighted sum of the rows' log offsets."""
+    columns, n = transform.columns.cpu().numpy(), found.tally.n
+    mean, variance = found.moments.mean[columns], found.moments.variance[columns]
+    count = int(reduce) if reduce >= 1 else None
+    if found.tally.counted_rows < transform.d:
+        values, axes = _from_rows(found, transform, count)
+    else:
+        values, axes = _from_covariance(found, transform)
+
+    relative = relative_noise(found.pool.draw(128)[0].cpu().double().numpy()[:, columns].copy())
+    spread, noise = (
+        torch.from_numpy(part).to(found.device) / transform.scale.square()
+        for part in (variance, noise_variance(relative, mean**2 + variance, variance))
+    )
+    axis_noise = noise @ axes.square()
+    real = values > axis_noise + 1e-24 * values[0]
+    values, axes, axis_noise = values[real], axes[:, real], axis_noise[real]
+    if count is None:
+        count = min(len(values), 1 + int((values.cumsum(0) < reduce * spread.sum()).sum()))
+    rank, count = found.ranks.agree((len(values), count))
+    if count > rank:
+        raise ValueError(
+            f"reduce={count} asks for more components than the {rank} directions in which x varies "
+            f"({found.tally.counted_rows} rows, {transform.d} columns). Pass reduce={rank} or less."
+        )
+    axes = axes[:, :count]
+    axes = axes * axes.take_along_dim(axes.abs().argmax(0, keepdim=True), 0).sign()
+    transform = replace(transform, projection=found.ranks.agree(axes.cpu().contiguous()).to(found.device))
+
+    # The difference of total and kept variance would cancel when little is left over, so measure it.
+    residual = spread.new_zeros(1)
+    if count < len(columns):
+        with found.ranks.together():
+            for x, weight in found.counted_blocks():
+                distances = transform.split(x)[1]
+                residual += distances.sum() if weight is None else weight @ distances
+        residual = found.ranks.total(residual) / n
+        if found.ranks.agree(bool(residual > noise.sum() - axis_noise[:count].sum())):
+            transform = replace(transform, residual_variance=float(residual) / (len(columns) - count))
+    return transform, values[:count], n * float(transform.projected_offset(residual))

@@ -1,0 +1,161 @@
+"""From what the user passed to a `Source`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.data.arrays import column_label
+from torchgmm.data.columns import unusable_columns
+from torchgmm.data.devices import CPU, best_device, checked_device, spare_bytes
+from torchgmm.data.pca import check_reduce, reduced
+from torchgmm.data.ranks import Ranks
+from torchgmm.data.reader import Reader, Table, open_reader
+from torchgmm.data.source import Source
+from torchgmm.data.survey import Survey, survey
+from torchgmm.data.ties import tie_notes
+from torchgmm.data.transform import Transform
+
+Device = torch.device | str | int | None
+
+
+def _place(x: Any, reader: Reader, ranks: Ranks, device: Device, work: float) -> torch.device:
+    """Choose the device, and move a table to a GPU that has room for it."""
+    if device is not None:
+        chosen = checked_device(device)
+    elif isinstance(x, Tensor) or reader.device != CPU:
+        chosen = checked_device(reader.device)
+    elif ranks.size > 1:
+        # Under gloo, ranks may not have a GPU each.
+        chosen = checked_device("cuda") if ranks.needs_gpu else CPU
+    else:
+        chosen = best_device((reader.length or 0) * (reader.width or 0) * work)
+    upload = chosen.type == "cuda" and reader.device == CPU
+    if upload and isinstance(reader, Table) and reader.table.nbytes <= spare_bytes(chosen):
+        reader.upload(chosen)
+    return chosen
+
+
+def _check_size(found: Survey) -> None:
+    tally = found.tally
+    if tally.counted_rows < 2:
+        which = "" if tally.rows == 1 else " with values and a positive weight"
+        raise ValueError(
+            f"x has only one row{which}, and a variance needs at least two. "
+            "Pass one row for each observation; a single variable has shape (n,) or (n, 1)."
+        )
+    if tally.n < 1.5:
+        raise ValueError(
+            f"sample_weight sums to {tally.n:.3g}, but weights are frequencies, and their sum is the n that BIC uses. "
+            f"Scale them to sum to the number of observations, such as the {tally.counted_rows} rows."
+        )
+
+
+def _refuse_missing(found: Survey) -> None:
+    if found.tally.has_nan:
+        raise ValueError(
+            "x has missing cells, and under reduce= a row with a missing cell has no projection. "
+            "Fit without reduce (the subspace models suit wide data and take missing cells), or impute them first."
+        )
+
+
+def _scaling(found: Survey, columns: np.ndarray, standardize: bool) -> Transform:
+    variance = found.moments.variance[columns]
+    scale = np.sqrt(variance if standardize else np.full_like(variance, variance.mean()))
+    used, centre = torch.from_numpy(columns), torch.from_numpy(found.moments.mean[columns])
+    return Transform(found.width, found.names, used, centre, torch.from_numpy(scale), standardize)
+
+
+def _source(found: Survey, transform: Transform, variance: Tensor, log_offset: float) -> Source:
+    single = found.dtype.is_floating_point and found.dtype.itemsize <= 4
+    return Source(
+        reader=found.reader,
+        ranks=found.ranks,
+        pool=found.pool,
+        transform=transform,
+        device=found.device,
+        dtype=torch.float32 if single else torch.float64,
+        n=found.tally.n,
+        n_rows=found.tally.rows,
+        variance=variance.to(found.device),
+        log_offset=log_offset,
+        has_missing=found.tally.has_nan,
+        has_empty_rows=found.tally.empty_rows > 0,
+        keeps_copy=8 * (found.reader.length or 0) * transform.d <= spare_bytes(found.device),
+        streamed=found.streamed,
+    )
+
+
+def _scale_offset(mass: np.ndarray, transform: Transform) -> float:
+    return -float(mass @ transform.scale.log().cpu().numpy())
+
+
+def make_source(
+    x: Any,
+    *,
+    sample_weight: Any = None,
+    standardize: bool = False,
+    reduce: float | None = None,
+    keep_columns: Callable[[int], bool] | bool = False,
+    seed: int = 0,
+    device: Device = None,
+    process_group: Any = None,
+    work: float = 1.0,
+) -> Source:
+    """Check x, choose its working coordinates, and give the source of its rows.
+
+    `keep_columns` (a callable gets the input's width) waives the rules on unusable columns, as `reduce` does.
+    `work` is the rough number of components to be fitted, which decides whether a GPU would gain.
+    """
+    ranks = Ranks(process_group)
+    with ranks.together():
+        check_reduce(reduce)
+        reader = open_reader(x, sample_weight)
+        place = _place(x, reader, ranks, device, work)
+    if len(set(ranks.collect((bool(standardize), reduce, seed)))) > 1:
+        raise ValueError("The ranks differ in standardize, reduce or seed. Pass the same options on every rank.")
+    found = survey(reader, ranks, place, seed)
+    _check_size(found)
+    if not isinstance(reader, Table):  # only now are its size and device known
+        found.device = _place(x, reader, ranks, device, work)
+
+    keep = reduce is not None or (keep_columns(found.width) if callable(keep_columns) else keep_columns)
+    reasons = unusable_columns(found, keep, standardize)
+    columns = np.delete(np.arange(found.width), list(reasons))
+    transform = _scaling(found, columns, bool(standardize)).to(found.device)
+    if reasons and found.tally.has_nan:
+        # Without those columns there may be no missing cell left, or more rows with nothing observed.
+        again = survey(reader, ranks, found.device, seed, transform.select)
+        found = replace(found, tally=again.tally, pool=again.pool)
+        _check_size(found)
+
+    if reduce is None:
+        variance = torch.from_numpy(found.moments.variance[columns]) / transform.scale.cpu().square()
+        source = _source(found, transform, variance, _scale_offset(found.moments.mass[columns], transform))
+        source.notes += tie_notes(found, columns)
+    else:
+        _refuse_missing(found)
+        source = _source(found, *reduced(found, transform, reduce))
+    source.left_out = {column_label(found.names, column): reason for column, reason in reasons.items()}
+    if empty := found.tally.empty_rows:
+        source.notes.append(f"Rows with nothing observed do not count in n: {empty:,} of {found.tally.rows:,}.")
+    return source
+
+
+def source_for(x: Any, transform: Transform, sample_weight: Any = None, device: Device = None) -> Source:
+    """New rows in a fitted model's working coordinates, where their mean need not be 0."""
+    ranks = Ranks()
+    reader = open_reader(x, sample_weight, transform.names, transform.width)
+    place = _place(x, reader, ranks, device, work=1.0)
+    transform = transform.to(place)
+    found = survey(reader, ranks, place, 0, lambda rows: transform.apply(rows, torch.float64))
+    if transform.projection is None:
+        log_offset = _scale_offset(found.moments.mass, transform)
+    else:
+        _refuse_missing(found)
+        offsets = ((transform.log_offset(rows), weight) for rows, weight in found.counted_blocks())
+        log_offset = sum(float(offset.sum() if weight is None else weight @ offset) for offset, weight in offsets)
+    return _source(found, transform, torch.from_numpy(found.moments.variance), log_offset)

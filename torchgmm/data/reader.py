@@ -1,0 +1,154 @@
+"""One rank's input rows and weights, as they came, in blocks of a chosen size."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.data.arrays import Names, as_numbers, as_rows, as_table, as_tensor, batch_items, column_names, is_stream
+from torchgmm.data.devices import CPU, Block, block_rows, moved
+
+
+def _weights(values: Any, rows: int) -> Tensor:
+    weight = as_tensor(as_numbers(values, "sample_weight")).detach()
+    if weight.shape not in ((rows,), (rows, 1)):
+        raise ValueError(f"sample_weight has shape {tuple(weight.shape)} for {rows} rows. Give one weight to each row.")
+    return weight.reshape(rows)
+
+
+class Reader(ABC):
+    """A stream's attributes are known only after its first pass."""
+
+    names: Names
+    width: int | None
+    length: int | None = None
+    dtype: torch.dtype | None = None
+    device = CPU  # where the rows are
+
+    @abstractmethod
+    def _blocks(self, rows: int | None, device: torch.device) -> Iterator[Block]: ...
+
+    def blocks(self, device: torch.device, rows: int | None = None) -> Iterator[Block]:
+        """One pass: non-empty blocks of at most `rows` rows in the input's dtype, with float64 weights. Read only."""
+        for x, weight in moved(self._blocks(rows, device), device):
+            yield x, None if weight is None else weight.double()
+
+
+class Table(Reader):
+    """Rows that can be indexed: in memory, or mapped from a file."""
+
+    length: int
+    width: int
+
+    def __init__(self, x: Any, weight: Any = None, names: Names = None, width: int | None = None) -> None:
+        table = as_table(x, names, width)
+        self.table = table.detach() if isinstance(table, Tensor) else table
+        self.names = names or column_names(x)
+        self.length, self.width = table.shape
+        head = as_tensor(self.table[:1])
+        self.dtype, self.device = head.dtype, head.device
+        self.weight = None if weight is None else _weights(weight, self.length)
+
+    def _blocks(self, rows: int | None, device: torch.device) -> Iterator[Block]:
+        rows = rows or block_rows(self.width, device)
+        for start in range(0, self.length, rows):
+            part = slice(start, start + rows)
+            yield as_tensor(self.table[part]), None if self.weight is None else self.weight[part]
+
+    def take(self, positions: np.ndarray) -> Block:
+        index = torch.from_numpy(positions)
+        weight = None if self.weight is None else self.weight[index].double()
+        if isinstance(self.table, Tensor):
+            return self.table.index_select(0, index.to(self.device)), weight
+        return as_tensor(self.table[positions]), weight
+
+    def upload(self, device: torch.device) -> None:
+        """Copy the rows to `device` once, so that no later pass has to."""
+        table = torch.empty(self.length, self.width, dtype=self.dtype, device=device)
+        rows = block_rows(self.width, device)
+        for part, (x, _) in zip(table.split(rows), self.blocks(device, rows), strict=False):
+            part.copy_(x)
+        self.table, self.device = table, device
+
+
+class Stream(Reader):
+    """A re-iterable of batches; `key` names the item of each batch that holds weights."""
+
+    def __init__(self, x: Any, key: Any = None, names: Names = None, width: int | None = None) -> None:
+        if isinstance(x, Iterator):
+            raise ValueError(
+                "x is a one-shot iterator, but fitting reads the rows many times. "
+                "Pass a DataLoader, a list of batches, or an object whose __iter__ starts again."
+            )
+        if key is not None and (isinstance(key, bool) or not isinstance(key, Integral | str) or key == 0):
+            raise ValueError(
+                "A stream's weights must travel with its rows, which are the first item of each batch. "
+                "Yield (rows, weights) and pass sample_weight=1, the index or key of the weights."
+            )
+        self.stream, self.key, self.names, self.width = x, key, names, width
+
+    def _batches(self) -> Iterator[Block]:
+        seen = 0
+        for rows, weight in batch_items(self.stream, self.key):
+            if hasattr(rows, "shape") and rows.shape[:1] == (0,):
+                continue
+            if self.width is None:
+                self.names = column_names(rows)
+            x = as_rows(rows, self.names, self.width).detach()
+            x = x if x.is_floating_point() else x.double()
+            self.width, self.device = x.shape[1], x.device
+            self.dtype = torch.promote_types(self.dtype or x.dtype, x.dtype)
+            seen += len(x)
+            if self.length is not None and seen > self.length:
+                break
+            yield x, None if self.key is None else _weights(weight, len(x)).double()
+        if self.length not in (None, seen):
+            raise ValueError(
+                f"The stream gave {self.length} rows on its first pass and {'more' if seen > self.length else seen} "  # type: ignore[operator]
+                "on a later one. It must give the same rows each time it is iterated; or collect them in a tensor."
+            )
+        self.length = seen
+
+    def _blocks(self, rows: int | None, device: torch.device) -> Iterator[Block]:
+        pieces: list[Block] = []
+        held = 0
+        for x, weight in self._batches():
+            rows = rows or block_rows(x.shape[1], device)
+            start = 0
+            while start < len(x):
+                part = slice(start, start + rows - held)
+                # Copies, because a stream may fill the same buffer again.
+                pieces.append((x[part].clone(), None if weight is None else weight[part].clone()))
+                start, held = part.stop, held + len(pieces[-1][0])
+                if held == rows:
+                    yield joined(pieces)
+                    pieces, held = [], 0
+        if pieces:
+            yield joined(pieces)
+
+
+def joined(blocks: list[Block]) -> Block:
+    """Blocks end to end; where only some have weights, the others' rows weigh 1."""
+    if len(blocks) == 1:
+        return blocks[0]
+    rows = torch.cat([x for x, _ in blocks])
+    if all(weight is None for _, weight in blocks):
+        return rows, None
+    return rows, torch.cat([x.new_ones(len(x), dtype=torch.float64) if w is None else w for x, w in blocks])
+
+
+def open_reader(x: Any, sample_weight: Any = None, names: Names = None, width: int | None = None) -> Reader:
+    if is_stream(x):
+        return Stream(x, sample_weight, names, width)
+    if isinstance(x, list | tuple) and not x:
+        return Stream(x, None, names, width)  # no rows, and so no width: it fits beside any other shard
+    if isinstance(sample_weight, Integral | str):
+        raise ValueError(
+            f"sample_weight={sample_weight!r} would name an item of a stream's batches, but x is a table. "
+            "Pass an array with one weight for each row."
+        )
+    return Table(x, sample_weight, names, width)

@@ -1,0 +1,140 @@
+"""Any input as repeatable passes over chunks in working coordinates."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchgmm.data.devices import Block, block_rows
+from torchgmm.data.ranks import Ranks
+from torchgmm.data.reader import Reader
+from torchgmm.data.sampling import Pool, sample_limit
+from torchgmm.data.transform import Transform
+
+
+class Chunk(NamedTuple):
+    """Contiguous working rows (m, d), their weights, and the first one's place among this rank's rows. Read only."""
+
+    x: Tensor
+    weight: Tensor | None
+    start: int
+
+
+@dataclass(eq=False, repr=False)
+class Source:
+    """The rows to fit. Counts and moments are over all ranks, except `local_rows`."""
+
+    reader: Reader
+    ranks: Ranks
+    pool: Pool
+    transform: Transform
+    device: torch.device
+    dtype: torch.dtype  # float32 where the input has no more precision than that
+    n: float  # total weight; a row with nothing observed weighs 0
+    n_rows: int
+    variance: Tensor  # (d,) float64, in working coordinates; a sample keeps that of all rows
+    log_offset: float  # weighted sum of transform.log_offset
+    has_missing: bool
+    has_empty_rows: bool
+    keeps_copy: bool  # of this rank's working rows, on the device
+    streamed: bool  # on any rank
+    left_out: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    cache: dict[Any, Any] = field(default_factory=dict, init=False)  # for what readers derive from the rows
+    _copies: dict[torch.dtype, Block] = field(default_factory=dict, init=False)
+    _samples: dict[int, "Source"] = field(default_factory=dict, init=False)
+
+    @property
+    def d(self) -> int:
+        return self.transform.d
+
+    @property
+    def local_rows(self) -> int:
+        return self.reader.length or 0
+
+    @property
+    def resident(self) -> bool:
+        """Whether all rows are on this rank, and chunks are slices of a working copy."""
+        return self.keeps_copy and self.ranks.size == 1
+
+    @property
+    def sample_limit(self) -> int:
+        return sample_limit(self.transform.width)
+
+    def total(self, t: Tensor) -> Tensor:
+        """The sum over ranks."""
+        return self.ranks.total(t)
+
+    def gather(self, t: Tensor) -> Tensor:
+        """Small tensors from all ranks, joined along their first axis."""
+        return self.ranks.gather(t)
+
+    def chunks(self, rows: int, dtype: torch.dtype) -> Iterator[Chunk]:
+        """One pass, at most `rows` rows at a time. With streamed shards, every rank must finish the pass."""
+        # Only a stream can fail after its first pass.
+        with self.ranks.together() if self.streamed else nullcontext():
+            start = 0
+            for x, weight in [self._copy(dtype)] if self.keeps_copy else self._working(dtype, rows):
+                for first in range(0, len(x), rows):
+                    part = slice(first, first + rows)
+                    yield Chunk(x[part], None if weight is None else weight[part], start + first)
+                start += len(x)
+
+    def rows(self) -> Chunk:
+        """All rows of a resident source, in float64."""
+        assert self.resident
+        return Chunk(*self._copy(torch.float64), 0)
+
+    def sample(self, rows: int) -> "Source":
+        """A resident, seeded, uniform sample of the rows that count. It lies within every larger one, on every rank."""
+        if self.resident and self.n_rows <= rows:
+            return self
+        rows = min(rows, self.sample_limit, len(self.pool.keys))
+        if rows not in self._samples:
+            pool = self.pool.narrowed(rows)
+            x, weight = pool.table.table, pool.table.weight
+            assert isinstance(x, Tensor)
+            self._samples[rows] = replace(
+                self,
+                reader=pool.table,
+                ranks=Ranks(),
+                pool=pool,
+                n=float(rows if weight is None else weight.sum()),
+                n_rows=rows,
+                log_offset=0.0,
+                has_missing=self.has_missing and bool(x.isnan().any(0)[self.transform.columns.to(x.device)].any()),
+                has_empty_rows=False,
+                keeps_copy=True,
+                streamed=False,
+            )
+        return self._samples[rows]
+
+    def _working(self, dtype: torch.dtype, multiple: int = 1) -> Iterator[Block]:
+        rows = multiple * max(1, block_rows(self.transform.width, self.device) // multiple)
+        for raw, weight in self.reader.blocks(self.device, rows):
+            x = self.transform.apply(raw, dtype)
+            if self.has_empty_rows:
+                observed = ~x.isnan().all(1)
+                weight = observed if weight is None else weight * observed
+            yield x, None if weight is None else weight.to(dtype)
+
+    def _copy(self, dtype: torch.dtype) -> Block:
+        if dtype in self._copies:
+            return self._copies[dtype]
+        if self.streamed and dtype != torch.float64:
+            # A stream is copied once, so that a shuffled one has the same order in both precisions.
+            x, weight = self._copy(torch.float64)
+            x, weight = x.to(dtype), None if weight is None else weight.to(dtype)
+        else:
+            x, weight, start = torch.empty(self.local_rows, self.d, dtype=dtype, device=self.device), None, 0
+            for block, block_weight in self._working(dtype):
+                x[start : start + len(block)] = block
+                if block_weight is not None:
+                    weight = x.new_empty(len(x)) if weight is None else weight
+                    weight[start : start + len(block)] = block_weight
+                start += len(block)
+        self._copies[dtype] = x, weight
+        return x, weight

@@ -1,0 +1,177 @@
+"""The first pass: checks every cell, and finds n, each column's moments and the sample."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.data.arrays import Names, column_label
+from torchgmm.data.devices import Block
+from torchgmm.data.ranks import Ranks
+from torchgmm.data.reader import Reader, Stream
+from torchgmm.data.sampling import Pool, Reservoir
+
+_STREAM_ROWS = 2**40  # the positions set aside for a shard whose length is not yet known
+
+
+class Moments(NamedTuple):
+    """Per column, over observed cells: their weight, mean and sum of squares."""
+
+    mass: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray
+
+    def merged(self, other: "Moments") -> "Moments":
+        mass = self.mass + other.mass
+        share = other.mass / np.where(mass > 0, mass, 1)
+        step = other.mean - self.mean
+        with np.errstate(over="ignore", invalid="ignore"):  # overflow is reported once the pass is over
+            squares = self.squares + other.squares + step * (share * self.mass) * step
+        return Moments(mass, self.mean + step * share, squares)
+
+    @property
+    def variance(self) -> np.ndarray:
+        return self.squares / np.where(self.mass > 0, self.mass, 1)
+
+
+@dataclass
+class Tally:
+    """What one rank saw, or all of them together."""
+
+    n: float = 0.0
+    rows: int = 0
+    counted_rows: int = 0  # those with a positive weight and something observed
+    empty_rows: int = 0  # those with nothing observed
+    has_nan: bool = False
+    moments: Moments | None = None
+
+    def add(self, other: "Tally") -> "Tally":
+        for name in ("n", "rows", "counted_rows", "empty_rows"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.has_nan |= other.has_nan
+        if other.moments is not None:
+            self.moments = other.moments if self.moments is None else self.moments.merged(other.moments)
+        return self
+
+
+@dataclass
+class Survey:
+    """The input over all ranks, and the means to read it again."""
+
+    reader: Reader
+    ranks: Ranks
+    device: torch.device
+    width: int
+    names: Names
+    dtype: torch.dtype
+    streamed: bool  # on any rank
+    tally: Tally
+    moments: Moments
+    pool: Pool
+
+    def counted_blocks(self) -> Iterator[Block]:
+        """A pass over this rank's rows of positive weight."""
+        for x, weight in self.reader.blocks(self.device):
+            if weight is None or weight.all():
+                yield x, weight
+            elif weight.any():
+                yield x[weight > 0], weight[weight > 0]
+
+
+def _check_weights(weight: Tensor, start: int) -> None:
+    bad = ~((weight >= 0) & (weight < torch.inf))
+    if bad.any():
+        row = int(bad.nonzero()[0])
+        raise ValueError(
+            f"sample_weight is {float(weight[row])} at row {start + row}. "
+            "Weights count how often each row occurs: make them finite and not negative."
+        )
+
+
+def _check_finite(x: Tensor, start: int, names: Names) -> None:
+    infinite = x.isinf()
+    if infinite.any():
+        row, column = infinite.nonzero()[0].tolist()
+        raise ValueError(
+            f"x has infinity at row {start + row}, {'' if names is None else 'column '}{column_label(names, column)}, "
+            "so the likelihood is undefined. Drop such rows, or write the cells as NaN to treat them as missing."
+        )
+
+
+def _tally(x: Tensor, weight: Tensor | None) -> tuple[Tally, Tensor | None]:
+    """A block's tally, and which of its rows count (None for all)."""
+    rows = x.to(torch.float64, copy=True)
+    tally = Tally(rows=len(x))
+    counted = None if weight is None else weight > 0
+    weight = rows.new_ones(len(x)) if weight is None else weight
+    first, observed = weight @ rows, None
+    mass = weight.sum().expand_as(first)
+    if not first.isfinite().all() or (counted is not None and not rows.sum().isfinite()):
+        observed = rows.isnan().logical_not_().double()
+        cells = observed.sum(1)
+        tally.has_nan, tally.empty_rows = bool((cells < x.shape[1]).any()), int((cells == 0).sum())
+        weight = weight * (cells > 0)
+        counted = weight > 0
+        first, mass = weight @ rows.nan_to_num_(0.0, torch.inf, -torch.inf), weight @ observed
+    if counted is not None and not counted.all():
+        rows[~counted] *= 0.0  # their squares could overflow; infinity still shows, as NaN
+    divisor = mass.where(mass > 0, 1.0)
+    mean = first / divisor
+    rows.sub_(mean)
+    if observed is not None:
+        rows.mul_(observed)
+    # What the deviations sum to is the rounding error of the mean.
+    error = (weight @ rows) / divisor
+    squares = (weight @ rows.square_() - mass * error.square()).clamp_(min=0)
+    tally.moments = Moments(*torch.stack([mass, mean + error, squares]).cpu().numpy())
+    tally.n, tally.counted_rows = float(weight.sum()), len(x) if counted is None else int(counted.sum())
+    return tally, counted
+
+
+def _check_shards(shapes: list[tuple[int | None, Names]]) -> None:
+    if len({width for width, _ in shapes}) > 1:
+        widths = sorted({width or 0 for width, _ in shapes})
+        raise ValueError(f"The ranks' shards have {widths} columns. Give every rank the same columns.")
+    if len({names for _, names in shapes} - {None}) > 1:
+        raise ValueError("The ranks' shards have different column names. Give all the same columns, in one order.")
+
+
+def survey(
+    reader: Reader, ranks: Ranks, device: torch.device, seed: int, view: Callable[[Tensor], Tensor] | None = None
+) -> Survey:
+    """Read every row once. The moments, and what counts as an empty row, are those of `view(rows)`."""
+    lengths = ranks.collect(reader.length)
+    reservoir = Reservoir(reader, seed, sum(_STREAM_ROWS if n is None else n for n in lengths[: ranks.rank]))
+    local = Tally()
+    with ranks.together():
+        for x, weight in reader.blocks(device):
+            if not x.shape[1]:
+                raise ValueError("x is empty: it has no columns. Pass at least one numeric column.")
+            if weight is not None:
+                _check_weights(weight, local.rows)
+            tally, counted = _tally(x if view is None else view(x), weight)
+            assert tally.moments is not None
+            if view is not None or not np.isfinite(tally.moments.squares).all():
+                _check_finite(x, local.rows, reader.names)
+            reservoir.add(x, weight, counted, local.rows)
+            local.add(tally)
+    shards = [shard for shard in ranks.collect((local, reader.width, reader.names, reader.dtype)) if shard[0].rows]
+    if not shards:
+        raise ValueError("x is empty: it has no rows. Check the file or the filter that it came from.")
+    _check_shards([shard[1:3] for shard in shards])
+    total = reduce(Tally.add, [shard[0] for shard in shards], Tally())
+    if not total.counted_rows:
+        cause = "Every cell of x is missing" if total.empty_rows == total.rows else "Every row with values has weight 0"
+        raise ValueError(f"{cause}, so there is nothing to fit. Pass rows with values and positive weights.")
+    width, names = shards[0][1], next((shard[2] for shard in shards if shard[2]), None)
+    assert total.moments is not None and width is not None
+    if not np.isfinite(total.moments.squares.sum()):
+        raise ValueError("x has values too large to square in float64. Correct them, or divide x by a constant.")
+    dtype = reduce(torch.promote_types, [shard[3] for shard in shards if shard[3]])
+    streamed = any(ranks.collect(isinstance(reader, Stream)))
+    pool = reservoir.pool(ranks, width)
+    return Survey(reader, ranks, device, width, names, dtype, streamed, total, total.moments, pool)

@@ -1,0 +1,82 @@
+"""The map from input rows to the centred, scaled and perhaps projected coordinates in which mixtures are fitted."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """working = ((x[:, columns] - centre) / scale) @ projection, with float64 tensors."""
+
+    width: int
+    names: tuple[str, ...] | None  # of all input columns
+    columns: Tensor  # rising indices of the input columns that are used
+    centre: Tensor
+    scale: Tensor  # one common value unless `standardized`
+    standardized: bool = False
+    projection: Tensor | None = None  # (kept, d) orthonormal axes
+    residual_variance: float | None = None  # pooled variance off the projection; None if nothing is left over
+
+    @classmethod
+    def identity(cls, d: int) -> "Transform":
+        return cls(d, None, torch.arange(d), torch.zeros(d, dtype=torch.float64), torch.ones(d, dtype=torch.float64))
+
+    @property
+    def d(self) -> int:
+        return self.columns.shape[0] if self.projection is None else self.projection.shape[1]
+
+    def to(self, device: torch.device | str) -> "Transform":
+        return replace(
+            self,
+            columns=self.columns.to(device),
+            centre=self.centre.to(device),
+            scale=self.scale.to(device),
+            projection=None if self.projection is None else self.projection.to(device),
+        )
+
+    def select(self, x: Tensor) -> Tensor:
+        return x if self.columns.shape[0] == self.width else x.index_select(1, self.columns)
+
+    def scaled(self, x: Tensor) -> Tensor:
+        """The used columns of x (m, width), centred and scaled in float64, before any projection."""
+        rows = self.select(x).to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+        return rows.sub_(self.centre).div_(self.scale)
+
+    def apply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """(m, width) -> (m, d). Differentiable; NaN stays NaN, and under a projection fills its row."""
+        if self.projection is not None:
+            return (self.scaled(x) @ self.projection.double()).to(dtype)
+        if x.dtype == dtype == torch.float32:
+            # The centre goes in two parts, which is as accurate as a detour through float64.
+            head = self.centre.float()
+            rows = (self.select(x) - head).contiguous()
+            return rows.sub_((self.centre - head).float()).div_(self.scale.float())
+        return self.scaled(x).to(dtype)
+
+    def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Under a projection: working rows (m, d) and their squared distances (m,) from its subspace."""
+        assert self.projection is not None
+        rows, axes = self.scaled(x), self.projection.double()
+        working = rows @ axes
+        return working, torch.addmm(rows, working, axes.mT, alpha=-1).square().sum(1)
+
+    def log_offset(self, x: Tensor) -> Tensor:
+        """(m,) float64: what turns a log density in working coordinates into one of the input rows."""
+        if self.projection is None:
+            return -torch.where(self.select(x).isnan(), 0.0, self.scale.double().log()).sum(1)
+        if self.residual_variance is None:
+            return self.projected_offset(x.new_zeros(x.shape[0], dtype=torch.float64))
+        return self.projected_offset(self.split(x)[1])
+
+    def projected_offset(self, residual: Tensor) -> Tensor:
+        """`log_offset` under a projection, from squared distances to its subspace; affine in them."""
+        assert self.projection is not None
+        if self.residual_variance is None:
+            # The data fill only the subspace, so the density is per unit of its volume.
+            stretch = torch.linalg.qr(self.projection.double() * self.scale[:, None])[1].diagonal()
+            return -stretch.abs().log().sum().expand_as(residual)
+        constant = (self.columns.shape[0] - self.d) * math.log(2 * math.pi * self.residual_variance)
+        return -0.5 * (residual / self.residual_variance + constant) - self.scale.double().log().sum()
