@@ -7,6 +7,7 @@ from typing import Any
 _HOMES = {
     "fit_select": "selection",
     "Result": "result",
+    "read_table": "data.files",
     "GaussianMixture": "nn",
 }
 _SUBMODULES: tuple[str, ...] = ()

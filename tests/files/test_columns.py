@@ -1,0 +1,151 @@
+"""What a cell's number is, and which columns are features."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+Y = [0.5, 2.25, 1.5, 7.5, 3.25, 4.5, 9.5, 6.25]
+
+
+def beside_y(name, cells, separator=","):
+    return "".join(f"{x}{separator}{y}\n" for x, y in zip([name, *cells], ["y", *Y], strict=False))
+
+
+@pytest.mark.parametrize("spelling", ["", "NA", "n/a", "NaN", "NULL", "None", "?", "-", ".", "#N/A", " missing "])
+def test_spellings_of_missing(read, spelling):
+    table = read(beside_y("x", [1.5, spelling, 2.5]))
+    assert_array_equal(table.features["x"], [1.5, np.nan, 2.5])
+    assert table.notes == ["Missing cells: 1 in 'x'."]
+
+
+@pytest.mark.parametrize(
+    ("cells", "want"),
+    [
+        (["1,234.5", "987", "1,200"], [1234.5, 987, 1200]),
+        (["1.234,5", "987", "1.200"], [1234.5, 987, 1200]),
+        (["1 234,5", "1'000", "2\u00a0000"], [1234.5, 1000, 2000]),
+        (["0,25", "1,234", "3"], [0.25, 1.234, 3]),
+        (["1e3", "+2.5E-1", "1.5D2"], [1000, 0.25, 150]),
+        (["12%", "7.5 %", "0%"], [12, 7.5, 0]),
+        (["$1,200.50", "-$3", "$40"], [1200.5, -3, 40]),
+        (["0.1", "0.30000000000000004", "5e-324"], [0.1, 0.30000000000000004, 5e-324]),
+    ],
+)
+def test_spellings_of_numbers(read, cells, want):
+    assert read(beside_y("x", cells, ";")).features["x"].tolist() == want
+
+
+@pytest.mark.parametrize(
+    ("text", "point", "comma"),
+    [
+        ("x\ty\n1,234\t5\n950\t7\n2,500\t3\n", [1234, 950, 2500], [1.234, 950, 2.5]),
+        ("x;y\n1.234;5\n950;7\n2.500;3\n", [1.234, 950, 2.5], [1234, 950, 2500]),
+        ("x\ty\n1,234\t5\n0.5\t7\n2.5\t3\n", [1234, 0.5, 2.5], [1.234, 0.5, 2.5]),
+    ],
+)
+def test_an_unclear_decimal_mark_is_never_guessed(read, text, point, comma):
+    with pytest.raises(ValueError, match=r"row 2 .*could be 1.234 or 1234.*--decimal"):
+        read(text)
+    assert read(text, decimal=".").features["x"].tolist() == point
+    assert read(text, decimal=",").features["x"].tolist() == comma
+    assert list(read(text, exclude="x").features) == list(read(text, columns="y").features) == ["y"]
+
+
+def test_other_columns_settle_the_decimal_mark(read):
+    assert read("x;y\n1.234;0,5\n950;7\n").features["x"].tolist() == [1234, 950]
+
+
+@pytest.mark.parametrize("word", ["oops", "<0.01", "#DIV/0!", "12 kg", "5%", "1.2.3"])
+def test_a_stray_word_names_its_row_and_value(read, word):
+    text = beside_y("x", [1.5, 2.5, word, 4.5])
+    with pytest.raises(ValueError, match=rf"Column 'x'.*'{word}' in row 4 \(data row 3\)"):
+        read(text)
+    assert_array_equal(read(text, missing=word).features["x"], [1.5, 2.5, np.nan, 4.5])
+    assert read(text, exclude=["x"]).left_out == {"x": "excluded"}
+
+
+def test_a_word_that_fills_most_of_a_column_of_measurements(read):
+    with pytest.raises(ValueError, match="'ND' in row 3"):
+        read(beside_y("x", [1.5, "ND", "ND", 2.5, "ND", 3.5, "ND", "ND"]))
+
+
+def test_infinity(read):
+    text = beside_y("x", [1.5, 2.5, "-Inf"])
+    with pytest.raises(ValueError, match="infinite value in row 4"):
+        read(text)
+    assert_array_equal(read(text, missing="inf").features["x"], [1.5, 2.5, np.nan])
+
+
+def test_a_code_for_missing_is_not_taken_for_a_measurement(read):
+    text = beside_y("x", [1.5, "-999.0", 2.5, 3, 4, 8, 2])
+    with pytest.raises(ValueError, match=r"-999 in row 3.*--missing -999"):
+        read(text)
+    assert np.isnan(read(text, missing=-999).features["x"][1])
+    assert read(text, missing="").features["x"][1] == -999
+    assert read(beside_y("x", [-999, -700, 150, 800, -20, 400])).features["x"][0] == -999
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "reason"),
+    [
+        ("n", range(1, 9), "a counter"),
+        ("patient_id", [7, 7, 3, 3, 9, 9, 2, 2], "an id"),
+        ("CustomerID", [7, 12, "A3", 31, 9, 90, 2, 21], "an id"),
+        ("Sample No.", [7, 12, 3, 31, 9, 90, 2, 21], "an id"),
+        ("Unnamed: 0", [7, 12, 3, 31, 9, 90, 2, 21], "an id"),
+        ("zip", ["02134", "90210", "02134"], "codes with leading zeros"),
+        ("day", ["2024-01-02", "2024-01-03", "2024-02-01"], "text"),
+        ("ok", ["TRUE", "FALSE", "TRUE"], "text"),
+        ("spare", ["", "NA", ""], "empty"),
+        ("label", [0, 1, 1, 0, 0, 1, 1, 0], "class codes"),
+    ],
+)
+def test_columns_that_are_left_out(read, name, cells, reason):
+    table = read(beside_y(name, cells))
+    assert (list(table.features), table.left_out) == (["y"], {name: reason})
+    assert reason == "empty" or table.ids[name].tolist() == list(map(str, cells))
+
+
+@pytest.mark.parametrize("name", ["acid", "lipid", "NO", "body mass index", "width"])
+def test_whole_numbers_with_id_like_names_stay_features(read, name):
+    assert list(read(beside_y(name, [7, 12, 7, 31, 9, 90, 2, 21])).features) == [name, "y"]
+
+
+def test_columns_overrides_the_rules_and_sets_the_order(read):
+    table = read("id,Petal Width,z,who\n1,0.5,7.5,a\n2,1.5,3.5,b\n", columns=["petal_width", "id"])
+    assert table.features.to_dict("list") == {"Petal Width": [0.5, 1.5], "id": [1, 2]}
+    assert table.left_out == {"z": "not in columns", "who": "text"}
+
+
+def test_repeated_names_lose_no_column(read):
+    assert read("x,x,x\n1.5,2.5,0.5\n4,3,5\n").features.shape == (2, 3)
+
+
+def test_labels_and_weights(read):
+    table = read("x,kind,n\n1.5, caf\u00e9,2\n2.5,cafe\u0301,1\n3.5,None,0\n4.5,,7\n", labels="KIND", weights="n")
+    assert list(table.features) == ["x"]
+    assert table.labels.fillna("?").tolist() == ["café", "café", "None", "?"]
+    assert table.weights.tolist() == [2, 1, 0, 7]
+    assert read(beside_y("k", [2, "1.0", 1]), labels="k").labels.tolist() == [2, 1, 1]
+    assert "spelled alike" in read(beside_y("k", ["Low", "low", "High"]), labels="k").notes[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"labels": "knd"}, "no column 'knd'. Use one of 'x', 'kind', 'n'"),
+        ({"exclude": "z"}, "no column 'z'"),
+        ({"columns": "kind"}, "should hold numbers"),
+        ({"columns": "x", "exclude": "x"}, "in columns and also"),
+        ({"exclude": ["x", "n"]}, "No column is left"),
+        ({"weights": "n"}, "negative weight in row 3"),
+        ({"sheet": "Data"}, "does not apply to a text file"),
+        ({"header": 9}, "no rows below row 9"),
+        ({"header": -1}, "not a row number"),
+        ({"decimal": ";"}, "not a decimal mark"),
+        ({"separator": "::"}, "one character"),
+    ],
+)
+def test_wrong_options(read, options, message):
+    with pytest.raises(ValueError, match=message):
+        read("x,kind,n\n1.5,a,2\n2.5,b,-1\n", **options)

@@ -1,0 +1,167 @@
+"""One small table in many layouts: each gives the same numbers, or a message."""
+
+import gzip
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from torchgmm import read_table
+
+X = np.array([[1.5, 20, 0.25], [2.25, 31, -3.5], [0.5, 17, 4], [7, 45, 1.75], [3.5, 12, 9.5], [4.75, 28, 2.5]])
+BODY = "".join(",".join(f"{value:g}" for value in row) + "\n" for row in X)
+CSV = "a,b,c\n" + BODY
+LINES = CSV.splitlines(keepends=True)
+
+SAME = {
+    "windows": CSV.replace("\n", "\r\n"),
+    "old mac": CSV.replace("\n", "\r"),
+    "no final newline": CSV.rstrip(),
+    "byte-order mark": "\ufeff" + CSV,
+    "semicolons": CSV.replace(",", ";"),
+    "decimal commas": CSV.replace(",", ";").replace(".", ","),
+    "tabs": CSV.replace(",", "\t"),
+    "tabs and decimal commas": CSV.replace(",", "\t").replace(".", ","),
+    "tabs that line up": CSV.replace(",", "\t").replace("7\t", "7\t\t"),
+    "spaces": "  " + CSV.replace(",", "   "),
+    "spaces and decimal commas": CSV.replace(",", " ").replace(".", ","),
+    "numpy.savetxt": "# " + CSV.replace(",", " "),
+    "bars": CSV.replace(",", "|"),
+    "markdown": "".join(f"| {line.strip().replace(',', ' | ')} |\n" for line in [LINES[0], "---,---,---", *LINES[1:]]),
+    "space after comma": CSV.replace(",", ", "),
+    "quoted": "".join('"' + line.strip().replace(",", '", "') + '"\n' for line in LINES),
+    "trailing separator": CSV.replace("\n", ",\n"),
+    "trailing separator below the names": "a,b,c\n" + BODY.replace("\n", ",\n"),
+    "title": "Survey of 2024, wave 2\n\n" + CSV,
+    "padded metadata": "Exported,2024,\nRows,6,\n,,\n" + CSV,
+    "separator line": "sep=;\n" + CSV.replace(",", ";"),
+    "group names": "size,size,weight\n" + CSV,
+    "units": "a,b,c\ncm,(years),mg/l\n" + BODY,
+    "no units": "a,b,c\n-,-,-\n" + BODY,
+    "blank rows": "".join([*LINES[:3], "\n", ",,\n", "  \n", *LINES[3:], "\n\n,,\n"]),
+    "footnote": CSV + "\nSource: the 2024 survey\n",
+    "code fence": f"```csv\n{CSV}```\n",
+    "totals": CSV + "19.5,153,14.5\n",
+    "side notes": "a,b,c,,\n" + LINES[1].strip() + ",,mean\n" + LINES[2].strip() + ",,3.25\n" + "".join(LINES[3:]),
+    "full-width digits and a minus sign": CSV.replace("20", "２０").replace("-", "−"),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_layouts_give_the_same_table(read, form):
+    features = read(SAME[form]).features
+    assert list(features) == ["a", "b", "c"]
+    assert_array_equal(features, X)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig", "cp1252"])
+def test_encodings(read, encoding):
+    table = read("Größe,b,c\n" + BODY * 3, encoding=encoding)
+    assert_array_equal(table.features, np.tile(X, (3, 1)))
+    assert encoding == "cp1252" or table.features.columns[0] == "Größe"
+
+
+def test_gzip(tmp_path):
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(CSV.encode()))
+    assert_array_equal(read_table(tmp_path / "t.csv.gz").features, X)
+
+
+def test_skipped_rows_are_reported_and_rows_keep_their_numbers(read):
+    table = read("".join(["Survey\n", *LINES[:3], "\n", *LINES[3:], "Total,,\n"]))
+    assert table.rows.tolist() == [3, 4, 6, 7, 8, 9]
+    assert table.notes == [
+        "Skipped row 1, above the data: 'Survey'",
+        "Skipped row 10, below the data: 'Total'",
+        "Skipped 1 blank row inside the table.",
+    ]
+
+
+def test_a_named_total_is_no_observation_but_a_class_called_average_is(read):
+    assert len(read("who,x\nann,1.5\nbob,2.5\ncy,4\nMean,2.67\n").features) == 3
+    assert len(read("grade,x\nAverage,1.5\nGood,2.5\nPoor,4\nAverage,2.67\n").features) == 4
+
+
+def test_a_file_without_names_keeps_its_first_row(read):
+    assert_array_equal(read(BODY).features, X)
+    assert_array_equal(read("NA,NA,NA\n" + BODY).features, [[np.nan] * 3, *X])
+
+
+@pytest.mark.parametrize("names", ["0,1,2", "400,410,420", "1990,2000,2015"])
+def test_numbers_as_names(read, names):
+    features = read(f"{names}\n{BODY}").features
+    assert list(features) == names.split(",")
+    assert_array_equal(features, X)
+
+
+def test_a_first_row_that_could_be_either_is_settled_by_header(read):
+    text = "401.5,433.1,502.7\n" + BODY
+    with pytest.raises(ValueError, match=r"could be column names or data.*--header 1.*--header 0"):
+        read(text)
+    assert (len(read(text, header=1).features), len(read(text, header=0).features)) == (6, 7)
+
+
+def test_two_rows_of_names_are_settled_by_header(read):
+    text = "x,y,z\n" + CSV
+    with pytest.raises(ValueError, match="both look like column names"):
+        read(text)
+    assert [list(read(text, header=row).features) for row in (1, 2)] == [["x", "y", "z"], ["a", "b", "c"]]
+
+
+def test_sodium_is_a_name(read):
+    assert list(read("Na,Mg,K\n" + BODY).features) == ["Na", "Mg", "K"]
+
+
+def test_one_column_with_decimal_commas(read):
+    assert read("ph\n6,5\n7,25\n8,1\n").features["ph"].tolist() == [6.5, 7.25, 8.1]
+    assert read("x,y\n6,5\n7,25\n9,1\n").features.shape == (3, 2)
+
+
+def test_r_row_names_with_spaces(read):
+    table = read('"x" "y"\n"New York" 1.5 2\n"Ohio" 2.5 7\n"Utah" 0.5 4\n')
+    assert table.features.to_dict("list") == {"x": [1.5, 2.5, 0.5], "y": [2, 7, 4]}
+    assert table.ids.iloc[:, 0].tolist() == ["New York", "Ohio", "Utah"]
+
+
+@pytest.mark.parametrize("text", ["Group 1\t1.5\t2\nGroup 2\t2.5\t7\n", "Jan 5 2020,1.5,2\nJan 9 2020,2.5,7\n"])
+def test_numbers_inside_text_do_not_choose_the_separator(read, text):
+    assert_array_equal(read(text).features, [[1.5, 2], [2.5, 7]])
+
+
+def test_line_breaks_inside_quotes(read):
+    table = read('x,note\n1.5,"two\nlines, here"\n2.5,one\n')
+    assert table.ids["note"].tolist() == ["two\nlines, here", "one"]
+
+
+def test_rows_with_nothing_observed_keep_their_place(read):
+    assert_array_equal(read("x,y\n1.5,\n,\n2.5,3\n4,1\n").features, [[1.5, np.nan], [np.nan] * 2, [2.5, 3], [4, 1]])
+    assert read("id,x,y\np,1.5,2\nq,2.5,3\nr,,\n").ids["id"].tolist() == ["p", "q", "r"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "empty"),
+        ("a,b,c\n", "no column of numbers"),
+        (CSV + "1.5,2", r"Row 8 \('1.5,2'\) has 2 fields"),
+        (CSV.replace("2.25", "2,25"), r"Row 3 .* has 4 fields"),
+        (CSV.replace(",", " ").replace(" 17", ""), r"Row 4 .* has 2 fields"),
+        (CSV.replace(",", " ").replace("a ", "petal length "), "4 names"),
+        (CSV + CSV, r"'a' in row 8"),
+        ('x,size\n1.5,"5 inch\n2.5,big\n3.5,small"\n4.5,big\n', "Row 2 opens a quote"),
+        ('x,size\n1.5,big\n2.5,"5 inch\n3.5,big\n4.5,big\n', "Row 3 opens a quote"),
+    ],
+)
+def test_broken_files_are_refused(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text)
+
+
+def test_faults_far_below_the_first_rows_are_found(read):
+    with pytest.raises(ValueError, match="Row 6002 "):
+        read("a,b,c\n" + BODY * 1000 + "1,2,3,4\n" + BODY)
+    with pytest.raises(ValueError, match=r"'oops' in row 6002 \(data row 6001\)"):
+        read("a,b,c\n" + BODY * 1000 + "1,oops,3\n" + BODY)
+
+
+def test_an_unusual_separator(read):
+    assert_array_equal(read(CSV.replace(",", ":"), separator=":").features, X)

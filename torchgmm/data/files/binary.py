@@ -1,0 +1,101 @@
+"""Workbooks as grids; Parquet and .npy files as columns."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
+
+from .cells import TEXT, Body, Grid, transpose
+
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+PARQUET = (".parquet", ".pq")
+
+
+def read_sheets(path: Path, sheet: str | None) -> dict[str, Grid]:
+    """The named sheet, or all of them."""
+    try:
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            names = [meta.name for meta in book.sheets_metadata if meta.typ == SheetTypeEnum.WorkSheet]
+            if sheet is not None:
+                names = [_find_sheet(sheet, names)]
+            return {name: _grid(book.get_sheet_by_name(name, load_merged_cells=False)) for name in names}
+    except CalamineError as error:
+        raise ValueError(f"This workbook cannot be opened ({error}). Save it again, without a password.") from error
+
+
+def _find_sheet(sheet: str, names: list[str]) -> str:
+    for name in names:
+        if name.strip().casefold() == str(sheet).strip().casefold():
+            return name
+    raise ValueError(f"There is no sheet {sheet!r}. Use one of {', '.join(map(repr, names))}.")
+
+
+def _grid(sheet: CalamineSheet) -> Grid:
+    rows = [[_spell(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)]
+    return Grid(transpose(rows), np.array([len(row) for row in rows]), None)
+
+
+def _spell(cell: object) -> str:
+    text = str(cell)
+    if not isinstance(cell, float):
+        return text
+    # A fourth decimal keeps the number 1.234 apart from the text "1.234", which may mean 1234.
+    return text + "0" if text[-4:-3] == "." and "e" not in text else text.removesuffix(".0")
+
+
+def read_parquet(path: Path) -> Body:
+    try:
+        frame = pd.read_parquet(path)
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"This is not a whole Parquet file ({error}). Export it again.") from error
+    return _from_frame(frame)
+
+
+def read_npy(path: Path) -> Body:
+    try:
+        with path.open("rb") as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    except ValueError as error:
+        raise ValueError(f"This is not a whole array of numbers ({error}). Save one with numpy.save.") from error
+    if array.ndim not in (1, 2) or not array.size:
+        raise ValueError(f"The array has shape {array.shape}. Save it as (rows, columns), with at least one of each.")
+    if array.dtype.names:
+        return _from_frame(pd.DataFrame(array))
+    columns = np.ascontiguousarray(array.reshape(len(array), -1).T, dtype=array.dtype.newbyteorder("="))
+    cells = [column if array.dtype.kind in "iuf" else _as_text(pd.Series(column)) for column in columns]
+    return Body([""] * len(cells), cells, np.arange(1, len(array) + 1))
+
+
+def _from_frame(frame: pd.DataFrame) -> Body:
+    if frame.empty:
+        raise ValueError("The table has no rows or no columns. Export it again.")
+    body = Body([], [], np.arange(1, len(frame) + 1))
+    if frame.index.names != [None] or not frame.index.equals(pd.RangeIndex(len(frame))):
+        frame = frame.reset_index(names=[name or "" for name in frame.index.names], allow_duplicates=True)
+    for name, series in frame.items():
+        if series.dtype == object and isinstance(series.iloc[0], np.ndarray) and series.iloc[0].dtype.kind == "f":
+            vectors = _stack(str(name), series)
+            body.names += [f"{name}[{index}]" for index in range(len(vectors))]
+            body.columns += list(vectors)
+            continue
+        body.names.append(str(name))
+        if series.dtype.kind in "iuf":
+            body.columns.append(series.to_numpy(float, na_value=np.nan) if series.hasnans else series.to_numpy())
+        else:
+            body.columns.append(_as_text(series))
+    return body
+
+
+def _stack(name: str, series: pd.Series) -> np.ndarray:
+    """A column of vectors, such as embeddings, as one column per entry."""
+    if len({np.shape(vector) for vector in series}) > 1:
+        raise ValueError(
+            f"Column {name!r} holds lists of different lengths. Give every row the same number, or drop it."
+        )
+    return np.stack(series.tolist(), axis=1)
+
+
+def _as_text(series: pd.Series) -> pa.ChunkedArray:
+    return pa.chunked_array([series.astype("string").fillna("").str.strip().to_numpy(object)], TEXT)

@@ -1,0 +1,177 @@
+"""The table inside a grid: its names and data rows, without titles, gaps, totals and side notes."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .cells import Body, Grid, NoTableError, is_filled, option
+from .header import Start, find_start
+from .numbers import MISSING, looks_numeric
+
+_SUMMARY = re.compile(
+    r"((grand )?totals?|sum|summe|gesamt|mean|average|avg|median|min|max|sd|std|std?\.? ?dev\.?):?", re.IGNORECASE
+)
+
+
+def find_body(grid: Grid, header: int | None) -> Body:
+    start = find_start(grid, header)
+    filled = np.stack([is_filled(column) for column in grid.columns])
+    used = filled.any(axis=0)
+    stop = _find_stop(grid, start, filled)
+    rows = start.data + np.flatnonzero(used[start.data : stop])
+    if not len(rows):
+        raise NoTableError("It has column names and no data rows. Export it again with its rows.")
+    counts = filled[:, start.data : stop].sum(axis=1)
+    names = _names(grid, start, rows, counts)
+    aside = _side_notes(names, counts, len(rows))
+    if aside:
+        rows = rows[np.delete(filled, list(aside), axis=0).any(axis=0)[rows]]
+    _check_widths(grid, start, rows, names, filled, aside)
+    rows = _with_empty_rows(grid, start, rows, counts)
+
+    skipped = np.setdiff1d(np.flatnonzero(used), rows, assume_unique=True)
+    skipped = skipped[skipped != start.header]
+    if len(skipped) > 50 + 10 * len(rows):
+        raise NoTableError("Hardly any of its lines are rows of numbers. Save the table by itself, as CSV.")
+    above, below = skipped[skipped < start.data], skipped[skipped >= stop]
+    notes = [_skipped(grid, part, where) for part, where in ((above, "above"), (below, "below")) if len(part)]
+    if gaps := rows[-1] - rows[0] + 1 - len(rows):
+        notes.append(f"Skipped {gaps} blank row{'s' * int(gaps > 1)} inside the table.")
+    if start.header is None:
+        notes.append("No row of names was found, so the columns are numbered from 1.")
+
+    kept = [index for index, name in enumerate(names) if name or counts[index] or index < start.width]
+    columns = [
+        grid.columns[index].take(rows) if gaps else grid.columns[index][rows[0] : rows[-1] + 1] for index in kept
+    ]
+    aside = {kept.index(index) for index in aside}
+    return Body([names[index] for index in kept], columns, rows + 1, grid.separator, aside, notes)
+
+
+def _skipped(grid: Grid, rows: np.ndarray, where: str) -> str:
+    text = " ".join(" ".join(grid.block(rows[0], rows[0] + 1)[0]).split())
+    span = f"row {rows[0] + 1}" if len(rows) == 1 else f"rows {rows[0] + 1} to {rows[-1] + 1}"
+    return f"Skipped {span}, {where} the data: {text[:40]!r}{'...' * (len(text) > 40 or len(rows) > 1)}"
+
+
+def _find_stop(grid: Grid, start: Start, filled: np.ndarray) -> int:
+    """The row after the last of the data, which footnotes and totals may follow."""
+    used = start.data + np.flatnonzero(filled[:, start.data :].any(axis=0))
+    while len(used) > 1:
+        row = used[-1]
+        cells = grid.block(row, row + 1)[0]
+        if not _is_footnote(grid, start, row, cells, filled) and not _is_total(grid, start, row, cells):
+            break
+        used = used[:-1]
+    return int(used[-1]) + 1 if len(used) else start.data
+
+
+def _is_footnote(grid: Grid, start: Start, row: int, cells: np.ndarray, filled: np.ndarray) -> bool:
+    words = [cell for cell in cells if cell.lower() not in MISSING]
+    if not words:
+        return False
+    if grid.separator == " " and grid.widths[row] != start.width:
+        return not looks_numeric(cells).any() or cells[0].startswith("#")
+    if looks_numeric(cells[start.numeric]).any() or (cells != "").sum() > max(1, start.width // 2):
+        return False
+    # A lone id with empty measurements is a data row, unless something sets it apart.
+    in_numbers = len(start.numeric) > 1 and filled[start.numeric, row].any()
+    gap_above = not filled[:, row - 1].any()
+    return bool(gap_above or in_numbers or grid.widths[row] < start.width or re.search(r": |^[#*]|^```", words[0]))
+
+
+def _is_total(grid: Grid, start: Start, row: int, cells: np.ndarray) -> bool:
+    for index in np.flatnonzero(cells != "")[:1].tolist() + np.flatnonzero(cells != "")[-1:].tolist():
+        # A class called "Average" comes more than once.
+        if (
+            _SUMMARY.fullmatch(cells[index])
+            and pc.sum(pc.equal(grid.columns[index][start.data :], cells[index])).as_py() == 1
+        ):
+            return True
+    if row - start.data < 5 or len(start.numeric) < 2:
+        return False
+    totals = [grid.columns[index][start.data : row + 1] for index in start.numeric if cells[index]]
+    # The look at the last rows spares a long file the whole sum.
+    return len(totals) > 1 and all(_tops(_values(text[-50:])) for text in totals) and all(map(_sums_up, totals))
+
+
+def _values(text: pa.ChunkedArray) -> np.ndarray:
+    return pd.to_numeric(pc.replace_substring(text, ",", ".").to_numpy(), errors="coerce")
+
+
+def _tops(values: np.ndarray) -> bool:
+    return bool(abs(values[-1]) > np.fmax.reduce(np.abs(values[:-1])))
+
+
+def _sums_up(text: pa.ChunkedArray) -> bool:
+    values = _values(text)
+    return bool(np.isclose(np.nansum(values[:-1]), values[-1], rtol=1e-6))
+
+
+def _names(grid: Grid, start: Start, rows: np.ndarray, counts: np.ndarray) -> list[str]:
+    names = []
+    if start.header is not None:
+        names = grid.block(start.header, start.header + 1)[0, : grid.widths[start.header]].tolist()
+        if names[0] == "#" and len(names) > start.width:
+            del names[0]
+        names[0] = names[0].removeprefix("# ")
+        unnamed = counts[len(names) : start.width] > len(rows) / 2
+        if len(names) == start.width - 1 and unnamed.all() and _are_row_names(grid, rows):
+            names.insert(0, "")  # R writes no name above the row names
+        elif unnamed.any() or (grid.separator == " " and len(names) > start.width):
+            raise ValueError(
+                f"Row {start.header + 1} has {len(names)} names, and the rows below have {start.width} fields. "
+                f"Give each column one name, and quote any name or number that has {grid.separator!r} in it; "
+                f"if that row holds no names, use {option('header', 0)}."
+            )
+    return names + [""] * (len(grid.columns) - len(names))
+
+
+def _are_row_names(grid: Grid, rows: np.ndarray) -> bool:
+    first = grid.columns[0].take(rows)
+    fractions = pc.match_substring_regex(first, r"^-?\d*[.,]\d+$")
+    return pc.count_distinct(first).as_py() == len(rows) and not pc.all(fractions).as_py()
+
+
+def _side_notes(names: list[str], counts: np.ndarray, n_rows: int) -> set[int]:
+    """Mostly empty columns that a gap parts from the table, or that lack a name where the others have one."""
+    aside, started, past_gap, named = set(), False, False, any(names)
+    for index, (name, count) in enumerate(zip(names, counts, strict=True)):
+        if not count:
+            past_gap |= started and not name
+        elif count < n_rows / 2 and (past_gap or (named and not name)):
+            aside.add(index)
+        else:
+            started, past_gap = True, False
+    return aside
+
+
+def _check_widths(
+    grid: Grid, start: Start, rows: np.ndarray, names: list[str], filled: np.ndarray, aside: set[int]
+) -> None:
+    """A field too few or too many moves values into the wrong columns."""
+    widths = grid.widths[rows]
+    wrong = widths <= max((index for index in start.numeric if index not in aside), default=0)
+    width = max([start.width, *(index + 1 for index, name in enumerate(names) if name)])
+    if width < len(filled):
+        wrong |= filled[width, rows]
+    if grid.separator == " ":
+        wrong |= widths != start.width
+    if wrong.any():
+        row = rows[wrong.argmax()]
+        text = (grid.separator or " ").join(grid.block(row, row + 1)[0, : grid.widths[row]])
+        raise ValueError(
+            f"Row {row + 1} ({text[:60]!r}) has {grid.widths[row]} fields, and the table has {start.width}. "
+            f"Write NA for a missing cell, quote a value that has {grid.separator!r} in it, or delete the row."
+        )
+
+
+def _with_empty_rows(grid: Grid, start: Start, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """In a table of nothing but numbers and holes, a row of empty cells is data with nothing observed."""
+    if np.delete(counts, start.numeric).any() or (counts[start.numeric] == len(rows)).all():
+        return rows
+    inside = np.arange(rows[0], rows[-1] + 1)
+    return inside[grid.widths[inside] > start.numeric[-1]]

@@ -1,0 +1,142 @@
+"""Where the table starts in a grid, and which row names its columns."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from .cells import Grid, NoTableError, option
+from .numbers import MISSING, looks_numeric
+
+_UNIT = (
+    r"([kcdmµμunp]?(m|g|l|s|mol|hz|pa|v|a|w|j|n)|h|min|sec|days?|years?|yrs?|in|ft|lbs?|oz|deg|°[cf]?|[ck]|pp[mb]|bpm"
+    r"|mmhg|usd|eur|units?|counts?|[%$€£])[23²³]?"
+)
+_UNITS = re.compile(rf"\(.*\)|\[.*\]|{_UNIT}([/ ·]{_UNIT})*|:?[-=]{{3,}}:?", re.IGNORECASE)
+_REMARK = re.compile(r"#\s|```|sep=")
+
+
+@dataclass
+class Start:
+    header: int | None  # rows count from 0
+    data: int
+    numeric: np.ndarray  # the columns that mostly hold numbers
+    width: int  # the usual number of fields in a data row
+
+
+def find_start(grid: Grid, header: int | None) -> Start:
+    """`header` is the user's word on the row of names: its number from 1, or 0 for none."""
+    if header and header >= len(grid):
+        raise ValueError(f"There are no rows below row {header}. Give header the number of the row with the names.")
+    if not grid.columns:
+        raise NoTableError("It is empty. Name another file or sheet.")
+    top = header or 0
+    cells = grid.block(top, top + max(50, min(1000, 200_000 // len(grid.columns))))
+    number = looks_numeric(cells)
+    word = ~number & ~pd.Series(cells.ravel()).str.lower().isin(MISSING).to_numpy().reshape(cells.shape)
+    with_number = number.any(axis=1)
+    widths = grid.widths[top : top + len(cells)]
+    width = int(np.bincount(widths[with_number], minlength=1).argmax())
+    usual = with_number & (widths == width)
+    numeric = np.flatnonzero(number[usual].sum(axis=0) > np.maximum(word[usual].sum(axis=0), usual.sum() / 20))
+    if not len(numeric):
+        raise NoTableError(
+            "It has no column of numbers. Check that the data rows are there, and name an unusual separator with "
+            f"{option('separator', ':')}."
+        )
+    if width > 2:
+        short = (widths == width - 1) & ~with_number  # names that leave out the row names' column
+        cells[short], word[short] = np.roll(cells[short], 1, axis=1), np.roll(word[short], 1, axis=1)
+    head = _Head(cells[:, numeric], number[:, numeric], word[:, numeric])
+    if header:
+        below = 0
+        while head.is_units(below) or (len(numeric) > 1 and head.is_names(below)):
+            below += 1
+        return Start(header - 1, header + below, numeric, width)
+    row = head.names_row(np.isin(widths, (width - 1, width))) if header is None else None
+    if row is not None:
+        return Start(row, row + 1 + head.is_units(row + 1), numeric, width)
+    first = head.first_data_row()
+    if header is None and head.is_numbered_header(first):
+        return Start(first, first + 1, numeric, width)
+    return Start(None, first, numeric, width)
+
+
+@dataclass
+class _Head:
+    """The first rows of the numeric columns."""
+
+    cells: np.ndarray
+    number: np.ndarray
+    word: np.ndarray
+
+    def is_names(self, row: int) -> bool:
+        named = ~self.number[row] & (self.cells[row] != "")
+        named[0] |= self.cells[row, 0] == ""  # the corner above row names
+        return bool(self.word[row].any() and named.mean() > 0.5)
+
+    def is_units(self, row: int) -> bool:
+        if set(self.cells[row]) - {""} == {"-"}:
+            return not (self.cells[row + 1 :] == "-").any()  # "no unit", unless it is this file's missing cell
+        words = self.cells[row][self.word[row]]
+        return bool(len(words) and not self.number[row].any() and all(map(_UNITS.fullmatch, words)))
+
+    def names_row(self, right_width: np.ndarray) -> int | None:
+        counts = self.number.sum(axis=1)
+        first_full = int((counts >= np.median(counts[counts > 0])).argmax())
+        rows = [row for row in range(first_full) if self.is_names(row)]
+        if len(rows) < 2 or rows[-2] + 1 < rows[-1]:
+            return rows[-1] if rows else None
+        upper, lower = rows[-2:]
+        if self.is_units(lower):
+            return upper
+        # Group names repeat or leave gaps, and a title has its own width.
+        merit = {
+            row: (right_width[row], len(set(self.cells[row]) - {""}), not _REMARK.match(self.cells[row, 0]))
+            for row in (upper, lower)
+        }
+        if merit[upper] == merit[lower]:
+            raise ValueError(
+                f"Row {upper + 1} ({self._show(upper)}) and row {lower + 1} ({self._show(lower)}) both look like "
+                f"column names. Choose with {option('header', upper + 1)} or {option('header', lower + 1)}."
+            )
+        return max(merit, key=merit.__getitem__)
+
+    def first_data_row(self) -> int:
+        return int(((self.cells != "").any(axis=1) & (self.number.sum(axis=1) >= self.word.sum(axis=1))).argmax())
+
+    def is_numbered_header(self, row: int) -> bool:
+        """Whether the first row's numbers name the columns, as years, wavelengths or 0, 1, 2 do."""
+        chosen = self.number[row]
+        spelled = pd.Series(self.cells[row:, chosen].ravel()).str.replace(",", ".")
+        if not chosen.any() or len(spelled) < 4 * chosen.sum():
+            return False
+        values = pd.to_numeric(spelled, errors="coerce").to_numpy(float).reshape(-1, chosen.sum())
+        first, rest = values[0], values[1:]
+        steps = np.diff(first)
+        counts_from_zero = (first == np.arange(len(first))).all()
+        if not ((steps > 0).all() or (steps < 0).all()) or (len(first) == 1 and spelled[0] != "0"):
+            return False
+        low, high = np.fmin.reduce(rest), np.fmax.reduce(rest)
+        far = (np.maximum(first - high, low - first) > high - low).all()
+        lone_integers = spelled[: len(first)].str.isdigit().all() and (rest > np.floor(rest)).mean() > 0.5
+        years = np.isin(first, np.arange(1900, 2101)).all() and np.isin(rest, np.arange(1900, 2101)).mean() < 0.5
+        even = len(first) > 2 and np.allclose(steps, steps[0])
+        if years or (even and (far or lone_integers)) or (counts_from_zero and len(first) > 3):
+            return True
+        if counts_from_zero and lone_integers and len(first) == 2:
+            return True
+        if (
+            (far and len(first) > 2)
+            or (even and len(first) > 4)
+            or (lone_integers and (counts_from_zero or len(first) > 3))
+        ):
+            raise ValueError(
+                f"Row {row + 1} ({self._show(row)}) could be column names or data. Use {option('header', row + 1)} "
+                f"for names, or {option('header', 0)} for data."
+            )
+        return False
+
+    def _show(self, row: int) -> str:
+        return ", ".join(map(repr, self.cells[row, :3])) + (", ..." if self.cells.shape[1] > 3 else "")

@@ -1,0 +1,79 @@
+"""Which columns are features, and which column a user's name stands for."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_ID = re.compile(r"(.*[\W_])?(id|uid|uuid)|id[\W_].*|(user|customer|patient|subject|sample|row|item)id", re.IGNORECASE)
+_CAMEL_ID = re.compile(r".*[a-z](Id|ID)")
+_SERIAL = re.compile(
+    r"index|idx|key|rownames?|row|obs|case|sample|subject|patient|participant|specimen|record|#|unnamed: \d+"
+    r"|(.*[\W_])?(no|nr)\.?|(row|case|sample|subject|patient|serial|record|account)[\W_]?number",
+    re.IGNORECASE,
+)
+_CLASS = re.compile(r"labels?|class|target|cluster|group|category|species", re.IGNORECASE)
+
+
+def unique_names(names: list[str]) -> list[str]:
+    """A distinct name for each column: "column 3" where it has none, and "x (2)" for a second x."""
+    seen: Counter[str] = Counter()
+    result = []
+    for index, written in enumerate(names):
+        name = unicodedata.normalize("NFC", " ".join(written.split())) or f"column {index + 1}"
+        while seen[name]:
+            seen[name] += 1
+            name = f"{name} ({seen[name]})"
+        seen[name] += 1
+        result.append(name)
+    return result
+
+
+def loose(name: str) -> str:
+    """A name without its letter case, spacing and word separators."""
+    return re.sub(r"[\s_.]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def find_columns(wanted: str | int | Iterable[str | int] | None, names: list[str]) -> list[str]:
+    """The columns that these names stand for. Case and spacing may differ, and 3 also finds "column 3"."""
+    listed = [] if wanted is None else [wanted] if isinstance(wanted, str | int) else wanted
+    exact, found = set(names), []
+    for name in map(str, listed):
+        keys = (loose(name), loose(f"column {name}"))
+        matches = [name] if name in exact else [other for other in names if loose(other) in keys]
+        if len(matches) != 1:
+            shown = ", ".join(map(repr, (matches or names)[:30])) + ", ..." * (len(matches or names) > 30)
+            raise ValueError(f"There is {'more than one' if matches else 'no'} column {name!r}. Use one of {shown}.")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def is_id_name(name: str) -> bool:
+    return bool(_ID.fullmatch(name) or _CAMEL_ID.fullmatch(name))
+
+
+def why_not_measured(name: str, values: np.ndarray, cells: pa.ChunkedArray | np.ndarray, corner: bool) -> str | None:
+    """Why a column of numbers is no measurement, if it is none. `corner`: it comes first and alone lacks a name."""
+    if (values > np.floor(values)).any() or np.isinf(values).any():
+        return None
+    if is_id_name(name):
+        return "an id"
+    ordered = np.sort(values[~np.isnan(values)])
+    steps = np.diff(ordered)
+    if (steps > 0).all():
+        if corner:
+            return "row names"
+        in_order = len(values) >= 5 and (np.diff(values) == 1).all()
+        if in_order or (len(ordered) >= 20 and (steps == 1).all()):
+            return "a counter"
+        if _SERIAL.fullmatch(name):
+            return "an id"
+    if _CLASS.fullmatch(name) and (steps > 0).sum() < len(ordered) / 5:
+        return "class codes"
+    if isinstance(cells, pa.ChunkedArray) and pc.any(pc.match_substring_regex(cells[:1000], r"^0\d{4,}$")).as_py():
+        return "codes with leading zeros"
+    return None

@@ -1,0 +1,198 @@
+"""`read_table`: from a file to features, labels and ids."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .cells import Body, option
+from .formats import read_body
+from .numbers import MISSING, NO_LABEL, NumberReader, is_one_of, missing_code
+from .roles import find_columns, is_id_name, loose, unique_names, why_not_measured
+
+Names = str | int | Iterable[str | int] | None
+
+
+@dataclass
+class Table:
+    """A file's table. Every member with a row per observation has them in the file's order."""
+
+    features: pd.DataFrame  # NaN where a cell is missing
+    labels: pd.Series | None
+    weights: pd.Series | None
+    left_out: dict[str, str]  # column to reason
+    ids: pd.DataFrame  # the row names, ids, text and excluded columns, as written
+    rows: np.ndarray  # each row's number in the file or sheet, from 1
+    notes: list[str]  # what else was skipped or assumed
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    columns: Names = None,
+    exclude: Names = None,
+    labels: str | int | None = None,
+    sheet: str | None = None,
+    *,
+    weights: str | int | None = None,
+    header: int | None = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    missing: str | float | Iterable[str | float] | None = None,
+) -> Table:
+    """Read a CSV, TSV, whitespace-separated, Excel, Parquet or .npy file for clustering.
+
+    The features are `columns`, or else every column of measurements that is not in `exclude`. `labels` and `weights`
+    name the columns with known classes and with frequency weights.
+
+    The other options settle what a file leaves open, and an error names the one that is needed. `header` is the number
+    of the row with the names, from 1, or 0 if there is none. `decimal` is the decimal mark in cells such as 1,234.
+    `missing` adds spellings or codes of a missing cell; without it, a far-off code such as -999 is an error.
+    """
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal={decimal!r} is not a decimal mark. Use '.' or ','.")
+    codes = None if missing is None else [missing] if isinstance(missing, str | int | float) else list(missing)
+    try:
+        body = read_body(Path(path).expanduser(), sheet, header, separator)
+        return _Columns(body, decimal, codes).table(columns, exclude, labels, weights)
+    except (ValueError, OSError) as error:
+        raise ValueError(f"{path}: {error}") from error.__cause__
+
+
+class _Columns:
+    """Gives each column of a body its role."""
+
+    def __init__(self, body: Body, decimal: str | None, codes: list[str | float] | None) -> None:
+        self.body = body
+        self.names = unique_names(body.names)
+        self.cells = dict(zip(self.names, body.columns, strict=True))
+        self.doubt_codes = codes is None
+        self.codes = {str(code).strip().lower() for code in codes or ()}
+        first_rows = (cells[:200] for cells in body.columns[:500] if isinstance(cells, pa.ChunkedArray))
+        shown = NumberReader.marks_in(first_rows)
+        self.reader = NumberReader(body.separator, shown, decimal, MISSING | self.codes, body.place)
+
+    def table(self, columns: Names, exclude: Names, labels: Names, weights: Names) -> Table:
+        chosen, excluded, label, weight = (
+            find_columns(part, self.names) for part in (columns, exclude, labels, weights)
+        )
+        if len(label) > 1 or len(weight) > 1:
+            raise ValueError("labels and weights each name one column. Give a single name.")
+        if clash := [name for name in label + weight + excluded if name in chosen]:
+            raise ValueError(f"Column {clash[0]!r} is in columns and also in labels, weights or exclude. Remove one.")
+
+        features = {name: self._measurements(name, *self.reader.read(name, self.cells[name])) for name in chosen}
+        left_out, ids = {}, {}
+        for index, name in enumerate(self.names):
+            if name in features or name in label or name in weight:
+                continue
+            reason = "excluded" if name in excluded else self._judge(index, features if columns is None else None)
+            if reason == "empty" and not self.body.names[index] and any(self.body.names):
+                continue  # a stray separator
+            if reason:
+                left_out[name] = reason
+                if reason not in ("empty", "notes beside the table", "not in columns"):
+                    ids[name] = self._as_written(name)
+        if not features:
+            reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(left_out.items())[:10])
+            raise ValueError(f"No column is left to cluster ({reasons}). Name some with columns= (--columns).")
+        holes = {name: int(count) for name, values in features.items() if (count := np.isnan(values).sum())}
+        if holes:
+            listed = ", ".join(f"{count} in {name!r}" for name, count in list(holes.items())[:8])
+            self.body.notes.append(f"Missing cells: {listed}{', ...' if len(holes) > 8 else '.'}")
+        return Table(
+            features=pd.DataFrame(np.stack(list(features.values())).T, columns=list(features), copy=False),
+            labels=self._labels(label[0]) if label else None,
+            weights=self._weights(weight[0]) if weight else None,
+            left_out=left_out,
+            ids=pd.DataFrame(ids, index=pd.RangeIndex(len(self.body.rows))),
+            rows=self.body.rows,
+            notes=self.body.notes,
+        )
+
+    def _judge(self, index: int, features: dict[str, np.ndarray] | None) -> str | None:
+        """Say why a column is left out, or else add it to `features`, which is None where the user chose them."""
+        name = self.names[index]
+        if index in self.body.aside:
+            return "notes beside the table"
+        cells = self.cells[name]
+        values, words = self.reader.read(name, cells, guess=features is None)
+        numbers = ~np.isnan(values)
+        if not numbers.any() and not words.any():
+            return "empty"
+        corner = index == 0 and not self.body.names[0] and any(self.body.names)
+        if words.any():
+            if corner or is_id_name(name):
+                return "row names" if corner else "an id"
+            if features is None or not _mostly_numbers(cells, numbers, words):
+                return "text"
+        elif reason := why_not_measured(name, values, cells, corner):
+            return reason
+        if features is None:
+            return "not in columns"
+        features[name] = self._measurements(name, values, words)
+        return None
+
+    def _measurements(self, name: str, values: np.ndarray, words: np.ndarray) -> np.ndarray:
+        if words.any():
+            first = int(words.argmax())
+            cell = self.cells[name][first].as_py()[:60]
+            more = f", and {words.sum() - 1} more such cells" if words.sum() > 1 else ""
+            names = f" If that row holds the names, use {option('header', int(self.body.rows[0]))}."
+            raise ValueError(
+                f"Column {name!r} should hold numbers, but has {cell!r} in {self.body.place(first)}{more}. "
+                f"Correct it, read it as a missing cell with {option('missing', cell)}, or leave the column out with "
+                f"{option('exclude', name)}.{names if first == 0 and not any(self.body.names) else ''}"
+            )
+        if (infinite := np.isinf(values)).any():
+            raise ValueError(
+                f"Column {name!r} has an infinite value in {self.body.place(int(infinite.argmax()))}. "
+                f"Correct it, or read it as a missing cell with {option('missing', 'inf')}."
+            )
+        if self.doubt_codes and (code := missing_code(values)) is not None:
+            raise ValueError(
+                f"Column {name!r} has {code:g} in {self.body.place(int((values == code).argmax()))}, far from its "
+                f"other values. If that marks a missing cell, use {option('missing', f'{code:g}')}; "
+                f"if it is a measurement, use {option('missing', '')}."
+            )
+        return values
+
+    def _as_written(self, name: str) -> pd.Series:
+        cells = self.cells[name]
+        return pd.Series(cells, name=name) if isinstance(cells, np.ndarray) else cells.to_pandas().rename(name)
+
+    def _labels(self, name: str) -> pd.Series:
+        cells = self.cells[name]
+        if isinstance(cells, np.ndarray):
+            return self._as_written(name)
+        labels = self._as_written(name).str.normalize("NFC").mask(is_one_of(cells, NO_LABEL | self.codes))
+        classes = pd.Series(labels.dropna().unique())
+        if classes.empty:
+            raise ValueError(f"Column {name!r} is empty. Name another column as the labels.")
+        if classes.str.fullmatch(r"-?(0|[1-9][0-9]{0,14})(\.0+)?").all():
+            codes = labels.astype(float)
+            return codes if codes.hasnans else codes.astype(int)
+        if len(alike := classes[classes.map(loose).duplicated(keep=False)]):
+            self.body.notes.append(f"These labels are spelled alike but count as different classes: {list(alike[:6])}.")
+        return labels
+
+    def _weights(self, name: str) -> pd.Series:
+        values = self._measurements(name, *self.reader.read(name, self.cells[name]))
+        if (bad := ~(values >= 0)).any():
+            raise ValueError(
+                f"Column {name!r} has a missing or negative weight in {self.body.place(int(bad.argmax()))}. "
+                "Give every row a count; 0 leaves it out of the fit."
+            )
+        return pd.Series(values, name=name)
+
+
+def _mostly_numbers(cells: pa.ChunkedArray, numbers: np.ndarray, words: np.ndarray) -> bool:
+    """By cells, or by distinct values: one word such as "ND" may fill most of a column of measurements."""
+    if numbers.sum() >= words.sum() or not numbers.any():
+        return bool(numbers.any())
+    distinct_numbers, distinct_words = (pc.count_distinct(cells.filter(part)).as_py() for part in (numbers, words))
+    return bool(distinct_numbers > 2 * distinct_words)
