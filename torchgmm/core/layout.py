@@ -12,7 +12,6 @@ from torch import Tensor
 from torchgmm.core.models import MODELS, Fit, Model
 
 T = TypeVar("T")
-_CODES = {model: code for code, model in enumerate(MODELS.values())}
 
 
 class Segments:
@@ -63,7 +62,7 @@ class Layout(Segments):
     def __init__(self, fits: Sequence[Fit], device: torch.device) -> None:
         super().__init__(np.array([fit.k for fit in fits], dtype=np.int64), device)
         self.fits = list(fits)
-        self.codes = np.array([_CODES[fit.model] for fit in fits], dtype=np.int64)
+        self.codes = np.array([fit.model.code for fit in fits], dtype=np.int64)
         self._derived: dict[Any, Any] = {}
 
     @cached_property
@@ -74,7 +73,11 @@ class Layout(Segments):
 
     def where(self, test: Callable[[Model], object]) -> np.ndarray:
         """Whether each fit's model passes `test`."""
-        return np.array([bool(test(model)) for model in _CODES])[self.codes]
+        return np.array([bool(test(model)) for model in MODELS.values()])[self.codes]
+
+    def mask(self, test: Callable[[Model], object]) -> Tensor:
+        """(C, 1) whether each component's model passes `test`."""
+        return self.tensor(self.where(test)[self.owner, None])
 
     def select(self, fits: np.ndarray) -> tuple["Layout", Tensor]:
         """The layout of the listed fits, and where their components lie in this one."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 Kind = Literal["diagonal", "full", "subspace"]
@@ -22,6 +23,11 @@ class Model:
     @property
     def kind(self) -> Kind:
         return "diagonal" if self.orientation == "I" else "full"
+
+    @cached_property
+    def code(self) -> int:
+        """This model's row in the table."""
+        return list(MODELS).index(self.name)
 
     @property
     def varies(self) -> bool:

@@ -37,25 +37,26 @@ def _fastest(layout: Layout, p: Parameters, statistics: bool) -> np.ndarray:
     return np.where(shared, Route.ROTATED, Route.WHITENED)
 
 
-def cancellation(p: Parameters, spread: Tensor) -> Tensor:
-    """(C,) how many times larger than a squared distance the terms of its expansion in x are.
+def cancellation(layout: Layout, p: Parameters, spread: Tensor) -> np.ndarray:
+    """Per fit, how many times larger than a squared distance the terms of its expansion in x can be.
 
     `spread` (d,) holds the rows' mean squares.
     """
     reach = torch.addcmul(spread, p.mean, p.mean)
     if p.noise is not None:
-        return reach.mean(1) / torch.minimum(p.noise, p.variance.amin(1))
-    if p.axes is not None:
-        reach = torch.bmm(reach[:, None], p.axes * p.axes)[:, 0]
-    return reach.div_(p.variance).mean(1)
+        reach /= torch.minimum(p.noise, p.variance.amin(1))[:, None]
+    elif p.axes is not None:
+        reach = (p.axes * p.axes).mul_(reach[:, :, None]).sum(1).div_(p.variance)
+    else:
+        reach /= p.variance
+    return np.fmax.reduceat(reach.mean(1).cpu().numpy(), layout.bounds[:-1])
 
 
 def choose(
-    layout: Layout, p: Parameters, dtype: torch.dtype, spread: Tensor, allowed: float, statistics: bool
+    layout: Layout, p: Parameters, dtype: torch.dtype, loss: np.ndarray, allowed: float, statistics: bool
 ) -> list[tuple[Route, torch.dtype, np.ndarray | None]]:
-    """Share out the fits (None for all of them). In float64, rounding may grow by `allowed` at most."""
+    """Share out the fits (None for all of them), given their `cancellation`, of which float64 may bear `allowed`."""
     routes = _fastest(layout, p, statistics)
-    loss = np.fmax.reduceat(cancellation(p, spread).cpu().numpy(), layout.bounds[:-1])
     # Whitening subtracts before it squares, so it loses half the digits.
     loss = np.where(routes == Route.WHITENED, np.sqrt(np.abs(loss)), loss)
     single = ~(loss > 1000) & (dtype == torch.float32)

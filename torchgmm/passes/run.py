@@ -47,6 +47,7 @@ class Totals(NamedTuple):
     log_likelihood: Tensor
     classification: Tensor  # Σ log of each row's largest joint density
     statistics: Statistics | None
+    cancellation: np.ndarray  # see routes.cancellation
 
 
 class Lane:
@@ -88,8 +89,9 @@ class Lane:
             if self.moments is not None:
                 self.moments.add(tile, posterior.joint, tile.weight)
 
-    def finish(self, source: Source) -> Totals:
-        own, others = source.total(self.logs)
+    def finish(self, source: Source) -> tuple[Tensor, Statistics | None]:
+        """(2, F) base-2 logs of the own components and of what the others add, and the statistics."""
+        logs = source.total(self.logs)
         statistics = None
         if self.moments is not None:
             self.moments.sums = source.total(self.moments.sums)
@@ -97,8 +99,8 @@ class Lane:
             if isinstance(self.density, FeatureDensity) and self.job.dtype == torch.float32:
                 # Rounded coefficients err the same way on every row, which the sums let us take back.
                 rounding = self.density.exact - self.density.coefficients
-                own = own + self.job.layout.total((rounding * self.moments.sums.T).sum(1))
-        return Totals((own + others) * math.log(2), own * math.log(2), statistics)
+                logs[0] += self.job.layout.total((rounding * self.moments.sums.T).sum(1))
+        return logs, statistics
 
 
 def _chunks(source: Source, lanes: Sequence[Lane]) -> Iterator[Tile]:
@@ -115,38 +117,39 @@ def _chunks(source: Source, lanes: Sequence[Lane]) -> Iterator[Tile]:
         yield Tile(*chunk)
 
 
-def _in_order(layout: Layout, parts: Sequence[tuple[np.ndarray, Totals]]) -> Totals:
-    fits = np.concatenate([fits for fits, _ in parts])
-    order = layout.tensor(fits.argsort())
-    statistics = [totals.statistics for _, totals in parts if totals.statistics is not None]
-    return Totals(
-        torch.cat([totals.log_likelihood for _, totals in parts])[order],
-        torch.cat([totals.classification for _, totals in parts])[order],
-        take(join(statistics), layout.tensor(layout.members(fits).argsort())) if statistics else None,
-    )
+class _Plan:
+    """A job shared out among lanes."""
+
+    def __init__(self, source: Source, job: Job) -> None:
+        layout, p = job.layout, job.parameters
+        # A pass without statistics gives a reported figure, so its error is bounded for the whole sum.
+        allowed = 1e6 if job.statistics else min(1e6, max(1e3, 1e8 / source.n))
+        self.layout, self.cancellation = layout, routes.cancellation(layout, p, source.variance)
+        shares = routes.choose(layout, p, job.dtype, self.cancellation, allowed, job.statistics)
+        self.shares = [fits for _, _, fits in shares if fits is not None]
+        self.lanes = [
+            Lane(source, (job if fits is None else job.select(fits))._replace(dtype=dtype), route)
+            for route, dtype, fits in shares
+        ]
+
+    def finish(self, source: Source) -> Totals:
+        parts = [lane.finish(source) for lane in self.lanes]
+        logs, statistics = parts[0]
+        if self.shares:
+            layout, fits = self.layout, np.concatenate(self.shares)
+            logs = torch.cat([part for part, _ in parts], 1)[:, layout.tensor(fits.argsort())]
+            if statistics is not None:
+                statistics = join([part for _, part in parts if part is not None])
+                statistics = take(statistics, layout.tensor(layout.members(fits).argsort()))
+        own, whole = logs.cumsum(0).mul_(math.log(2))
+        return Totals(whole, own, statistics, self.cancellation)
 
 
 def run_pass(source: Source, jobs: Sequence[Job]) -> list[Totals]:
     """Read the rows once. A fit with NaN parameters gets NaN totals, and leaves the others alone."""
-    plans = []
-    for job in jobs:
-        # A pass without statistics gives a reported figure, so its error is bounded for the whole sum.
-        allowed = 1e6 if job.statistics else min(1e6, max(1e3, 1e8 / source.n))
-        plans.append(
-            [
-                (fits, Lane(source, (job if fits is None else job.select(fits))._replace(dtype=dtype), route))
-                for route, dtype, fits in routes.choose(
-                    job.layout, job.parameters, job.dtype, source.variance, allowed, job.statistics
-                )
-            ]
-        )
-    lanes = [lane for plan in plans for _, lane in plan]
+    plans = [_Plan(source, job) for job in jobs]
+    lanes = [lane for plan in plans for lane in plan.lanes]
     for chunk in _chunks(source, lanes):
         for lane in lanes:
             lane.add(chunk)
-    return [
-        plan[0][1].finish(source)
-        if len(plan) == 1
-        else _in_order(job.layout, [(fits, lane.finish(source)) for fits, lane in plan if fits is not None])
-        for job, plan in zip(jobs, plans, strict=True)
-    ]
+    return [plan.finish(source) for plan in plans]

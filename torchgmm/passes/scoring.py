@@ -22,7 +22,9 @@ class Scorer:
         shared = p.axes is not None and p.noise is None and self.k > 2 and bool((p.axes == p.axes[0]).all())
         layout = Layout([Fit(MODELS["VVE" if shared else "VVV"], self.k)], p.mean.device)
         spread = p.weight @ (p.mean.square() + (p.variance if p.axes is None else p.variance.mean(1, keepdim=True)))
-        [(route, self.dtype, _)] = routes.choose(layout, p, dtype, spread, 1e4, statistics=False)
+        [(route, self.dtype, _)] = routes.choose(
+            layout, p, dtype, routes.cancellation(layout, p, spread), 1e4, statistics=False
+        )
         self.density = routes.density(route, layout, p, self.dtype, rows)
         width = d * d // 2 if route == Route.FEATURES and p.axes is not None else d
         self.rows = max(2 * tile_cells(p.mean.device) // max(self.k, width), 256)

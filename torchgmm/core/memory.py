@@ -1,0 +1,15 @@
+"""How much memory a job may use."""
+
+import psutil
+import torch
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+def working_budget(device: torch.device) -> int:
+    """Bytes for one slice of a grid. It is fixed, so that every rank slices alike and results do not follow the load."""
+    return 2**30 if device.type == "cpu" else 2**32

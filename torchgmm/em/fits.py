@@ -1,0 +1,124 @@
+"""A batch of fits, and where each one stands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.layout import Layout
+from torchgmm.core.linalg import identity
+from torchgmm.core.tensors import Parameters, Statistics, join, take
+
+
+class Status(IntEnum):
+    OK = 0
+    MAX_ITER = 1
+    SINGULAR = 2
+    EMPTY = 3
+    TOO_MANY_PARAMETERS = 4
+    TOO_FEW_ROWS = 5
+    SPIKE = 6
+    TIED = 7
+    NO_START = 8
+
+    @property
+    def text(self) -> str:
+        return _TEXTS[self]
+
+
+_TEXTS = {
+    Status.OK: "ok",
+    Status.MAX_ITER: "max_iter",
+    Status.SINGULAR: "singular covariance",
+    Status.EMPTY: "empty component",
+    Status.TOO_MANY_PARAMETERS: "too many parameters for the rows",
+    Status.TOO_FEW_ROWS: "component with too few rows",
+    Status.SPIKE: "component too narrow for its few rows",
+    Status.TIED: "component on tied values",
+    Status.NO_START: "fewer distinct rows than components",
+}
+
+_RECORD = np.dtype(
+    [
+        ("log_likelihood", float),  # in working coordinates; under CEM, the classification likelihood
+        ("entropy", float),  # what ICL takes off the log-likelihood
+        ("remaining", float),  # estimated gain in nats from running on
+        ("n_iter", int),
+        ("status", int),
+        ("history", object),
+    ]
+)
+
+
+@dataclass
+class Fits:
+    """`statistics` come from a pass with `parameters`; a start has statistics alone."""
+
+    layout: Layout
+    statistics: Statistics
+    parameters: Parameters | None
+    records: np.ndarray
+    labels: Tensor | None = None  # (F, rows), to hold the memberships fixed
+    weights: Tensor | None = None  # (F, rows), to give each fit its own row weights
+
+    @classmethod
+    def start(cls, layout: Layout, statistics: Statistics, parameters: Parameters | None = None) -> "Fits":
+        records = np.array([(-np.inf, 0.0, np.inf, 0, Status.OK, ())], _RECORD).repeat(len(layout))
+        return cls(layout, statistics, parameters, records)
+
+    def __len__(self) -> int:
+        return len(self.layout)
+
+    @property
+    def usable(self) -> np.ndarray:
+        return self.records["status"] <= Status.MAX_ITER
+
+    def select(self, fits: np.ndarray) -> "Fits":
+        if np.array_equal(fits, np.arange(len(self))):
+            return replace(self, records=self.records.copy())
+        layout, components = self.layout.select(fits)
+        parameters = None if self.parameters is None else take(self.parameters, components)
+        rows = (None if part is None else part[fits] for part in (self.labels, self.weights))
+        return Fits(layout, take(self.statistics, components), parameters, self.records[fits], *rows)
+
+    def restarted(self) -> "Fits":
+        """The same parameters with a clean record, as for other rows. Failures stand."""
+        fresh = replace(self, records=Fits.start(self.layout, self.statistics).records)
+        fresh.records[~self.usable] = self.records[~self.usable]
+        return fresh
+
+    def diagonal(self) -> "Fits":
+        """Diagonal models without their d × d matrices."""
+        s, p = self.statistics, self.parameters
+        statistics = s._replace(scatter=s.scatter.diagonal(dim1=1, dim2=2).contiguous())
+        return replace(self, statistics=statistics, parameters=None if p is None else p._replace(axes=None))
+
+    def dense(self) -> "Fits":
+        """The inverse of `diagonal`."""
+        s, p = self.statistics, self.parameters
+        if s.scatter.ndim == 3:
+            return self
+        scatter = torch.diag_embed(s.scatter)
+        parameters = None if p is None else p._replace(axes=identity(scatter).expand_as(scatter))
+        return replace(self, statistics=s._replace(scatter=scatter), parameters=parameters)
+
+
+def concatenate(parts: Sequence[Fits]) -> Fits:
+    if len(parts) == 1:
+        return parts[0]
+    if any(part.statistics.scatter.ndim == 3 for part in parts):
+        parts = [part.dense() for part in parts]
+    parameters = [part.parameters for part in parts if part.parameters is not None]
+    labels = [part.labels for part in parts if part.labels is not None]
+    weights = [part.weights for part in parts if part.weights is not None]
+    return Fits(
+        Layout([fit for part in parts for fit in part.layout.fits], parts[0].layout.device),
+        join([part.statistics for part in parts]),
+        join(parameters) if parameters else None,
+        np.concatenate([part.records for part in parts]),
+        torch.cat(labels) if labels else None,
+        torch.cat(weights) if weights else None,
+    )

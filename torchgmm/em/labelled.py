@@ -1,0 +1,53 @@
+"""The exact MLE when the groups are known."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.models import Fit, Model, for_width
+from torchgmm.core.tensors import Parameters
+from torchgmm.data.source import Source
+from torchgmm.em.dims import Dims, dims_of_partition
+from torchgmm.em.m_step import orthonormalise
+from torchgmm.em.starts import from_partitions
+from torchgmm.em.trainer import Settings, train
+
+
+def label_codes(labels: Any, n_rows: int) -> tuple[Tensor, np.ndarray]:
+    """Each row's place among the sorted distinct labels, and those labels."""
+    import pandas as pd
+
+    values = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+    if values.shape != (n_rows,):
+        raise ValueError(f"The labels have shape {values.shape}, and the data has {n_rows} rows. Give one label a row.")
+    codes, classes = pd.factorize(values, sort=True)
+    if (codes < 0).any():
+        raise ValueError(
+            f"{int((codes < 0).sum())} labels are missing (first in row {int(codes.argmin())}). "
+            "Label every row, or leave those rows out."
+        )
+    return torch.as_tensor(codes, dtype=torch.long), np.asarray(classes)
+
+
+def labelled_fit(source: Source, codes: Tensor, model: Model, dims: Dims) -> Fit:
+    model, k = for_width(model, source.d), int(codes.max()) + 1
+    return Fit(model, k, dims_of_partition(source, codes, model, k, dims))
+
+
+def fit_labelled(source: Source, codes: Tensor, fit: Fit, equal_weights: bool = False) -> Parameters:
+    fits = from_partitions(source, [fit], codes[None], [fit.k])
+    if not len(fits):
+        raise ValueError("A group has no rows with positive weight. Drop its label, or give its rows weight.")
+    fits.labels = codes[None]
+    # These have no closed form, and rounds of the M-step are cheaper than passes.
+    iterative = fit.model.name in ("VEI", "VEE", "EVE", "VVE", "VEV")
+    fits = train(source, fits, Settings(1e-11, equal_weights=equal_weights, rounds=10 if iterative else 1))
+    if not fits.usable[0] or fits.parameters is None:
+        raise ValueError(
+            f"Model {fit.model.name} has a singular covariance for these labels: the smallest group has "
+            f"{int(codes.bincount().min())} rows for {source.d} columns, or a column is constant within a group. "
+            "Use a model with fewer parameters (EEE, VVI, a subspace model), reduce=, or prior=torchgmm.Prior()."
+        )
+    return orthonormalise(fits.layout, fits.parameters)

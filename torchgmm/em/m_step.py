@@ -1,0 +1,105 @@
+"""One M-step for every model: orientation, then shape, then volume."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.layout import Layout, Segments
+from torchgmm.core.linalg import identity, principal_axes, spectrum, triangular_axes, variances_along
+from torchgmm.core.tensors import Parameters, Statistics
+from torchgmm.em.rotation import rotate_shared_axes
+from torchgmm.em.subspace_step import subspace_step
+
+
+class _Part(NamedTuple):
+    """Some components of a batch, in pools that share an orientation."""
+
+    components: Tensor
+    pools: Segments
+
+
+def _part(layout: Layout, fits: np.ndarray) -> _Part | None:
+    if not fits.any():
+        return None
+    chosen = np.flatnonzero(fits)
+    sizes, own = layout.sizes[chosen], layout.where(lambda model: model.orientation == "V")[chosen]
+    pools = np.repeat(np.where(own, 1, sizes), np.where(own, sizes, 1))
+    return _Part(layout.tensor(np.flatnonzero(fits[layout.owner])), Segments(pools, layout.device))
+
+
+class _Rules:
+    """The letters of each component's model, as masks and index tensors."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.own_volume = layout.mask(lambda model: model.volume == "V")
+        self.own_shape = layout.mask(lambda model: model.shape == "V")
+        self.round = layout.mask(lambda model: model.shape == "I")
+        oriented = layout.where(lambda model: model.orientation != "I")
+        # Where shape and orientation go together, any axes that make the matrix diagonal will do.
+        together = oriented & (layout.where(lambda model: model.shape == model.orientation) | (layout.sizes == 1))
+        own = layout.where(lambda model: model.orientation == "V")
+        self.triangular = _part(layout, together)
+        self.principal = _part(layout, oriented & ~together & own)
+        self.rotated = _part(layout, oriented & ~together & ~own)
+
+
+def _orient(rules: _Rules, scatter: Tensor, size: Tensor, old: Parameters | None, graded: bool) -> Tensor:
+    axes = identity(scatter).expand_as(scatter).clone()
+    if part := rules.triangular:
+        pooled = part.pools.total((scatter / size[:, :, None]).index_select(0, part.components))
+        axes.index_copy_(0, part.components, part.pools.spread(triangular_axes(pooled)))
+    if part := rules.principal:
+        axes.index_copy_(0, part.components, principal_axes(scatter.index_select(0, part.components), graded))
+    if part := rules.rotated:
+        own = scatter.index_select(0, part.components)
+        if old is None or old.axes is None:
+            turned = part.pools.spread(principal_axes(part.pools.total(own), graded))
+        else:
+            precision = old.variance.index_select(0, part.components).reciprocal_()
+            turned = rotate_shared_axes(part.pools, own, old.axes.index_select(0, part.components), precision)
+        axes.index_copy_(0, part.components, turned)
+    return axes
+
+
+def m_step(
+    layout: Layout, s: Statistics, old: Parameters | None = None, equal_weights: bool = False, graded: bool = True
+) -> Parameters:
+    """One round of conditional maximisation from `old`, which never lowers the likelihood.
+
+    A collapsed component gets NaN or zero variances. `graded=False` promises columns of comparable scale.
+    """
+    total = layout.pool(s.mass)
+    weight = layout.spread(layout.offsets.diff()).double().reciprocal_() if equal_weights else s.mass / total
+    if s.trace is not None:
+        return subspace_step(layout, s, weight, old)
+    rules = layout.derived(_Rules)
+    # Under a shared shape, any one variance is proportional to the volume.
+    size = torch.ones_like(weight)[:, None] if old is None else old.variance[:, :1]
+    axes, spread = None, s.scatter
+    if spread.ndim == 3:
+        axes = _orient(rules, s.scatter, size, old, graded)
+        spread = variances_along(axes, s.scatter)
+    shape = torch.where(rules.own_shape, spread, layout.pool(spread / size)).masked_fill_(rules.round, 1.0).log2_()
+    shape = shape.sub_(shape.mean(1, keepdim=True)).exp2_()
+    extent = (spread / shape).mean(1, keepdim=True)
+    volume = torch.where(rules.own_volume, extent / s.mass[:, None], layout.pool(extent).div_(total[:, None]))
+    return Parameters(weight, s.mean, shape.mul_(volume), axes)
+
+
+def orthonormalise(layout: Layout, p: Parameters) -> Parameters:
+    """The same Gaussians, with principal axes in place of triangular ones."""
+    part = layout.derived(_Rules).triangular if p.noise is None else None
+    if part is None or p.axes is None:
+        return p
+    leaders = part.components[part.pools.offsets[:-1]]
+    factor = torch.linalg.inv_ex(p.axes[leaders])[0]
+    variance, axes = spectrum(factor.mT @ (factor * p.variance[leaders, :, None]))
+    volume = p.variance[part.components, :1] / part.pools.spread(p.variance[leaders, :1])
+    # The pivots know the determinant better than the eigenvalues do.
+    variance = variance * (p.variance[leaders] / variance).log().mean(1, keepdim=True).exp()
+    return p._replace(
+        variance=p.variance.index_copy(0, part.components, part.pools.spread(variance) * volume),
+        axes=p.axes.index_copy(0, part.components, part.pools.spread(axes)),
+    )

@@ -1,0 +1,84 @@
+"""Partitions of a sample's rows, one for each K, from which fits start."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.linalg import spectrum
+from torchgmm.data.source import Source
+from torchgmm.em import hierarchical
+
+_LLOYD_STEPS = 10
+
+
+def filled_rows(sample: Source) -> tuple[Tensor, Tensor]:
+    """The rows, with missing cells at their column's mean, and their weights. Only starts see these."""
+    x, weight, _ = sample.rows()
+    return x.nan_to_num(), x.new_ones(len(x)) if weight is None else weight
+
+
+def _squared_distances(x: Tensor, lengths: Tensor, centres: Tensor) -> Tensor:
+    """(..., m) for centres (..., d)."""
+    return (centres @ x.T).mul_(-2).add_(lengths).add_(centres.square().sum(-1, keepdim=True)).clamp_(min=0)
+
+
+def kmeans(x: Tensor, weight: Tensor, ks: list[int], rng: np.random.Generator) -> Tensor:
+    """(len(ks), m) labels after greedy k-means++ seeding and a few of Lloyd's steps, for all K at once."""
+    runs, largest, tries = len(ks), max(ks), 2 + int(np.log(max(ks)))
+    lengths, each = x.square().sum(1), torch.arange(runs, device=x.device)
+    draws = torch.as_tensor(rng.random((largest, runs, tries)), device=x.device)
+    nearest, seeds = x.new_full((runs, len(x)), torch.inf), []
+    for step, draw in enumerate(draws):
+        odds = (nearest * weight if step else weight.expand(runs, -1)).cumsum(1)
+        picks = torch.searchsorted(odds, draw * odds[:, -1:]).clamp_(max=len(x) - 1)
+        outcomes = torch.minimum(_squared_distances(x, lengths, x[picks]), nearest[:, None])
+        best = (outcomes @ weight).argmin(1)
+        nearest = outcomes[each, best]
+        seeds.append(x[picks[each, best]])
+    centres = torch.stack(seeds, 1)
+    unused = (torch.arange(largest, device=x.device) >= torch.tensor(ks, device=x.device)[:, None])[:, None]
+    weighted = torch.cat([x, torch.ones_like(x[:, :1])], 1) * weight[:, None]
+    for _ in range(_LLOYD_STEPS):
+        offset = centres.square().sum(2)[:, None].masked_fill_(unused, torch.inf)
+        labels = torch.baddbmm(offset, x.expand(runs, -1, -1), centres.mT, alpha=-2).min(2)[1]
+        sums = x.new_zeros(runs, largest, len(x)).scatter_(1, labels[:, None], 1.0) @ weighted
+        centres = torch.where(sums[..., -1:] > 0, sums[..., :-1] / sums[..., -1:], centres)
+    return labels
+
+
+def random_rows(x: Tensor, weight: Tensor, ks: list[int], rng: np.random.Generator) -> Tensor:
+    """Each row goes to the nearest of K distinct rows drawn at random."""
+    distinct = x[weight > 0].unique(dim=0)
+    picks = (torch.as_tensor(rng.permutation(len(distinct))[:k], device=x.device) for k in ks)
+    return torch.stack([torch.cdist(x, distinct[rows]).argmin(1) for rows in picks])
+
+
+def _from_merges(merges: np.ndarray, weight: Tensor, ks: list[int]) -> Tensor:
+    labels = torch.zeros(len(ks), len(weight), dtype=torch.long, device=weight.device)
+    labels[:, weight > 0] = torch.as_tensor(hierarchical.cut(merges, [min(k, len(merges) + 1) for k in ks])).to(labels)
+    return labels
+
+
+def model_based(x: Tensor, weight: Tensor, ks: list[int]) -> Tensor:
+    if x.shape[1] > hierarchical.MAX_COLUMNS:
+        raise ValueError(
+            f'init="hierarchical" takes at most {hierarchical.MAX_COLUMNS} columns, and the data has {x.shape[1]}. '
+            'Use init="search" or "kmeans++", or reduce= to fewer columns.'
+        )
+    counted = weight > 0
+    return _from_merges(hierarchical.agglomerate(x[counted].cpu().numpy(), weight[counted].cpu().numpy()), weight, ks)
+
+
+def ward(x: Tensor, weight: Tensor, ks: list[int]) -> Tensor:
+    return _from_merges(hierarchical.ward(x[weight > 0].cpu().numpy()), weight, ks)
+
+
+def z_scores(x: Tensor) -> Tensor:
+    return (x - x.mean(0)) / x.std(0).clamp_min(1e-300)
+
+
+def sphered(x: Tensor, power: float) -> Tensor:
+    """Principal components of the z-scores, divided by their standard deviations to this power."""
+    z = z_scores(x)
+    variance, axes = spectrum((z.T @ z)[None])
+    return z @ (axes[0] * variance.clamp_min(1e-12 * variance.max()) ** (-power / 2))

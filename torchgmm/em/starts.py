@@ -1,0 +1,75 @@
+"""Statistics to start from: of partitions, or of a given mixture."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.layout import Layout, Segments
+from torchgmm.core.linalg import finite
+from torchgmm.core.models import MODELS, Fit
+from torchgmm.core.tensors import Parameters, Statistics, take
+from torchgmm.data.source import Source
+from torchgmm.em.fits import Fits
+from torchgmm.em.subspace_step import SPARE_AXES
+from torchgmm.passes.moments import ListedMoments
+from torchgmm.passes.run import Job, run_pass
+from torchgmm.passes.tiles import Tile, tile_cells
+
+_POWER_STEPS = 3
+
+
+def subspace_width(cells: Sequence[Fit], d: int) -> int:
+    """The axes that the statistics of these cells carry; 0 unless they are subspace models."""
+    largest = max(max(cell.dims, default=0) for cell in cells)
+    return min(largest + SPARE_AXES, d) if largest else 0
+
+
+def partition_statistics(source: Source, labels: Tensor, ks: list[int], cross: bool, width: int = 0) -> Statistics:
+    """The groups of each partition in `labels` (len(ks), rows), end to end, with missing cells at the column's mean."""
+    groups = Segments(np.array(ks), source.device)
+    c, d = len(groups.owner), source.d
+
+    def one_pass(moments: ListedMoments) -> Statistics:
+        for x, weight, start in source.chunks(max(4 * tile_cells(source.device) // max(c, d), 256), torch.float64):
+            own = labels[:, start : start + len(x)].to(x.device) + groups.offsets[:-1, None]
+            r = x.new_zeros(c, len(x)).scatter_(0, own, 1.0)
+            moments.add(Tile(x.nan_to_num() if source.has_missing else x), r if weight is None else r * weight, weight)
+        moments.sums = source.total(moments.sums)
+        return moments.statistics()
+
+    # Moments about a group's own mean keep their digits however far away it lies.
+    statistics = one_pass(ListedMoments(source.variance.new_zeros(c, d), cross=False))
+    if not width:
+        return one_pass(ListedMoments(statistics.mean, cross))
+    factor = torch.as_tensor(np.random.default_rng(0).standard_normal((d, width)), device=source.device).expand(
+        c, d, -1
+    )
+    for _ in range(1 if width == d else _POWER_STEPS):
+        statistics = one_pass(ListedMoments(statistics.mean, cross, torch.linalg.qr(finite(factor))[0]))
+        factor = statistics.scatter
+    return statistics
+
+
+def _shared_by(cells: Sequence[Fit], statistics: Statistics, ks: list[int], device: torch.device) -> Fits:
+    """Every cell from every start with its K, except starts with an empty group."""
+    groups = Segments(np.array(ks), device)
+    whole = ~groups.any(statistics.mass.cpu().numpy() <= 0)
+    pairs = [(cell, start) for start, k in enumerate(ks) if whole[start] for cell in cells if cell.k == k]
+    components = groups.members(np.array([start for _, start in pairs], dtype=int))
+    return Fits.start(Layout([cell for cell, _ in pairs], device), take(statistics, groups.tensor(components)))
+
+
+def from_partitions(source: Source, cells: Sequence[Fit], labels: Tensor, ks: list[int]) -> Fits:
+    cross = any(cell.model.kind == "full" for cell in cells)
+    statistics = partition_statistics(source, labels, ks, cross, subspace_width(cells, source.d))
+    return _shared_by(cells, statistics, ks, source.device)
+
+
+def from_mixture(source: Source, cells: Sequence[Fit], p: Parameters) -> Fits:
+    """One E-step with `p`, which is in the source's coordinates and holds the kind of axes that the cells need."""
+    k = len(p.weight)
+    [totals] = run_pass(source, [Job(Layout([Fit(MODELS["VVV"], k)], source.device), p, source.dtype)])
+    assert totals.statistics is not None
+    return _shared_by(cells, totals.statistics, [k], source.device)

@@ -1,0 +1,64 @@
+"""When a fit has run long enough: its estimated remaining gain, against what its standing calls for."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from torchgmm.core.layout import Layout
+from torchgmm.core.models import MODELS, Fit
+
+LEADER_TOLERANCE = 3e-4  # nats
+_PER_NAT_BEHIND = 3e-3  # how the tolerance grows with a cell's distance from the best
+_MODEL_LEADER = 0.02  # each model's best K is quoted too, so its distance counts for this share only
+_PER_NAT_BEHIND_RIVAL = 0.5  # a start that trails another in its cell runs only while it might catch up
+_LONGEST_LAG = 10
+_LARGEST_FACTOR = 20.0
+
+
+def remaining_gain(history: np.ndarray) -> np.ndarray:
+    """Aitken's estimate from log-likelihoods (iterations, fits).
+
+    It compares stretches that lengthen as the run does, since single steps are fooled by momentum and plateaus.
+    """
+    lag = min(max(len(history) // 5, 1), _LONGEST_LAG)
+    if len(history) <= lag:
+        return np.full(history.shape[1], np.inf)
+    last = np.abs(history[-1] - history[-1 - lag])
+    if len(history) <= 2 * lag:
+        return last * _LARGEST_FACTOR
+    shrinkage = np.abs(history[-1 - lag] - history[-1 - 2 * lag]) - last
+    return last * np.maximum(last / np.maximum(shrinkage, last / _LARGEST_FACTOR + 1e-300), 1.0)
+
+
+class Standings:
+    """The best log-likelihood so far in each cell of a table, and from that each fit's tolerance."""
+
+    def __init__(self, cells: Sequence[Fit], penalty: np.ndarray, with_entropy: bool, tightest: float) -> None:
+        """`penalty` is in nats, per cell."""
+        self.penalty, self.with_entropy, self.tightest = penalty, with_entropy, tightest
+        self.best = np.full(len(cells), -np.inf)
+        self.entropy = np.zeros(len(cells))
+        self.models = np.array([cell.model.code for cell in cells])
+        self._ids = np.full((len(MODELS), max(cell.k for cell in cells) + 1), -1)
+        self._ids[self.models, [cell.k for cell in cells]] = np.arange(len(cells))
+
+    def cells(self, layout: Layout) -> np.ndarray:
+        return self._ids[layout.codes, layout.sizes]
+
+    def scores(self, best: np.ndarray) -> np.ndarray:
+        """Each cell's criterion in nats; higher is better."""
+        return best - self.penalty - self.entropy
+
+    def tolerance(self, cells: np.ndarray, log_likelihood: np.ndarray, entropy: np.ndarray) -> np.ndarray:
+        """For running fits, which count towards the standings without being recorded in them."""
+        best = self.best.copy()
+        np.fmax.at(best, cells, log_likelihood)
+        gap = best[cells] - log_likelihood
+        if self.with_entropy:
+            self.entropy[cells[gap == 0]] = entropy[gap == 0]
+        scores = self.scores(best)
+        leaders = np.full(len(MODELS), -np.inf)
+        np.fmax.at(leaders, self.models, scores)
+        behind = leaders.max() - scores
+        behind = np.minimum(behind, 10 * (leaders[self.models] - scores) + _MODEL_LEADER * behind)
+        return self.tightest + _PER_NAT_BEHIND * behind[cells] + _PER_NAT_BEHIND_RIVAL * gap

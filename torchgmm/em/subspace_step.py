@@ -1,0 +1,65 @@
+"""The M-step of the subspace models, with no d × d matrix.
+
+The statistics know each scatter only along the current axes. The factor that they give is a lower bound that is tight
+there, so maximising with it is one step of subspace iteration that never lowers the likelihood.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.layout import Layout
+from torchgmm.core.linalg import finite, low_rank_factor
+from torchgmm.core.models import SubspaceModel
+from torchgmm.core.tensors import Parameters, Statistics
+
+SPARE_AXES = 3  # carried beyond the subspace, so that the iteration is not held up by a small gap in the spectrum
+
+
+class _Rules:
+    def __init__(self, layout: Layout) -> None:
+        self.dims = layout.tensor(np.array([q for fit in layout.fits for q in fit.dims]))[:, None]
+        self.own_noise = layout.mask(lambda model: model.volume == "V")
+        self.own_signal = layout.mask(lambda model: model.shape == "V")
+        self.per_axis = layout.mask(lambda model: isinstance(model, SubspaceModel) and model.per_axis)
+        shared = layout.where(lambda model: model.orientation == "E")
+        self.shared = layout.select(np.flatnonzero(shared)) if shared.any() else None
+
+
+def factor_spectrum(factor: Tensor) -> tuple[Tensor, Tensor]:
+    """Falling eigenvalues (C, r) of FF', and F with its columns turned along the eigenvectors."""
+    values, vectors = torch.linalg.eigh(finite(factor.mT @ factor))
+    return values.flip(1), factor @ vectors.flip(2)
+
+
+def _pool_factors(fits: Layout, factor: Tensor, probes: Tensor | None) -> Tensor:
+    """A factor of each fit's summed scatter."""
+    if probes is None:
+        probes = fits.spread(torch.linalg.qr(finite(fits.total(factor)))[0])
+    product = fits.total(factor @ (factor.mT @ probes))
+    return fits.spread(low_rank_factor(product, probes[fits.offsets[:-1]]))
+
+
+def subspace_step(layout: Layout, s: Statistics, weight: Tensor, old: Parameters | None) -> Parameters:
+    assert s.trace is not None
+    rules, mass = layout.derived(_Rules), s.mass[:, None]
+    factor, size = s.scatter, mass
+    if rules.shared is not None:
+        fits, components = rules.shared
+        probes = None if old is None or old.axes is None else old.axes[components]
+        factor = factor.index_copy(0, components, _pool_factors(fits, factor[components], probes))
+        size = mass.index_copy(0, components, fits.pool(mass[components]))
+    values, turned = factor_spectrum(factor)
+    d, width = turned.shape[1:]
+    # Every subspace of a batch is padded to the same size, which the statistics' width sets.
+    inside = torch.arange(width - SPARE_AXES if width < d else d - 1, device=mass.device) < rules.dims
+    values = values[:, : inside.shape[1]] / size
+    kept = (values * inside).sum(1, keepdim=True) * mass
+
+    def average(total: Tensor, count: Tensor, own: Tensor) -> Tensor:
+        return torch.where(own, total / count, layout.pool(total) / layout.pool(count))
+
+    noise = average(s.trace[:, None] - kept, mass * (d - rules.dims), rules.own_noise)
+    signal = torch.where(rules.per_axis, values, average(kept, mass * rules.dims, rules.own_signal))
+    axes = torch.linalg.qr(finite(turned))[0].contiguous()
+    return Parameters(weight, s.mean, torch.where(inside, signal, noise), axes, noise[:, 0])

@@ -1,0 +1,194 @@
+"""The batched EM loop: every fit advances in the same few tensor operations, with one pass per iteration."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.linalg import is_graded
+from torchgmm.core.memory import working_budget
+from torchgmm.core.tensors import each
+from torchgmm.data.source import Source
+from torchgmm.em import degeneracy
+from torchgmm.em.fits import Fits, Status, concatenate
+from torchgmm.em.m_step import m_step
+from torchgmm.em.stopping import Standings, remaining_gain
+from torchgmm.passes.run import Job, Totals, run_pass
+
+_SUSPECT = 1e9  # cancellation from which a fit is checked for singularity while it runs
+_REGROUPING = 4e5  # dropping finished fits costs about as much as this many densities
+_COPIES = 16  # of a batch's statistics that an iteration holds
+
+
+@dataclass(frozen=True)
+class Settings:
+    tolerance: float | Standings  # nats; 0 runs to max_iter
+    max_iter: int = 2000
+    dtype: torch.dtype = torch.float64
+    momentum: bool = True
+    hard: bool = False
+    equal_weights: bool = False
+    prune: bool = False  # give up on a fit as soon as a component has too few rows
+    rounds: int = 1  # of the M-step per pass
+    tick: Callable[[int], None] | None = None  # told how many fits are running, once a pass
+
+
+class _Run:
+    """Fits of one kind on their way to convergence.
+
+    With momentum, the M-step sees statistics carried on along their last change (Nesterov). A step that lowers the
+    likelihood is taken back, and plain EM follows, so the likelihood never falls and the fixed points are EM's.
+    """
+
+    def __init__(self, source: Source, fits: Fits, ids: np.ndarray, settings: Settings) -> None:
+        self.source, self.fits, self.ids, self.settings = source, fits, ids, settings
+        self.subspace = fits.statistics.trace is not None
+        self.momentum = settings.momentum and not (settings.hard or self.subspace or fits.labels is not None)
+        self.graded = is_graded(source.variance)
+        single = settings.dtype == torch.float32
+        self.resolution = 2e-5 * (source.n * max(source.d / 4, 1)) ** 0.5 if single else 0.0
+        self.previous = fits.statistics
+        self.streak = np.zeros(len(fits))
+        self.running = np.ones(len(fits), bool)
+        self.history = np.empty((32, len(fits)))
+        self.step, self.waste = 0, 0.0
+        self.finished: list[tuple[np.ndarray, Fits]] = []
+
+    def propose(self) -> Job:
+        fits, layout, settings = self.fits, self.fits.layout, self.settings
+        statistics = fits.statistics
+        self.boosted = (self.streak > 1) & self.running & self.momentum
+        if self.boosted.any():
+            reach = 1 + self.boosted * (self.streak - 1) / (self.streak + 1)
+            statistics = each(_by_component(torch.lerp, layout.tensor(reach[layout.owner])), self.previous, statistics)
+        trial = m_step(layout, statistics, fits.parameters, settings.equal_weights, self.graded)
+        for _ in range(settings.rounds - 1):
+            trial = m_step(layout, statistics, trial, settings.equal_weights, self.graded)
+        self.trial = trial
+        return Job(layout, trial, settings.dtype, hard=settings.hard, labels=fits.labels, weights=fits.weights)
+
+    def advance(self, totals: Totals) -> None:
+        fits, layout, records = self.fits, self.fits.layout, self.fits.records
+        statistics, parameters = totals.statistics, self.trial
+        assert statistics is not None
+        reached, classification = torch.stack([totals.log_likelihood, totals.classification]).cpu().numpy()
+        broken = ~np.isfinite(reached)
+        if ((totals.cancellation > _SUSPECT) & self.running).any():
+            broken |= degeneracy.singular(layout, parameters, statistics, self.source.variance)
+        fell = (reached < records["log_likelihood"]) & (self.step > 0)
+        accepted = self.running & ~broken & ~(fell & self.boosted)
+
+        self.previous = fits.statistics
+        if not accepted.all():
+            choose = _by_component(_keep_where, layout.tensor(accepted[layout.owner]))
+            statistics = each(choose, statistics, fits.statistics)
+            parameters = parameters if fits.parameters is None else each(choose, parameters, fits.parameters)
+        fits.statistics, fits.parameters = statistics, parameters
+        np.copyto(records["log_likelihood"], reached, where=accepted)
+        np.copyto(records["entropy"], reached - classification, where=accepted)
+        records["n_iter"] += self.running
+        self.streak = (self.streak + 1) * accepted
+
+        self._stop(broken & ~self.boosted, Status.SINGULAR)
+        if self.settings.prune:
+            self._stop(degeneracy.too_few_rows(layout, statistics), Status.TOO_FEW_ROWS)
+        self._stop_converged(accepted, fell)
+        self._stop(records["n_iter"] >= self.settings.max_iter, Status.MAX_ITER)
+        self._regroup()
+
+    def _stop(self, flags: np.ndarray, status: Status) -> None:
+        stopped = np.flatnonzero(flags & self.running)
+        if len(stopped):
+            self.running[stopped] = False
+            self.fits.records["status"][stopped] = status
+
+    def _stop_converged(self, accepted: np.ndarray, fell: np.ndarray) -> None:
+        records, tolerance = self.fits.records, self.settings.tolerance
+        if self.step == len(self.history):
+            self.history = np.concatenate([self.history, np.empty_like(self.history)])
+        self.history[self.step] = records["log_likelihood"]
+        self.step += 1
+        if tolerance == 0:
+            return
+        remaining = remaining_gain(self.history[: self.step])
+        if not self.subspace:
+            remaining[fell] = 0  # a plain step falls only by rounding
+        np.copyto(records["remaining"], np.maximum(remaining, self.resolution), where=accepted)
+        if isinstance(tolerance, Standings):
+            standing = np.where(self.fits.usable, records["log_likelihood"], np.nan)
+            tolerance = tolerance.tolerance(tolerance.cells(self.fits.layout), standing, records["entropy"])  # type: ignore[assignment]
+        self._stop(accepted & (remaining <= np.maximum(tolerance, self.resolution)), Status.OK)  # type: ignore[arg-type]
+
+    def _regroup(self) -> None:
+        """Drop finished fits once carrying them has cost as much as dropping them will."""
+        fits, source = self.fits, self.source
+        cost = (source.n_rows + 60 * source.d) * (1 + fits.statistics.scatter[0].numel() / 64)
+        self.waste += cost * fits.layout.sizes[~self.running].sum() / (1 if source.device.type == "cpu" else 50)
+        if self.waste < _REGROUPING and self.running.any():
+            return
+        done, keep = np.flatnonzero(~self.running), np.flatnonzero(self.running)
+        finished = fits.select(done)
+        histories = finished.records["history"]
+        for place, (fit, n_iter) in enumerate(zip(done.tolist(), finished.records["n_iter"].tolist(), strict=True)):
+            earlier = histories[place]
+            steps = self.history[: n_iter - len(earlier), fit]
+            histories[place] = np.concatenate([earlier, steps]) if len(earlier) else steps
+        self.finished.append((self.ids[done], finished))
+        if len(keep):
+            components = fits.layout.tensor(fits.layout.members(keep))
+            self.previous = each(lambda field: field.index_select(0, components), self.previous)
+            self.fits = fits.select(keep)
+        self.ids, self.streak, self.running = self.ids[keep], self.streak[keep], self.running[keep]
+        self.history, self.waste = self.history[:, keep], 0.0
+
+
+def _keep_where(new: Tensor, old: Tensor, accepted: Tensor) -> Tensor:
+    return torch.where(accepted, new, old)
+
+
+def _by_component(function: Callable[[Tensor, Tensor, Tensor], Tensor], values: Tensor) -> Callable[..., Tensor]:
+    """`function` of two fields and of `values` (C,), shaped to match them."""
+    shaped = (values, values[:, None], values[:, None, None])
+    return lambda first, second: function(first, second, shaped[first.ndim - 1])
+
+
+def kinds(source: Source, fits: Fits) -> Iterator[tuple[np.ndarray, Fits]]:
+    """Sort by K, and part the diagonal models from the rest when their d × d work outweighs a second batch."""
+    order = fits.layout.sizes.argsort(kind="stable")
+    diagonal = fits.layout.where(lambda model: model.kind == "diagonal")[order] & (fits.statistics.scatter.ndim == 3)
+    saving = fits.layout.sizes[order][diagonal].sum() * (source.n_rows + 200 * source.d) * source.d**2
+    if not (diagonal.all() or saving > 4e7 or (diagonal.any() and source.d > 12)):
+        yield order, fits.select(order)
+        return
+    yield order[diagonal], fits.select(order[diagonal]).diagonal()
+    if not diagonal.all():
+        yield order[~diagonal], fits.select(order[~diagonal])
+
+
+def _slices(source: Source, fits: Fits) -> list[np.ndarray]:
+    per_component = 8 * (_COPIES * fits.statistics.scatter[0].numel() + 1024)
+    slices = fits.layout.bounds[:-1] * per_component // working_budget(source.device)
+    return np.split(np.arange(len(fits)), np.flatnonzero(np.diff(slices)) + 1)
+
+
+@np.errstate(invalid="ignore")
+def train(source: Source, fits: Fits, settings: Settings) -> Fits:
+    """Run every fit until it stops. A collapsed fit gets a status, and never spoils another."""
+    finished = []
+    for ids in _slices(source, fits):
+        runs = [_Run(source, part, ids[at], settings) for at, part in kinds(source, fits.select(ids))]
+        while running := [run for run in runs if len(run.ids)]:
+            for run, totals in zip(running, run_pass(source, [run.propose() for run in running]), strict=True):
+                run.advance(totals)
+            if settings.tick is not None:
+                settings.tick(sum(int(run.running.sum()) for run in running))
+        finished += [part for run in runs for part in run.finished]
+    trained = concatenate([part for _, part in finished]).select(np.concatenate([ids for ids, _ in finished]).argsort())
+    layout, p, s = trained.layout, trained.parameters, trained.statistics
+    assert p is not None
+    status = trained.records["status"]
+    status[trained.usable & degeneracy.singular(layout, p, s, source.variance)] = Status.SINGULAR
+    status[trained.usable & degeneracy.empty(layout, p, s)] = Status.EMPTY
+    return replace(trained.dense() if fits.statistics.scatter.ndim == 3 else trained, layout=fits.layout)
