@@ -9,6 +9,8 @@ _HOMES = {
     "Result": "result",
     "read_table": "data.files",
     "GaussianMixture": "nn",
+    "embed": "nn.embed",
+    "load": "storage",
 }
 _SUBMODULES: tuple[str, ...] = ()
 

@@ -1,0 +1,164 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from torch.testing import assert_close
+
+from tests.nn.cases import KINDS, NAMES, blank, groups, multiplied_out, random_rows, shaken
+from torchgmm import GaussianMixture
+from torchgmm.core import chart
+from torchgmm.core.models import MODELS, Fit
+from torchgmm.core.tensors import Parameters
+from torchgmm.data.transform import Transform
+
+
+def is_shared(values):
+    return torch.allclose(values, values[:1].expand_as(values), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_any_step_keeps_the_constraints(name):
+    gmm, model = shaken(blank(name), 1.0), MODELS[name]
+    d = gmm.n_features
+    eye = torch.eye(d).double().expand(3, d, d)
+    assert gmm.weights.sum() == pytest.approx(1)
+    assert_close(gmm.shape.prod(1), torch.ones(3).double())
+    assert_close(gmm.orientation.mT @ gmm.orientation, eye)
+    assert_close(multiplied_out(gmm), gmm.covariances)
+    assert is_shared(gmm.orientation) == (model.orientation != "V")
+    if model.kind != "subspace":
+        assert is_shared(gmm.volume) == (model.volume == "E")
+        assert is_shared(gmm.shape) == (model.shape != "V")
+        assert torch.equal(gmm.shape, gmm.shape[:, :1].expand(3, d)) == (model.shape == "I")
+        assert torch.equal(gmm.orientation, eye) == (model.orientation == "I")
+        return
+    variances = gmm.shape * gmm.volume[:, None]
+    assert all(is_shared(row[q:]) for row, q in zip(variances, gmm.dims, strict=True))
+    assert is_shared(variances[:, -1]) == (model.volume == "E")
+    assert is_shared(variances[:, 0]) == (model.shape == "E")
+    assert is_shared(variances[1, :2]) != model.per_axis
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_coordinates_reach_every_free_parameter(name):
+    gmm = shaken(blank(name)).train()
+    flat = torch.cat([gmm.weights, gmm.means.flatten(), gmm.covariances.flatten()])
+    rows = torch.autograd.grad(flat, list(gmm.parameters()), torch.eye(len(flat)).double(), is_grads_batched=True)
+    rank = int(torch.linalg.matrix_rank(torch.cat([row.flatten(1) for row in rows], 1), atol=1e-9))
+    model, expected = MODELS[name], gmm.n_parameters
+    if model.kind == "subspace":  # the usual count includes the sizes, and turns inside a round subspace
+        expected -= 3 if model.own_dims else 1
+        expected -= 0 if model.per_axis else sum(q == 2 for q in gmm.dims[: 3 if model.orientation == "V" else 1])
+    assert rank == expected
+
+
+def test_shared_parts_are_stored_once_and_wide_models_hold_no_square_matrix():
+    def size(*arguments):
+        return sum(t.numel() for name, t in GaussianMixture(*arguments).state_dict().items() if name != "description")
+
+    assert size(9, 20, "EEE") - size(1, 20, "EEE") == 2 * 8 * 21  # a base and a step for each weight and mean
+    assert size(2, 1000, "VVI") < 20_000
+    assert size(2, 1000, "AkjBkQkD", 3) < 20_000
+
+
+def test_the_constructor_is_seeded_and_leaves_global_state_alone():
+    state = torch.get_rng_state()
+    first, again, other = (GaussianMixture(3, 4, "abqkd", seed=seed).eval() for seed in (0, 0, 1))
+    assert torch.equal(state, torch.get_rng_state())
+    assert torch.equal(first.means, again.means) and not torch.equal(first.means, other.means)
+    assert torch.pdist(first.means).min() > 0.1
+    assert (first.model, first.dims, first.means.dtype) == ("ABQkD", (3, 3, 3), torch.float32)
+
+
+@pytest.mark.parametrize("name", ["VVV", "AkjBkQkD"])
+def test_from_fit_keeps_columns_of_very_different_scales(name):
+    scales = torch.tensor([1e-4, 1.0, 1e4, 1e-2]).double()
+    root = (random_rows(8, 4).view(2, 4, 4) + 2 * torch.eye(4)) * scales[:, None]
+    axes, sd, _ = torch.linalg.svd(root)
+    p = Parameters(torch.tensor([0.7, 0.3]).double(), random_rows(2, 4) * scales, sd**2, axes)
+    fit = Fit(MODELS[name], 2, () if name == "VVV" else (2, 2))
+    if fit.dims:
+        p = p._replace(variance=p.variance[:, :2], axes=axes[..., :2], noise=p.variance[:, 3])
+    held = GaussianMixture.from_fit(fit, p, Transform.identity(4)).working_parameters()
+    assert_close(held, p, rtol=1e-14, atol=0)
+
+
+def test_the_chart_is_the_gram_schmidt_of_a_unit_triangle():
+    expected = torch.tensor([[1.0, -2.0], [2.0, 1.0]]) / 5**0.5
+    assert_close(chart.rotate(torch.eye(2), torch.tensor([2.0])), expected)
+    assert_close(chart.tilt(torch.eye(2)[:, :1], torch.tensor([[7.0], [2.0]])), expected[:, :1])
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_from_labels_reports_the_groups_own_moments(standardize):
+    x, codes = groups()
+    x = x * [1, 100, 0.01, 5] + 1000
+    frame = pd.DataFrame(x, columns=list("abcd")).assign(constant=1.0)
+    gmm = GaussianMixture.from_labels(frame, np.array(["z", "m", "a"])[codes], "VVV", standardize=standardize)
+    assert (gmm.classes.tolist(), gmm.columns, gmm.posterior) == (["a", "m", "z"], list("abcd"), None)
+    for k, code in enumerate([2, 1, 0]):
+        assert_allclose(gmm.weights[k].numpy(), np.mean(codes == code))
+        assert_allclose(np.asarray(gmm.means)[k], x[codes == code].mean(0), rtol=1e-12)
+        assert_allclose(gmm.covariances[k].numpy(), np.cov(x[codes == code].T, bias=True), rtol=1e-8)
+    assert_close(multiplied_out(gmm), gmm.covariances, rtol=1e-8, atol=0)
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("options", [{"standardize": True}, {"reduce": 3}, {"reduce": 3, "standardize": True}])
+def test_the_parts_multiply_out_under_preprocessing(name, options):
+    x, labels = groups()
+    gmm = GaussianMixture.from_labels(x * [1, 10, 3, 5], labels, name, **options)
+    assert_close(multiplied_out(gmm), gmm.covariances)
+    assert_close(gmm.shape.prod(1), torch.ones(3).double())
+    assert gmm.columns == [0, 1, 2, 3]
+
+
+def test_reduce_reports_pca_space_in_the_unit_of_the_data():
+    x = groups()[0] * 50
+    gmm = GaussianMixture.from_labels(x, np.zeros(len(x)), reduce=2)
+    assert_allclose(gmm.covariances[0], np.diag(np.linalg.eigvalsh(np.cov(x.T, bias=True))[:1:-1]), atol=1e-6)
+
+
+def test_a_weight_of_two_is_a_repeated_row():
+    x, labels = groups()
+    counts = 1 + np.arange(len(x)) % 2
+    weighted = GaussianMixture.from_labels(x, labels, "VEV", sample_weight=counts)
+    repeated = GaussianMixture.from_labels(x.repeat(counts, 0), labels.repeat(counts), "VEV")
+    assert_close(weighted.covariances, repeated.covariances)
+
+
+def test_from_parameters_gives_back_its_arrays():
+    source = shaken(blank("VVV"))
+    arrays = [values.numpy() for values in (source.weights, source.means + 1e6, source.covariances)]
+    gmm = GaussianMixture.from_parameters(*arrays)
+    for given, held in zip(arrays, (gmm.weights, gmm.means, gmm.covariances), strict=True):
+        assert_allclose(held, given, rtol=1e-11)
+    assert gmm.model == "VVV"
+    assert GaussianMixture.from_parameters([0.5, 0.5], [0, 3], [1, 4]).volume.tolist() == pytest.approx([1, 4])
+
+
+@pytest.mark.parametrize(
+    ("weights", "means", "covariances", "cause"),
+    [
+        ([0.5], [[0, 0]], [np.eye(2)], "sum to 0.5"),
+        ([1.5, -0.5], [[0], [1]], [[[1]], [[1]]], "negative"),
+        ([1], [[0, 0]], [np.eye(3)], "shapes"),
+        ([1], [[0, np.nan]], [np.eye(2)], "means has NaN"),
+        ([1], [[0, 0]], [[[1, 0], [0.5, 1]]], "not symmetric"),
+        ([1], [[0, 0]], [[[1, 2], [2, 1]]], "not positive definite"),
+        ([1], [["a", "b"]], [np.eye(2)], "text"),
+    ],
+)
+def test_from_parameters_refuses(weights, means, covariances, cause):
+    with pytest.raises(ValueError, match=cause):
+        GaussianMixture.from_parameters(weights, means, covariances)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [((0, 2), "n_components"), ((2, 2.5), "n_features"), ((2, 2, "VXV"), "Unknown"), ((2, 4, "VVV", 2), "dims")],
+)
+def test_the_constructor_refuses(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        GaussianMixture(*arguments)

@@ -1,0 +1,140 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
+from scipy.special import logsumexp, softmax
+from scipy.stats import multivariate_normal
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.nn.cases import KINDS, NAMES, blank, groups, random_rows, scipy_logits, shaken
+from torchgmm import GaussianMixture
+
+METHODS = ["forward", "log_prob", "predict", "predict_proba", "uncertainty", "mahalanobis"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_scores_match_scipy(name):
+    gmm = shaken(blank(name))
+    x = random_rows(37, gmm.n_features)
+    logits = scipy_logits(gmm, x)
+    moments = zip(gmm.means, gmm.covariances.inverse(), strict=True)
+    expected = {
+        "forward": logits,
+        "log_prob": logsumexp(logits, 1),
+        "predict": logits.argmax(1),
+        "predict_proba": softmax(logits, 1),
+        "uncertainty": 1 - softmax(logits, 1).max(1),
+        "mahalanobis": np.hstack([cdist(x, mean[None], "mahalanobis", VI=inverse) for mean, inverse in moments]),
+    }
+    for method, values in expected.items():
+        fast, graph = getattr(gmm, method)(x.numpy()), getattr(gmm, method)(x.clone().requires_grad_())
+        assert isinstance(fast, np.ndarray) and graph.requires_grad == (method != "predict")
+        assert_allclose(fast, values, atol=1e-10)
+        assert_allclose(graph.detach(), values, atol=1e-10)
+    assert_allclose(gmm.distribution().log_prob(x), expected["log_prob"])
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_densities_are_in_the_original_units(name):
+    x, labels = groups()
+    x = x * [1, 20, 0.1, 5] - 300
+    gmm = GaussianMixture.from_labels(x, labels, name, standardize=True)
+    assert_allclose(gmm(x), scipy_logits(gmm, x), atol=1e-7)
+    assert_allclose(gmm.distribution().log_prob(torch.tensor(x)), gmm.log_prob(x))
+
+
+def test_reduce_scores_the_residual_too():
+    x = 7 * groups(d=5)[0]
+    gmm = GaussianMixture.from_labels(x, np.zeros(len(x)), reduce=2)
+    values, vectors = np.linalg.eigh(np.cov(x.T, bias=True))
+    values[:3] = values[:3].mean()
+    covariance = vectors * values @ vectors.T
+    assert_allclose(gmm.log_prob(x), multivariate_normal(x.mean(0), covariance).logpdf(x))
+    assert_allclose(gmm.sample(50_000, seed=0)[0].T.cov(), covariance, atol=0.03 * covariance.max())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_chunks_memmaps_and_streams_agree(method, tmp_path, monkeypatch):
+    score, x = getattr(shaken(blank("VEV")), method), random_rows(700, 4)
+    whole = score(x.numpy())
+    monkeypatch.setattr("torchgmm.nn.evaluation.tile_cells", lambda device: 16)
+    np.save(tmp_path / "x.npy", x.numpy())
+    for rows in (np.load(tmp_path / "x.npy", mmap_mode="r"), DataLoader(TensorDataset(x, x[:, 0]), batch_size=300)):
+        values = score(rows)
+        assert isinstance(values, np.ndarray)
+        assert_allclose(values, whole, atol=1e-10)
+    assert score(x[:0].numpy()).shape == score(x[:0]).shape == (0, *whole.shape[1:])
+
+
+def test_frames_are_matched_by_name():
+    x, labels = groups()
+    frame = pd.DataFrame(x, columns=list("abcd"))
+    gmm = GaussianMixture.from_labels(frame, labels)
+    shuffled = frame[list("dbca")].assign(note="text")
+    assert_array_equal(gmm.log_prob(shuffled), gmm.log_prob(x))
+    assert_allclose(gmm.log_prob([shuffled[:100], shuffled[100:]]), gmm.log_prob(x))
+
+
+def test_predict_separates_tight_components_far_from_the_centre():
+    gmm = GaussianMixture.from_parameters([0.4, 0.4, 0.2], [1e4, 1e4 + 1e-4, -1e4], [1e-10, 1e-10, 1.0])
+    assert gmm.predict(1e4 + np.array([4.9e-5, 5.1e-5])).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_bad_rows_are_refused(method):
+    score = getattr(blank("VVV"), method)
+    for convert in (torch.tensor, np.array):
+        with pytest.raises(ValueError, match="infinity in column 2"):
+            score(convert([[0.0, 1.0, -np.inf, 0.0]]))
+        with pytest.raises(ValueError, match="3 columns where 4"):
+            score(convert([[0.0, 1.0, 2.0]]))
+
+
+def test_scores_follow_changes_that_bump_no_version():
+    gmm, x = shaken(blank("VVV")), random_rows(5, 4).numpy()
+    before = gmm(x)
+    gmm.mean_part.step.data += 1
+    assert_allclose(gmm(x + 1), before)
+    gmm.means.zero_()
+    gmm.preprocessing.centre += 1
+    assert_allclose(gmm(x + 2), before)
+
+
+def test_threshold_has_its_false_alarm_rate_with_few_rows():
+    gmm = shaken(blank("EII"))  # not the source of the rows: the rate must hold all the same
+    trials = random_rows(1000 * 29, 4).view(1000, 29, 4)
+    thresholds = np.array([gmm.threshold(rows, false_alarm=0.1) for rows in trials])
+    fresh = gmm.log_prob(random_rows(20_000, 4, seed=1).numpy())
+    assert np.mean(fresh < thresholds[:, None]) == pytest.approx(0.1, abs=0.008)
+
+
+@pytest.mark.parametrize(
+    ("rows", "rate", "cause"),
+    [(np.zeros((18, 4)), 0.05, "at least 19"), (np.zeros((50, 4)), 5, "rate"), (np.full((50, 4), np.nan), 0.1, "NaN")],
+)
+def test_threshold_refuses(rows, rate, cause):
+    with pytest.raises(ValueError, match=cause):
+        blank("EII").threshold(rows, rate)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_samples_have_the_moments_of_their_components(name):
+    x, labels = groups()
+    gmm = GaussianMixture.from_labels(3 * x + 50, labels, name)
+    rows, components = gmm.sample(60_000, seed=0)
+    assert_close(components.bincount().double() / 60_000, gmm.weights, atol=0.01, rtol=0)
+    for k in range(3):
+        white = torch.linalg.solve(torch.linalg.cholesky(gmm.covariances[k]), (rows[components == k] - gmm.means[k]).T)
+        assert white.mean(1).abs().max() < 0.04
+        assert_close(white.cov(), torch.eye(4).double(), atol=0.05, rtol=0)
+
+
+def test_sampling_is_seeded_and_leaves_global_state_alone():
+    gmm, state = blank("VVV"), torch.get_rng_state()
+    assert torch.equal(gmm.sample(5, seed=3)[0], gmm.sample(5, seed=3)[0])
+    assert not torch.equal(gmm.sample(5)[0], gmm.sample(5)[0])
+    assert torch.equal(state, torch.get_rng_state())
+    assert gmm.sample(0)[0].shape == (0, 4)

@@ -1,0 +1,5 @@
+"""The mixture as a torch.nn.Module."""
+
+from torchgmm.nn.mixture import GaussianMixture
+
+__all__ = ["GaussianMixture"]

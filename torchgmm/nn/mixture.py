@@ -1,0 +1,236 @@
+"""The public module."""
+
+import math
+from collections.abc import Callable, Iterable
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import MixtureSameFamily
+
+from torchgmm.core.models import MODELS, Fit, for_width, get_model, subspace_dims
+from torchgmm.core.tensors import Parameters
+from torchgmm.data.prepare import make_source
+from torchgmm.data.transform import Transform
+from torchgmm.em.labelled import fit_labelled, label_codes, labelled_fit
+from torchgmm.nn import sampling, units
+from torchgmm.nn.evaluation import ScoringState
+from torchgmm.nn.measures import Measures
+from torchgmm.nn.starting import from_arrays, untrained, whole_number
+
+DEFAULT_DIMS = 5
+
+
+class GaussianMixture(ScoringState):
+    """A mixture of Gaussians with covariances λ D A D', made of volume, shape and orientation modules.
+
+    The constructor gives an untrained module for an optimiser; `seed` places its means. `fit_select`,
+    `from_labels`, `from_parameters` and `torchgmm.load` give fitted ones. Either kind can be trained through
+    `forward` and `log_prob`, and any optimiser step keeps the model's constraints.
+
+    Gradients. `weights`, `means`, `covariances`, `volume`, `shape` and `orientation` are derived from the
+    parameters, so writing to them changes nothing. In eval mode, which fitted modules start in, they are detached
+    and ready for `.numpy()`; after `.train()` they carry gradients, for use in a loss. The mode changes nothing
+    else. `predict_proba`, `uncertainty` and `mahalanobis` carry gradients when their input does.
+
+    Units. Everything is reported in the data's units. Under `reduce`, parameters are in PCA space. Under
+    `standardize`, the model's constraints hold for the z-scores, not for the reported parameters.
+
+    Precision. Rows are centred in float64, and scored in float32 only if both they and the module are float32 or
+    narrower; fitted modules are float64 until `.float()`. A tensor gives a tensor, in float32 unless it is float64
+    or whole numbers. An array, DataFrame, memmap or stream gives a NumPy array.
+    """
+
+    posterior: Any = None
+
+    def __init__(
+        self,
+        n_components: int,
+        n_features: int,
+        model: str = "VVV",
+        dims: int | Iterable[int] = DEFAULT_DIMS,
+        *,
+        equal_weights: bool = False,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        k, d = whole_number("n_components", n_components, 1), whole_number("n_features", n_features, 1)
+        _check_dims(model, dims)
+        structure = for_width(get_model(model), d)
+        fit = Fit(structure, k, subspace_dims(structure, k, d, dims))
+        self._build(fit, untrained(fit, d, whole_number("seed", seed, 0)), Transform.identity(d), equal_weights, None)
+        self.to(torch.get_default_device(), torch.get_default_dtype())
+
+    @classmethod
+    def from_labels(
+        cls,
+        x: Any,
+        labels: Any,
+        model: str = "VVV",
+        dims: int | Iterable[int] | str = DEFAULT_DIMS,
+        reduce: int | float | None = None,
+        *,
+        sample_weight: Any = None,
+        equal_weights: bool = False,
+        standardize: bool = False,
+        device: torch.device | str | None = None,
+    ) -> Self:
+        """The exact MLE when the groups are known. Component k is the label `classes[k]`; the labels are sorted."""
+        _check_dims(model, dims)
+        structure = get_model(model)
+        source = make_source(
+            x,
+            sample_weight=sample_weight,
+            standardize=standardize,
+            reduce=reduce,
+            keep_columns=structure.kind == "subspace" or structure.shape == "I",
+            device=device,
+        )
+        codes, classes = label_codes(labels, source.local_rows)
+        fit = labelled_fit(source, codes, for_width(structure, source.d), dims)
+        parameters = fit_labelled(source, codes, fit, equal_weights)
+        return cls.from_fit(fit, parameters, source.transform, equal_weights, classes)
+
+    @classmethod
+    def from_parameters(cls, weights: Any, means: Any, covariances: Any) -> Self:
+        """A VVV module (V for one column) from (K,), (K, d) and (K, d, d) arrays, in the order given."""
+        parameters, transform = from_arrays(weights, means, covariances)
+        return cls.from_fit(Fit(for_width(MODELS["VVV"], transform.d), len(parameters.weight)), parameters, transform)
+
+    @property
+    def model(self) -> str:
+        return self.fit_spec.model.name
+
+    @property
+    def n_components(self) -> int:
+        return self.fit_spec.k
+
+    @property
+    def n_features(self) -> int:
+        """The width of the rows that the module takes."""
+        return self.transform.width
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """Each component's subspace size; empty for the other models."""
+        return self.fit_spec.dims
+
+    @property
+    def n_parameters(self) -> int:
+        return self.fit_spec.n_parameters(self.transform.d, self.equal_weights)
+
+    @property
+    def columns(self) -> list[str] | list[int]:
+        """The input columns that the mixture describes: their names if they had any, else their positions."""
+        kept, names = self.transform.columns.tolist(), self.transform.names
+        return kept if names is None else [names[column] for column in kept]
+
+    @property
+    def weights(self) -> Tensor:
+        return self._reported(lambda p, _: p.weight)
+
+    @property
+    def means(self) -> Tensor:
+        return self._reported(units.means)
+
+    @property
+    def covariances(self) -> Tensor:
+        return self._reported(units.covariances)
+
+    @property
+    def volume(self) -> Tensor:
+        """(K,) λ, the d-th root of each covariance's determinant."""
+        return self._reported(units.volume)
+
+    @property
+    def shape(self) -> Tensor:
+        """(K, d) A, the variances along the axes divided by λ."""
+        return self._reported(units.shape)
+
+    @property
+    def orientation(self) -> Tensor:
+        """(K, d, d) D, with the axes as columns.
+
+        No gradient flows through the axes outside a subspace, nor through any axes under `standardize`.
+        """
+        return self._reported(units.orientation)
+
+    def forward(self, x: Any) -> Any:
+        """(n, K) logits, log π_k + log f_k(x)."""
+        return self._evaluate(Measures.logits, x, trains=True)
+
+    def log_prob(self, x: Any) -> Any:
+        """(n,) log density of the mixture."""
+        return self._evaluate(Measures.log_prob, x, trains=True)
+
+    def predict(self, x: Any) -> Any:
+        """(n,) the most probable component. After `from_labels`, index `classes` with it to get the labels."""
+        return self._evaluate(Measures.labels, x, trains=None)
+
+    def predict_proba(self, x: Any) -> Any:
+        """(n, K) posterior probabilities of the components."""
+        return self._evaluate(Measures.posterior, x, trains=False)
+
+    def uncertainty(self, x: Any) -> Any:
+        """(n,) one minus the largest posterior probability."""
+        return self._evaluate(Measures.uncertainty, x, trains=False)
+
+    def mahalanobis(self, x: Any) -> Any:
+        """(n, K) Mahalanobis distances to the components, not squared. Under `reduce`, within PCA space."""
+        return self._evaluate(Measures.distances, x, trains=False)
+
+    @torch.no_grad()
+    def threshold(self, held_out: Any, false_alarm: float = 0.05) -> float:
+        """The `log_prob` below which a row is out of distribution.
+
+        `held_out` are ordinary rows that the mixture was not fitted on. The chance that a fresh row from the same
+        source falls below is at most `false_alarm`, for any number of rows and however well the mixture fits.
+        """
+        if not isinstance(false_alarm, Real) or not 0 < false_alarm < 1:
+            raise ValueError(f"false_alarm={false_alarm!r} is not a rate. Give a number between 0 and 1, such as 0.05.")
+        scores = torch.as_tensor(self.log_prob(held_out))
+        # A fresh row is as likely to take one of the n + 1 ranks as another.
+        rank = min(math.floor(false_alarm * (len(scores) + 1) + 1e-9), len(scores))
+        if rank < 1:
+            raise ValueError(
+                f"{len(scores)} held-out rows are too few for false_alarm={false_alarm}. "
+                f"Give at least {math.ceil(1 / false_alarm) - 1} rows, or a higher rate."
+            )
+        return float(scores.kthvalue(rank).values)
+
+    def sample(self, n: int, seed: int | None = None) -> tuple[Tensor, Tensor]:
+        """(rows, components). The rows are over `columns`, under `reduce` too; without a seed, each call differs."""
+        n, seed = whole_number("n", n, 0), None if seed is None else whole_number("seed", seed, 0)
+        rows, components = sampling.draw(self._current().parameters, self.transform, n, seed)
+        return rows.to(self._reported_dtype()), components
+
+    def distribution(self) -> MixtureSameFamily:
+        """The mixture over the space of `means`. Like `means`, it carries gradients in training mode only."""
+        return sampling.as_distribution(self._reported_parameters(), self.transform, self._reported_dtype())
+
+    def extra_repr(self) -> str:
+        dims = f", dims={self.dims}" if self.dims else ""
+        return f"n_components={self.n_components}, n_features={self.n_features}, model={self.model!r}{dims}"
+
+    def _reported(self, quantity: Callable[[Parameters, Transform], Tensor]) -> Tensor:
+        values = quantity(self._reported_parameters(), self.transform)
+        return values.to(self._reported_dtype(), copy=True, memory_format=torch.contiguous_format)
+
+    def _reported_parameters(self) -> Parameters:
+        if torch.compiler.is_compiling():
+            with torch.set_grad_enabled(self.training and torch.is_grad_enabled()):
+                return self.working_parameters()
+        return self.working_parameters() if self.training and self._learning() else self._current().parameters
+
+    def _reported_dtype(self) -> torch.dtype:
+        """Half precision could hold neither a large offset nor a small variance."""
+        return torch.promote_types(self.mean_part.step.dtype, torch.float32)
+
+
+def _check_dims(model: str, dims: Any) -> None:
+    if get_model(model).kind != "subspace" and not np.array_equal(dims, DEFAULT_DIMS) and dims is not None:
+        raise ValueError(
+            f"dims is the size of a subspace, and {model} has none. Leave it out, or use a subspace model."
+        )

@@ -1,0 +1,57 @@
+"""From working coordinates back to the units of the data."""
+
+import torch
+from torch import Tensor
+
+from torchgmm.core.linalg import spectrum, variances_along
+from torchgmm.core.tensors import Parameters
+from torchgmm.data.transform import Transform
+
+
+def column_units(transform: Transform) -> Tensor:
+    """(d,) the length of one working unit along each reported column."""
+    if transform.projection is None:
+        return transform.scale
+    unit = torch.ones_like(transform.scale) if transform.standardized else transform.scale
+    return unit[:1].expand(transform.d)
+
+
+def means(p: Parameters, transform: Transform) -> Tensor:
+    scaled = p.mean * column_units(transform)
+    return scaled + transform.centre if transform.projection is None else scaled
+
+
+def covariances(p: Parameters, transform: Transform) -> Tensor:
+    units, dense = column_units(transform), p.covariance()
+    return (dense + dense.mT) * (units[:, None] * units / 2)
+
+
+def volume(p: Parameters, transform: Transform) -> Tensor:
+    return (p.log_determinant() / transform.d + 2 * column_units(transform).log().mean()).exp()
+
+
+def shape(p: Parameters, transform: Transform) -> Tensor:
+    if _axes_change(p, transform):
+        variance = variances_along(orientation(p, transform), covariances(p, transform))
+    elif p.noise is None:
+        variance = p.variance * column_units(transform).square()
+    else:
+        outside = p.noise[:, None].expand(-1, transform.d - p.variance.shape[1])
+        variance = torch.cat([p.variance, outside], 1) * column_units(transform).square()
+    return variance / volume(p, transform)[:, None]
+
+
+def orientation(p: Parameters, transform: Transform) -> Tensor:
+    if p.axes is None:
+        return torch.diag_embed(torch.ones_like(p.mean))
+    if _axes_change(p, transform):
+        return spectrum(covariances(p, transform).detach())[1]
+    if p.noise is None:
+        return p.axes
+    complement = torch.linalg.qr(p.axes.detach(), mode="complete")[0][..., p.axes.shape[2] :]
+    return torch.cat([p.axes, complement], 2)
+
+
+def _axes_change(p: Parameters, transform: Transform) -> bool:
+    """Undoing z-scores stretches each column by its own factor, so principal axes must be found again."""
+    return p.axes is not None and transform.standardized and transform.projection is None
