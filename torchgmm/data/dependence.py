@@ -1,4 +1,4 @@
-"""Columns that are exact linear combinations of earlier ones: proposed on a sample, then confirmed on all rows."""
+"""Columns that are exact linear combinations of others: proposed on a sample, then confirmed on all rows."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torchgmm.data.rounding import ARITHMETIC, noise_variance, relative_noise
 from torchgmm.data.sampling import sample_limit
 from torchgmm.data.survey import Survey
 
-_CLUSTERS = 32
+_GAP = 300.0  # how much wider, in squared distance, a cluster may be than those of the finest partition
 _ROUNDS = 3
 _SLACK = 64.0  # a row breaks a relation when it misses by 8 times the rounding allowed
 
@@ -30,33 +30,35 @@ def _noise(relative: np.ndarray, mean_square: Tensor, covariance: Tensor) -> Ten
     return torch.from_numpy(noise_variance(relative, mean_square.numpy(), covariance.diagonal().numpy()))
 
 
-def _partition(z: Tensor, count: int) -> Tensor:
-    """For each row, the nearest of `count` rows picked farthest first: wild rows and far clusters get their own."""
+def _partition(z: Tensor) -> Tensor:
+    """For each row, the nearest of some rows picked farthest first: wild rows and far clusters get their own."""
+    m, d = z.shape
     lengths = z.square().sum(1)
-    nearest, owner = torch.full_like(lengths, torch.inf), torch.zeros(len(z), dtype=torch.long)
-    pick = int(lengths.argmin())
-    for _ in range(count):
+    nearest, owner = torch.full_like(lengths, torch.inf), torch.zeros(m, dtype=torch.long)
+    pick, steps = int(lengths.argmin()), []
+    for _ in range(min(max(2, (m - d) // 3), max(32, min(256, 2**23 // z.numel())))):
         distance = torch.addmv(lengths + lengths[pick], z, z[pick], alpha=-2)
-        owner.masked_fill_(distance < nearest, pick)
+        owner = owner.masked_fill(distance < nearest, pick)
         nearest = torch.minimum(nearest, distance)
         pick = int(nearest.argmax())
-    return owner
+        steps.append((max(0.0, float(nearest[pick])), owner))
+    # Cutting up one cluster gains little, and would bring its spread down towards the rounding.
+    return next(owner for reach, owner in steps if reach <= _GAP * steps[-1][0])
 
 
-def _redundant(excess: Tensor) -> Tensor:
-    """Mask of the columns at which a left-to-right Cholesky factorisation of `excess` finds no variance left."""
-    redundant = torch.ones(len(excess), dtype=torch.bool)
-    remaining = torch.arange(len(excess))
-    while (alive := excess.diagonal() > 0).any():
-        remaining, excess = remaining[alive], excess[alive][:, alive]
-        failed = int(torch.linalg.cholesky_ex(excess)[1])
-        good = failed - 1 if failed else len(excess)
-        redundant[remaining[:good]] = False
-        if not failed:
-            break
-        factor = torch.linalg.cholesky_ex(excess[:good, :good])[0]
-        across = torch.linalg.solve_triangular(factor, excess[:good, failed:], upper=False)
-        remaining, excess = remaining[failed:], excess[failed:, failed:] - across.mT @ across
+def _redundant(covariance: Tensor, noise: Tensor) -> Tensor:
+    """Mask of one column for each direction with no variance beyond `noise`: the last that has a real part in it."""
+    varies = covariance.diagonal() > 0
+    sd = covariance.diagonal().sqrt().where(varies, 1.0)
+    values, vectors = torch.linalg.eigh((covariance - noise.where(varies, 1.0).diag()) / sd / sd[:, None])
+    flat = vectors[:, values < 0]
+    redundant = torch.zeros_like(varies)
+    for _ in range(flat.shape[1]):
+        parts = torch.linalg.vector_norm(flat, dim=1)
+        column = int((parts >= 0.1 * parts.max()).nonzero()[-1])
+        redundant[column] = True
+        direction = flat[column] / parts[column]
+        flat.addr_(flat @ direction, direction, alpha=-1)
     return redundant
 
 
@@ -74,7 +76,7 @@ def _propose(x: Tensor) -> Relations | None:
 
     # Far-apart clusters look collinear too. So shrink the spread between clusters until it hides nothing
     # within them: that keeps every exact relation, and no other.
-    owner = _partition(centred.div_(spread.sqrt().where(spread > 0, 1.0)), min(_CLUSTERS, max(2, (m - d) // 2)))
+    owner = _partition(centred.div_(spread.sqrt().where(spread > 0, 1.0)))
     leaders, cluster, sizes = owner.unique(return_inverse=True, return_counts=True)
     inside = x - x[owner]
     shifts = x.new_zeros(len(sizes), d).index_add_(0, cluster, inside) / sizes[:, None]
@@ -85,7 +87,7 @@ def _propose(x: Tensor) -> Relations | None:
     mean_square = torch.lerp((1 - 1 / sizes.double())[cluster] @ x.square() / m, mean_square, shrink)
     noise = _noise(relative, mean_square, covariance)
 
-    redundant = _redundant(covariance - noise.diag())
+    redundant = _redundant(covariance, noise)
     if not redundant.any():
         return None
     explained, kept = redundant.nonzero()[:, 0], (~redundant).nonzero()[:, 0]

@@ -13,6 +13,8 @@ from torchgmm.data.rounding import noise_variance, relative_noise
 from torchgmm.data.survey import Survey
 from torchgmm.data.transform import Transform
 
+_DIRECT = 2048  # up to this many rows or columns, a full decomposition is the quickest
+_LARGEST = 16384
 _PANEL = 128  # columns of the covariance formed at once; only panels on and above the diagonal are
 
 
@@ -53,15 +55,47 @@ def _from_rows(found: Survey, transform: Transform, count: int | None) -> tuple[
     return values / found.tally.n, torch.linalg.qr(z.mT @ vectors)[0]
 
 
+def _from_passes(found: Survey, transform: Transform, count: int) -> tuple[Tensor, Tensor]:
+    """The leading axes by block Lanczos iteration, one pass a step, with no matrix as large as the covariance."""
+    d = transform.d
+    block = torch.randn(d, count + 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).to(found.device)
+    basis = images = block[:, :0]
+    while True:
+        for _ in range(2):  # once is not enough when little of the block is new
+            block = torch.linalg.qr(block - basis @ (basis.mT @ block))[0]
+        image = torch.zeros_like(block)
+        with found.ranks.together():
+            for z in _rows(found, transform):
+                image.addmm_(z.mT, z @ block)
+        image = found.ranks.total(image) / found.tally.n
+        basis, images = torch.cat([basis, block], 1), torch.cat([images, image], 1)
+        values, vectors = (part.flip(-1)[..., :count] for part in torch.linalg.eigh(basis.mT @ images))
+        axes = basis @ vectors
+        errors = torch.linalg.vector_norm(images @ vectors - axes * values, dim=0)
+        if found.ranks.agree(bool((errors <= 1e-9 * values + 1e-13 * values[0]).all())) or basis.shape[1] == d:
+            return values.where(values > 1e-13 * values[0], 0.0), axes
+        block = image[:, : d - basis.shape[1]]
+
+
+def _spectrum(found: Survey, transform: Transform, count: int | None) -> tuple[Tensor, Tensor]:
+    """Falling variances and their axes: all of them, or at least the first `count`."""
+    size = min(found.tally.counted_rows, transform.d)
+    if count is not None and 32 * count <= size and (size > _DIRECT or size * transform.d > 16 * _DIRECT**2):
+        return _from_passes(found, transform, count)
+    if size > _LARGEST:
+        raise ValueError(
+            f"This reduce= needs all {size:,} principal axes, at about {32 * size * transform.d / 1e9:.0f} GB. "
+            f"Pass a number of components up to {size // 32} instead."
+        )
+    return _from_rows(found, transform, count) if size < transform.d else _from_covariance(found, transform)
+
+
 def reduced(found: Survey, transform: Transform, reduce: float) -> tuple[Transform, Tensor, float]:
     """`transform` with its projection; the variances along the axes; and the weighted sum of the rows' log offsets."""
     columns, n = transform.columns.cpu().numpy(), found.tally.n
     mean, variance = found.moments.mean[columns], found.moments.variance[columns]
     count = int(reduce) if reduce >= 1 else None
-    if found.tally.counted_rows < transform.d:
-        values, axes = _from_rows(found, transform, count)
-    else:
-        values, axes = _from_covariance(found, transform)
+    values, axes = _spectrum(found, transform, count)
 
     relative = relative_noise(found.pool.draw(128)[0].cpu().double().numpy()[:, columns].copy())
     spread, noise = (

@@ -89,7 +89,8 @@ class Stream(Reader):
                 "A stream's weights must travel with its rows, which are the first item of each batch. "
                 "Yield (rows, weights) and pass sample_weight=1, the index or key of the weights."
             )
-        self.stream, self.key, self.names, self.width = x, key, names, width
+        self.stream, self.names, self.width = x, names, width
+        self.key: Any = key
 
     def _batches(self) -> Iterator[Block]:
         seen = 0

@@ -25,8 +25,8 @@ def relative_noise(rows: np.ndarray) -> np.ndarray:
     digits = np.bitwise_or.reduce(rows.view(np.int64), axis=0)
     noise = np.full(rows.shape[1], 16 * _EPS**2)
     fractional = (rows != np.rint(rows)).any(0) | (np.abs(rows).max(0) > 2**24)
-    # 16-bit results are computed wider and rounded once; wider types gather error along the way.
-    for bits, allowance in ((23, 16.0), (10, 0.15), (7, 0.15)):
+    # One rounding gives about 0.05. Errors gather in a computation, but bfloat16 has real spread just above its own.
+    for bits, allowance in ((23, 16.0), (10, 1.0), (7, 0.15)):
         noise[fractional & (digits % 2 ** (52 - bits) == 0)] = allowance * 4.0**-bits
     return noise
 

@@ -30,6 +30,10 @@ def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
     """Rising indices of the `count` smallest keys."""
     if count >= len(keys):
         return np.arange(len(keys))
+    if 0 < 64 * count < len(keys):
+        # The first few keys give a bound that rules out most others.
+        near = np.flatnonzero(keys <= np.partition(keys[: 16 * count], count)[count])
+        return near[keys[near] < np.partition(keys[near], count)[count]]
     return np.flatnonzero(keys < np.partition(keys, count)[count])
 
 
