@@ -32,6 +32,8 @@ SAME = {
     "quoted": "".join('"' + line.strip().replace(",", '", "') + '"\n' for line in LINES),
     "trailing separator": CSV.replace("\n", ",\n"),
     "trailing separator below the names": "a,b,c\n" + BODY.replace("\n", ",\n"),
+    "row names": "a,b,c\n" + "".join(f"{row},{line}" for row, line in enumerate(LINES[1:])),
+    "row names and a trailing separator": "a,b,c,\n" + "".join(f"{i},{x.strip()},\n" for i, x in enumerate(LINES[1:])),
     "title": "Survey of 2024, wave 2\n\n" + CSV,
     "padded metadata": "Exported,2024,\nRows,6,\n,,\n" + CSV,
     "separator line": "sep=;\n" + CSV.replace(",", ";"),
@@ -39,6 +41,7 @@ SAME = {
     "units": "a,b,c\ncm,(years),mg/l\n" + BODY,
     "no units": "a,b,c\n-,-,-\n" + BODY,
     "blank rows": "".join([*LINES[:3], "\n", ",,\n", "  \n", *LINES[3:], "\n\n,,\n"]),
+    "comments": "".join(["# made by hand\n", *LINES[:3], "# day 2, after 3 h, rain, wind\n", *LINES[3:]]),
     "footnote": CSV + "\nSource: the 2024 survey\n",
     "code fence": f"```csv\n{CSV}```\n",
     "totals": CSV + "19.5,153,14.5\n",
@@ -72,7 +75,7 @@ def test_skipped_rows_are_reported_and_rows_keep_their_numbers(read):
     assert table.notes == [
         "Skipped row 1, above the data: 'Survey'",
         "Skipped row 10, below the data: 'Total'",
-        "Skipped 1 blank row inside the table.",
+        "Skipped blank or comment rows inside the table: 1, from row 5.",
     ]
 
 
@@ -146,6 +149,7 @@ def test_rows_with_nothing_observed_keep_their_place(read):
         (CSV.replace("2.25", "2,25"), r"Row 3 .* has 4 fields"),
         (CSV.replace(",", " ").replace(" 17", ""), r"Row 4 .* has 2 fields"),
         (CSV.replace(",", " ").replace("a ", "petal length "), "4 names"),
+        ("x,y\n1,5,2,5\n3,25,4,5\n6,5,7,75\n", "2 names, and the rows below have 4 fields"),
         (CSV + CSV, r"'a' in row 8"),
         ('x,size\n1.5,"5 inch\n2.5,big\n3.5,small"\n4.5,big\n', "Row 2 opens a quote"),
         ('x,size\n1.5,big\n2.5,"5 inch\n3.5,big\n4.5,big\n', "Row 3 opens a quote"),

@@ -20,8 +20,10 @@ def find_body(grid: Grid, header: int | None) -> Body:
     start = find_start(grid, header)
     filled = np.stack([is_filled(column) for column in grid.columns])
     used = filled.any(axis=0)
+    comment = pc.match_substring_regex(grid.columns[0], r"^#+(\s|$)").to_numpy() & (grid.widths != start.width)
     stop = _find_stop(grid, start, filled)
-    rows = start.data + np.flatnonzero(used[start.data : stop])
+    filled[:, start.data : stop] &= ~comment[start.data : stop]
+    rows = start.data + np.flatnonzero((used & ~comment)[start.data : stop])
     if not len(rows):
         raise NoTableError("It has column names and no data rows. Export it again with its rows.")
     counts = filled[:, start.data : stop].sum(axis=1)
@@ -39,7 +41,8 @@ def find_body(grid: Grid, header: int | None) -> Body:
     above, below = skipped[skipped < start.data], skipped[skipped >= stop]
     notes = [_skipped(grid, part, where) for part, where in ((above, "above"), (below, "below")) if len(part)]
     if gaps := rows[-1] - rows[0] + 1 - len(rows):
-        notes.append(f"Skipped {gaps} blank row{'s' * int(gaps > 1)} inside the table.")
+        first = rows[(np.diff(rows) > 1).argmax()] + 2
+        notes.append(f"Skipped blank or comment rows inside the table: {gaps}, from row {first}.")
     if start.header is None:
         notes.append("No row of names was found, so the columns are numbered from 1.")
 
@@ -119,7 +122,9 @@ def _names(grid: Grid, start: Start, rows: np.ndarray, counts: np.ndarray) -> li
             del names[0]
         names[0] = names[0].removeprefix("# ")
         unnamed = counts[len(names) : start.width] > len(rows) / 2
-        if len(names) == start.width - 1 and unnamed.all() and _are_row_names(grid, rows):
+        last_named = max((index for index, name in enumerate(names) if name), default=0)
+        one_short = len(names) == start.width - 1 and counts[last_named + 1] > len(rows) / 2
+        if one_short and _are_row_names(grid, rows):
             names.insert(0, "")  # R writes no name above the row names
         elif unnamed.any() or (grid.separator == " " and len(names) > start.width):
             raise ValueError(
@@ -132,7 +137,7 @@ def _names(grid: Grid, start: Start, rows: np.ndarray, counts: np.ndarray) -> li
 
 def _are_row_names(grid: Grid, rows: np.ndarray) -> bool:
     first = grid.columns[0].take(rows)
-    fractions = pc.match_substring_regex(first, r"^-?\d*[.,]\d+$")
+    fractions = pc.match_substring_regex(first, r"^-?\d*[.,]\d*[1-9]\d*$")
     return pc.count_distinct(first).as_py() == len(rows) and not pc.all(fractions).as_py()
 
 
@@ -173,5 +178,5 @@ def _with_empty_rows(grid: Grid, start: Start, rows: np.ndarray, counts: np.ndar
     """In a table of nothing but numbers and holes, a row of empty cells is data with nothing observed."""
     if np.delete(counts, start.numeric).any() or (counts[start.numeric] == len(rows)).all():
         return rows
-    inside = np.arange(rows[0], rows[-1] + 1)
-    return inside[grid.widths[inside] > start.numeric[-1]]
+    inside = np.arange(start.data, rows[-1] + 1)
+    return np.union1d(rows, inside[grid.widths[inside] == start.width])

@@ -45,10 +45,10 @@ def find_start(grid: Grid, header: int | None) -> Start:
             "It has no column of numbers. Check that the data rows are there, and name an unusual separator with "
             f"{option('separator', ':')}."
         )
-    if width > 2:
-        short = (widths == width - 1) & ~with_number  # names that leave out the row names' column
-        cells[short], word[short] = np.roll(cells[short], 1, axis=1), np.roll(word[short], 1, axis=1)
-    head = _Head(cells[:, numeric], number[:, numeric], word[:, numeric])
+    # A row of names can be short: R leaves out the row names' column, and unquoted decimal commas widen the data.
+    short = ~with_number & (widths >= max(2, width / 2)) & word.any(axis=1)
+    beyond = short[:, None] & (numeric >= widths[:, None])
+    head = _Head(cells[:, numeric], number[:, numeric], word[:, numeric], beyond)
     if header:
         below = 0
         while head.is_units(below) or (len(numeric) > 1 and head.is_names(below)):
@@ -70,11 +70,12 @@ class _Head:
     cells: np.ndarray
     number: np.ndarray
     word: np.ndarray
+    beyond: np.ndarray  # past the end of a short row of words
 
     def is_names(self, row: int) -> bool:
-        named = ~self.number[row] & (self.cells[row] != "")
+        named = ~self.number[row] & (self.cells[row] != "") | self.beyond[row]
         named[0] |= self.cells[row, 0] == ""  # the corner above row names
-        return bool(self.word[row].any() and named.mean() > 0.5)
+        return bool((self.word[row] | self.beyond[row]).any() and named.mean() > 0.5)
 
     def is_units(self, row: int) -> bool:
         if set(self.cells[row]) - {""} == {"-"}:

@@ -179,8 +179,8 @@ def missing_code(values: np.ndarray) -> float | None:
         if abs(extreme) not in _MISSING_CODES:
             continue
         rest = values[(values != extreme) & ~np.isnan(values)]
-        if len(rest) < 5 or (extreme > 0 and (extreme < 999 or (values == extreme).sum() < 2)):
-            continue
-        if np.abs(rest - extreme).min() > 3 * np.ptp(rest) or extreme < 0 <= rest.min():
+        if extreme > 0 and (extreme < 999 or len(rest) < 5 or (values == extreme).sum() < 2):
+            continue  # a lone 999 may well be real
+        if not len(rest) or np.abs(rest - extreme).min() > 3 * np.ptp(rest) or extreme < 0 <= rest.min():
             return float(extreme)
     return None
