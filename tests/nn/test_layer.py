@@ -36,6 +36,30 @@ def test_gradcheck(name, repeated_eigenvalues):
     assert torch.autograd.gradcheck(logits, inputs, fast_mode=True)
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_eval_mode_has_the_same_first_and_second_derivatives(name):
+    gmm, x = shaken(blank(name)), random_rows(5, 4)
+    steps = list(gmm.parameters())
+    gmm.mean_part.step.register_hook(lambda gradient: 2 * gradient)
+
+    def derivatives():
+        first = torch.autograd.grad(gmm(x).add_(1).logsumexp(1).sum(), steps, create_graph=True)
+        return first, torch.autograd.grad(sum(gradient.square().sum() for gradient in first), steps)
+
+    deferred = derivatives()
+    gmm.train()
+    assert_close(deferred, derivatives())
+
+
+def test_function_transforms_see_through_the_module():
+    gmm, other, x = shaken(blank("VEV")), shaken(GaussianMixture(3, 4, "VEV", seed=1).double(), 0.2), random_rows(5, 4)
+    expected = torch.autograd.grad(other.train()(x).sum(), list(other.parameters()))
+    borrowed = torch.func.functional_call(gmm, other.state_dict(keep_vars=True), x)
+    assert_close(torch.autograd.grad(borrowed.sum(), list(other.parameters())), expected)
+    per_row = torch.func.vmap(torch.func.jacfwd(lambda row: gmm.log_prob(row[None])[0]))(x)
+    assert_close(per_row, torch.autograd.grad(gmm.log_prob(x.requires_grad_()).sum(), x)[0])
+
+
 def test_input_gradients_pass_through_preprocessing():
     gmm, frame = preprocessed("VEV")
     x = torch.tensor(frame.to_numpy()[:2], requires_grad=True)
@@ -56,7 +80,7 @@ def test_an_optimiser_finds_the_clusters_from_an_untrained_module():
     x = torch.cat([random_rows(100, 2) + 4, random_rows(100, 2, seed=1) - 4]).float()
     gmm = GaussianMixture(2, 2, "EVV")
     optimiser = torch.optim.Adam(gmm.parameters(), lr=0.1)
-    for _ in range(200):
+    for _ in range(500):
         optimiser.zero_grad()
         (-gmm.log_prob(x).mean()).backward()
         optimiser.step()
@@ -140,5 +164,5 @@ def test_compile_and_export_include_preprocessing(name):
     compiled = torch.compile(shaken(gmm, 0.1).log_prob, fullgraph=True, backend="aot_eager")
     gradients = [torch.autograd.grad(score(x).sum(), list(gmm.parameters())) for score in (compiled, gmm.log_prob)]
     assert_close(*gradients)
-    exported = torch.export.export(gmm, (x[:7],), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    exported = torch.export.export(gmm, (x[:7].clone(),), dynamic_shapes=[{0: torch.export.Dim("rows")}])
     assert_close(exported.module()(x), gmm(x))

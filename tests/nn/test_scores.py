@@ -60,7 +60,8 @@ def test_reduce_scores_the_residual_too():
 def test_chunks_memmaps_and_streams_agree(method, tmp_path, monkeypatch):
     score, x = getattr(shaken(blank("VEV")), method), random_rows(700, 4)
     whole = score(x.numpy())
-    monkeypatch.setattr("torchgmm.nn.evaluation.tile_cells", lambda device: 16)
+    monkeypatch.setattr("torchgmm.nn.snapshot.tile_cells", lambda device: 16)
+    score = getattr(shaken(blank("VEV")), method)
     np.save(tmp_path / "x.npy", x.numpy())
     for rows in (np.load(tmp_path / "x.npy", mmap_mode="r"), DataLoader(TensorDataset(x, x[:, 0]), batch_size=300)):
         values = score(rows)
@@ -91,6 +92,16 @@ def test_bad_rows_are_refused(method):
             score(convert([[0.0, 1.0, -np.inf, 0.0]]))
         with pytest.raises(ValueError, match="3 columns where 4"):
             score(convert([[0.0, 1.0, 2.0]]))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_distances_are_exact_at_and_beside_a_mean(name):
+    gmm = shaken(blank(name))
+    step = 1e-7 * gmm.orientation[..., 0] * (gmm.volume * gmm.shape[:, 0]).sqrt()[:, None]
+    assert_allclose(gmm.mahalanobis(gmm.means + step).diagonal(), 1e-7, rtol=1e-6)
+    x = gmm.means.requires_grad_()
+    assert not gmm.mahalanobis(x).diagonal().any()
+    assert torch.autograd.grad(gmm.mahalanobis(x).sum(), x)[0].isfinite().all()
 
 
 def test_scores_follow_changes_that_bump_no_version():

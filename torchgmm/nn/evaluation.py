@@ -1,6 +1,7 @@
 """Running a measure over the user's rows: in chunks, and with a graph only where a gradient can be asked for."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,54 +10,16 @@ from torch.utils.checkpoint import checkpoint
 
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.arrays import as_rows, as_table, as_tensor, batches, is_stream, like_input
+from torchgmm.data.transform import Transform
+from torchgmm.nn.deferred import Deferred
 from torchgmm.nn.measures import Measures, constant_offset
+from torchgmm.nn.snapshot import FEW_ROWS, Snapshot, held_tensors
 from torchgmm.nn.state import MixtureState
-from torchgmm.passes.scoring import Scorer
 from torchgmm.passes.tiles import tile_cells
 
 Measure = Callable[[Measures, Tensor], Tensor]
 
-_GRAPH_TILES = 64  # a graph larger than this many tiles is recomputed chunk by chunk in the backward pass
-_FEW_ROWS = 256
-
-
-class Snapshot:
-    """What is derived from a module's tensors, kept for as long as they stay the same."""
-
-    def __init__(self, state: MixtureState) -> None:
-        self.buffers, steps = _tensors(state)
-        self.versions = _versions(self.buffers)
-        with torch.inference_mode(False), torch.no_grad():
-            self.steps = [step.clone() for step in steps]
-            self.parameters, self.transform = state.working_parameters(), state.transform
-            self.offset = constant_offset(self.transform)
-        self.scorers: dict[tuple[torch.dtype, int], Scorer] = {}
-
-    def matches(self, state: MixtureState) -> bool:
-        buffers, steps = _tensors(state)
-        # Steps are compared by value: writes through `.data` and fused optimisers leave the version as it was.
-        return _versions(buffers) == self.versions and all(map(torch.equal, steps, self.steps))
-
-    def scorer(self, dtype: torch.dtype, rows: int) -> Scorer:
-        """The route depends on the input alone, never on earlier calls, so equal input gives equal bits."""
-        key = dtype, max(1 << rows.bit_length(), _FEW_ROWS)
-        if (scorer := self.scorers.get(key)) is None:
-            scorer = Scorer(self.parameters, *key)
-            self.scorers = {key: scorer}
-        return scorer
-
-
-def _tensors(state: MixtureState) -> tuple[list[Tensor], list[Tensor]]:
-    """Buffers and steps, without the generators of `nn.Module`, which take longer than scoring a row."""
-    parts = [part for part in state._modules.values() if part is not None]
-    return (
-        [buffer for part in parts for buffer in part._buffers.values() if buffer is not None],
-        [step for part in parts for step in part._parameters.values() if step is not None],
-    )
-
-
-def _versions(buffers: list[Tensor]) -> list[tuple[int, int]]:
-    return [(id(buffer), 0 if buffer.is_inference() else buffer._version) for buffer in buffers]
+_GRAPH_TILES = 4  # a larger graph is recomputed chunk by chunk in the backward pass
 
 
 class ScoringState(MixtureState):
@@ -72,69 +35,74 @@ class ScoringState(MixtureState):
         return snapshot
 
     def _learning(self) -> bool:
-        return torch.is_grad_enabled() and any(step.requires_grad for step in _tensors(self)[1])
+        return torch.is_grad_enabled() and any(step.requires_grad for step in held_tensors(self)[1])
 
     def _evaluate(self, measure: Measure, x: Any, trains: bool | None) -> Any:
         """`trains`: whether the parameters alone call for a graph; None if nothing does."""
-        if torch.compiler.is_compiling():
-            return self._traced(measure, x)
-        graph = (
-            trains is not None
-            and isinstance(x, Tensor)
-            and torch.is_grad_enabled()
-            and (x.requires_grad or (trains and self._learning()))
-        )
         step = self.mean_part.step
-        if torch.is_autocast_enabled(step.device.type):
-            with torch.autocast(step.device.type, enabled=False):
-                return self._evaluate(measure, x, trains)
-        if graph:
-            return _like_tensor(self._with_graph(measure, x, step), x)
+        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+            return _with_graph(measure, self.working_parameters(), self.transform, x, step, traced=True)
+        if not isinstance(x, Tensor):
+            return like_input(_any_input(self._current(), measure, x, step), x)
+        if trains is None or not (torch.is_grad_enabled() and (x.requires_grad or (trains and self._learning()))):
+            return _without_graph(self._current(), measure, x, step)
+        if not self._learning():
+            snapshot = self._current()
+            return _with_graph(measure, snapshot.parameters, snapshot.transform, x, step)
+        if self.training or x.requires_grad or x.is_inference():
+            return _with_graph(measure, self.working_parameters(), self.transform, x, step)
+        return self._deferred(measure, x, step)
+
+    def _deferred(self, measure: Measure, x: Tensor, step: Tensor) -> Tensor:
+        """A fitted module called outside `no_grad` will seldom see a backward pass, so it does not prepare for one."""
         snapshot = self._current()
-        if not isinstance(x, Tensor) and is_stream(x):
-            stream = batches(x, snapshot.transform.names, snapshot.transform.width)
-            values = [_without_graph(snapshot, measure, batch, step) for batch in stream]
-            if not values:
-                raise ValueError("x gave no batches. Check that it has rows, and that it was not used up.")
-            return like_input(torch.cat(values), x)
-        result = _without_graph(snapshot, measure, x, step)
-        return _like_tensor(result, x) if isinstance(x, Tensor) else like_input(result, x)
+        parts = [part for part in self._modules.values() if part is not None and part._parameters]
+        buffers = [part._buffers.copy() for part in parts]  # as they are now, which matters under functional_call
 
-    def _traced(self, measure: Measure, x: Tensor) -> Tensor:
-        transform = self.transform
-        rows = x[:, None] if x.ndim == 1 else x
-        if rows.ndim != 2 or rows.shape[1] != transform.width:
-            raise ValueError(f"x has the wrong shape for this mixture. Give (n, {transform.width}) rows.")
-        with torch.autocast(x.device.type, enabled=False):
-            dtype = _precision(x, self.mean_part.step)
-            measures = Measures(self.working_parameters(), transform, dtype, constant_offset(transform))
+        def differentiable(x: Tensor, *steps: Tensor) -> Tensor:
+            held: dict[nn.Module, Any] = {
+                part: own | {"step": value} for part, own, value in zip(parts, buffers, steps, strict=True)
+            }
+            p = self._assemble(lambda part, *inputs: torch.func.functional_call(part, held[part], inputs))
+            return _with_graph(measure, p, snapshot.transform, x, step)
+
+        fast = partial(_without_graph, snapshot, measure, x, step)
+        return Deferred.apply(fast, differentiable, x, *(part._parameters["step"] for part in parts))
+
+
+def _with_graph(
+    measure: Measure, p: Parameters, transform: Transform, x: Tensor, step: Tensor, traced: bool = False
+) -> Tensor:
+    rows = as_rows(x, None, transform.width).to(step.device)
+    measures = Measures(p, transform, _precision(rows, step), constant_offset(transform), checked=not traced)
+    with torch.autocast(step.device.type, enabled=False):
+        if traced or len(rows) <= (size := max(_GRAPH_TILES * tile_cells(step.device) // p.mean.numel(), FEW_ROWS)):
             return _like_tensor(measure(measures, rows), x)
-
-    def _with_graph(self, measure: Measure, x: Tensor, step: Tensor) -> Tensor:
-        p = self.working_parameters() if self._learning() else self._current().parameters
-        transform = self.transform
-        rows = as_rows(x, transform.names, transform.width).to(step.device)
-        measures = Measures(p, transform, _precision(rows, step), constant_offset(transform))
-        size = _rows_within(_GRAPH_TILES, p)
-        if len(rows) <= size:
-            return measure(measures, rows)
         options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
-        return torch.cat([checkpoint(measure, measures, chunk, **options) for chunk in rows.split(size)])
+        return _like_tensor(torch.cat([checkpoint(measure, measures, part, **options) for part in rows.split(size)]), x)
+
+
+def _any_input(snapshot: Snapshot, measure: Measure, x: Any, step: Tensor) -> Tensor:
+    if not is_stream(x):
+        return _without_graph(snapshot, measure, x, step)
+    stream = batches(x, snapshot.transform.names, snapshot.transform.width)
+    if not (values := [_chunked(snapshot, measure, batch, step) for batch in stream]):
+        raise ValueError("x gave no batches. Check that it has rows, and that it was not used up.")
+    return torch.cat(values)
 
 
 def _without_graph(snapshot: Snapshot, measure: Measure, x: Any, step: Tensor) -> Tensor:
-    p, transform = snapshot.parameters, snapshot.transform
-    table, device = as_table(x, transform.names, transform.width), step.device
-    n, dtype = table.shape[0], torch.float64
-    if step.dtype != torch.float64:
-        dtype = _precision(as_tensor(table[:1]))
-    if measure is Measures.distances:
-        scorer, size = None, _rows_within(4, p)
-    else:
-        scorer = snapshot.scorer(dtype, n)
-        size = scorer.rows
-    measures = Measures(p, transform, dtype, snapshot.offset, scorer)
-    size = min(size, max(tile_cells(device) // transform.width, _FEW_ROWS))
+    values = _chunked(snapshot, measure, as_table(x, snapshot.transform.names, snapshot.transform.width), step)
+    return _like_tensor(values, x) if isinstance(x, Tensor) else values
+
+
+def _chunked(snapshot: Snapshot, measure: Measure, table: Any, step: Tensor) -> Tensor:
+    device, n = step.device, table.shape[0]
+    dtype = torch.float64 if step.dtype == torch.float64 else _precision(as_tensor(table[:1]))
+    if dtype != torch.float64 and torch.is_autocast_enabled(device.type):  # autocast leaves float64 alone
+        with torch.autocast(device.type, enabled=False):
+            return _chunked(snapshot, measure, table, step)
+    measures, size = snapshot.fast(dtype, n)
 
     def measured(rows: Any) -> Tensor:
         return measure(measures, as_tensor(rows).detach().to(device))
@@ -154,11 +122,6 @@ def _joined(chunks: Iterator[Tensor], n: int, device: torch.device) -> Tensor:
         joined[start : start + len(chunk)] = chunk
         start += len(chunk)
     return joined
-
-
-def _rows_within(tiles: int, p: Parameters) -> int:
-    """How many rows keep the reference's (K, rows, d) offsets within so many tiles."""
-    return max(tiles * tile_cells(p.mean.device) // p.mean.numel(), _FEW_ROWS)
 
 
 def _precision(*tensors: Tensor) -> torch.dtype:

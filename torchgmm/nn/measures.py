@@ -27,6 +27,7 @@ class Measures(NamedTuple):
     dtype: torch.dtype
     offset: Tensor | None  # from `constant_offset`
     scorer: Callable[[Tensor], Tensor] | None = None  # the fast routes, which have no autograd
+    checked: bool = True  # a traced graph cannot branch on values: there, a bad row gives NaN
 
     def joint(self, x: Tensor, normalised: bool = False) -> Tensor:
         """(m, K) log weight + log density, up to a constant per row unless `normalised`.
@@ -49,20 +50,25 @@ class Measures(NamedTuple):
         return self.joint(x).max(1).indices
 
     def posterior(self, x: Tensor) -> Tensor:
-        return self.joint(x).softmax(1)
+        return self.joint(x).T.softmax(0).T  # the components are the slow axis in memory
 
     def uncertainty(self, x: Tensor) -> Tensor:
         return 1 - self.posterior(x).amax(1)
 
     def distances(self, x: Tensor) -> Tensor:
-        squared = reference.squared_distances(self.parameters, self._complete_rows(x))
-        at_mean = squared == 0  # where sqrt has no gradient
-        return squared.masked_fill(at_mean, 1.0).sqrt().masked_fill(at_mean, 0.0)
+        p, rows = self.parameters, self._complete_rows(x)
+        if self.scorer is None:
+            squared = reference.squared_distances(p, rows)
+            at_mean = squared == 0  # where sqrt has no gradient
+            return squared.masked_fill(at_mean, 1.0).sqrt().masked_fill(at_mean, 0.0)
+        squared = self.scorer(rows).sub_(reference.log_peak(p)).mul_(-2)
+        near = (squared.amin(1) >= 0.1).logical_not_().nonzero()[:, 0]  # these have lost digits to the subtraction
+        squared[near] = reference.squared_distances(p, rows[near])
+        return squared.sqrt_()
 
     def _complete_rows(self, x: Tensor) -> Tensor:
         rows = self.transform.apply(x, self.dtype)
-        # A traced graph cannot branch on values: there, a bad row gives NaN.
-        if not torch.compiler.is_compiling() and not math.isfinite(rows.detach().sum()):
+        if self.checked and not math.isfinite(rows.detach().sum()):
             self._refuse_bad_cells(x)
         return rows
 

@@ -1,7 +1,7 @@
 """The public module."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, Self
 
@@ -32,8 +32,9 @@ class GaussianMixture(ScoringState):
 
     Gradients. `weights`, `means`, `covariances`, `volume`, `shape` and `orientation` are derived from the
     parameters, so writing to them changes nothing. In eval mode, which fitted modules start in, they are detached
-    and ready for `.numpy()`; after `.train()` they carry gradients, for use in a loss. The mode changes nothing
-    else. `predict_proba`, `uncertainty` and `mahalanobis` carry gradients when their input does.
+    and ready for `.numpy()`; after `.train()` they carry gradients, for use in a loss. `forward` and `log_prob`
+    are differentiable in both modes: eval mode makes scoring quicker, and training mode the backward pass.
+    `predict_proba`, `uncertainty` and `mahalanobis` carry gradients when their input does.
 
     Units. Everything is reported in the data's units. Under `reduce`, parameters are in PCA space. Under
     `standardize`, the model's constraints hold for the z-scores, not for the reported parameters.
@@ -50,7 +51,7 @@ class GaussianMixture(ScoringState):
         n_components: int,
         n_features: int,
         model: str = "VVV",
-        dims: int | Iterable[int] = DEFAULT_DIMS,
+        dims: int | Sequence[int] = DEFAULT_DIMS,
         *,
         equal_weights: bool = False,
         seed: int = 0,
@@ -69,7 +70,7 @@ class GaussianMixture(ScoringState):
         x: Any,
         labels: Any,
         model: str = "VVV",
-        dims: int | Iterable[int] | str = DEFAULT_DIMS,
+        dims: int | Sequence[int] | str = DEFAULT_DIMS,
         reduce: int | float | None = None,
         *,
         sample_weight: Any = None,
@@ -89,7 +90,7 @@ class GaussianMixture(ScoringState):
             device=device,
         )
         codes, classes = label_codes(labels, source.local_rows)
-        fit = labelled_fit(source, codes, for_width(structure, source.d), dims)
+        fit = labelled_fit(source, codes, structure, dims)
         parameters = fit_labelled(source, codes, fit, equal_weights)
         return cls.from_fit(fit, parameters, source.transform, equal_weights, classes)
 

@@ -18,8 +18,8 @@ def pack_transform(transform: Transform) -> tuple[Tensors, Header]:
 
 
 def unpack_transform(tensors: Mapping[str, Tensor], header: Header) -> Transform:
-    settings = header | {"names": None if header["names"] is None else tuple(header["names"])}
-    return Transform(**{**tensors, **settings})
+    fields: Header = {**tensors, **header, "names": None if header["names"] is None else tuple(header["names"])}
+    return Transform(**fields)
 
 
 class Preprocessing(ExactBuffers):

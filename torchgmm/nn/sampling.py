@@ -6,6 +6,7 @@ from torch import Tensor, distributions
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.transform import Transform
 from torchgmm.nn import units
+from torchgmm.passes.tiles import tile_cells
 
 
 def draw(p: Parameters, transform: Transform, n: int, seed: int | None) -> tuple[Tensor, Tensor]:
@@ -13,20 +14,22 @@ def draw(p: Parameters, transform: Transform, n: int, seed: int | None) -> tuple
     generator = torch.Generator(p.mean.device)
     generator.seed() if seed is None else generator.manual_seed(seed)
 
-    def normal(width: int) -> Tensor:
-        return p.mean.new_empty(n, width).normal_(generator=generator)
+    def normal(*size: int) -> Tensor:
+        # The inverse CDF is vectorised in float64, and normal_ is not.
+        return p.mean.new_empty(size).uniform_(-1 + 2**-53, 1, generator=generator).erfinv_().mul_(2**0.5)
 
     uniform = p.mean.new_empty(n).uniform_(generator=generator)
     components = torch.searchsorted(p.weight.cumsum(0)[:-1], uniform, right=True)
-    rows = normal(transform.d)
+    rows = p.mean.new_empty(n, transform.d)
     sizes = components.bincount(minlength=len(p.weight)).tolist()
-    for k, members in enumerate(components.argsort(stable=True).split(sizes)):
-        rows.index_copy_(0, members, _coloured(p, k, rows.index_select(0, members)).add_(p.mean[k]))
+    for k, members in enumerate(components.int().argsort(stable=True).split(sizes)):
+        for tile in members.split(max(tile_cells(rows.device) // transform.d, 256)):
+            rows.index_copy_(0, tile, _coloured(p, k, normal(len(tile), transform.d)).add_(p.mean[k]))
     if (axes := transform.projection) is not None:
         if transform.residual_variance is None:
             rows = rows @ axes.T
         else:
-            residual = normal(len(axes)).mul_(transform.residual_variance**0.5)
+            residual = normal(n, len(axes)).mul_(transform.residual_variance**0.5)
             rows = residual.addmm_(rows - residual @ axes, axes.T)
     return rows.mul_(transform.scale).add_(transform.centre), components
 
@@ -35,11 +38,12 @@ def _coloured(p: Parameters, k: int, white: Tensor) -> Tensor:
     """Standard normal rows, given the covariance of component k."""
     sd = p.variance[k].sqrt()
     if p.axes is None:
-        return white * sd
+        return white.mul_(sd)
     if p.noise is None:
         return white @ (p.axes[k] * sd).T
     noise_sd = p.noise[k].sqrt()
-    return torch.addmm(white * noise_sd, (white @ p.axes[k]) * (sd - noise_sd), p.axes[k].T)
+    inside = (white @ p.axes[k]) * (sd - noise_sd)
+    return white.mul_(noise_sd).addmm_(inside, p.axes[k].T)
 
 
 def as_distribution(p: Parameters, transform: Transform, dtype: torch.dtype) -> distributions.MixtureSameFamily:
