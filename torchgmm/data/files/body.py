@@ -30,7 +30,7 @@ def find_body(grid: Grid, header: int | None) -> Body:
     names = _names(grid, start, rows, counts)
     aside = _side_notes(names, counts, len(rows))
     if aside:
-        rows = rows[np.delete(filled, list(aside), axis=0).any(axis=0)[rows]]
+        rows = rows[np.delete(filled[:, rows], list(aside), axis=0).any(axis=0)]
     _check_widths(grid, start, rows, names, filled, aside)
     rows = _with_empty_rows(grid, start, rows, counts)
 

@@ -147,8 +147,8 @@ class NumberReader:
         if unclear.any():
             unclear &= _matches(text, "[.,]")
         if unclear.any() and not guess:
-            mark = self.decimal or self._settle(text.filter(unclear), values[~unclear], _marks_shown(fits))
-            if mark is None:
+            settled = self.decimal or self._settle(text.filter(unclear), values[~unclear], _marks_shown(fits))
+            if settled is None:
                 first = int(unclear.argmax())
                 cell = text[first].as_py()
                 raise ValueError(
@@ -156,7 +156,7 @@ class NumberReader:
                     f"{cell.replace(',', '.')} or {re.sub('[.,]', '', cell)}. Name the decimal mark with "
                     f"{option('decimal', '.')} or {option('decimal', ',')}."
                 )
-            values[unclear] = _convert(text.filter(unclear), mark)
+            values[unclear] = _convert(text.filter(unclear), settled)
         return values
 
     def _settle(self, unclear: pa.ChunkedArray, others: np.ndarray, shown: set[str]) -> str | None:

@@ -1,0 +1,127 @@
+"""`torchgmm fit`, `compare` and `demo`."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import multivariate_normal
+
+import torchgmm
+
+QUICK = "fit blobs.csv --models EII,VVV --components 1-3"
+
+
+def test_json_holds_the_fit(command, blobs):
+    found = command(QUICK, "--json", "--labels", "kind").json
+    assert (found["n_rows"], found["columns"], found["left_out"]) == (80, ["a", "b", "c"], {"id": "an id"})
+    assert found["best"] == found["table"][0]
+    assert (found["best"]["model"], found["best"]["n_components"], len(found["table"])) == ("EII", 2, 6)
+    x = blobs[["a", "b", "c"]]
+    single = next(row for row in found["table"] if (row["model"], row["n_components"]) == ("VVV", 1))
+    assert single["log_likelihood"] == pytest.approx(multivariate_normal(x.mean(), x.cov(ddof=0)).logpdf(x).sum())
+    assert [(row["model"], row["mismatch"]) for row in found["by_model"]] == [("EII", 0), ("VVV", 0)]
+
+
+def test_a_cell_without_a_fit_is_null_in_json(command, blobs):
+    last = command("fit blobs.csv --models VVV --components 2,30 --json").json["table"][-1]
+    assert (last["n_components"], last["bic"]) == (30, None)
+    assert last["status"] != "ok"
+
+
+def test_the_output_says_what_was_left_out(command, blobs):
+    out = command(QUICK).out
+    assert "80 rows, 3 features (a, b, c)" in out
+    assert "Left out: id (an id), kind (text)" in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--standardize --criterion icl", {"standardize": True, "criterion": "icl"}),
+        ("--reduce 2 --equal-weights --device cpu", {"reduce": 2, "equal_weights": True}),
+        ("--init random --seed 5 --max-iter 2 --tol 0", {"init": "random", "seed": 5, "max_iter": 2, "tol": 0}),
+        ("--method cem --init kmeans++", {"method": "cem", "init": "kmeans++"}),
+        ("--models AkjBkQkD --dims 1", {"models": "AkjBkQkD", "dims": 1}),
+    ],
+)
+def test_options_reach_the_library(command, blobs, flags, options):
+    models = "" if "models" in options else "--models VII"
+    got = pd.DataFrame(command(f"fit blobs.csv --components 2-3 --json {models} {flags}").json["table"])
+    want = torchgmm.fit_select(blobs[["a", "b", "c"]], [2, 3], **{"models": "VII", **options}).table
+    assert_allclose(got[["n_components", "bic"]].astype(float), want[["n_components", "bic"]].astype(float))
+
+
+def test_a_weight_of_two_is_the_row_twice(command, blobs):
+    blobs.loc[:4, "kind"] = "odd"
+    blobs.assign(n=[3] * 10 + [1] * 70).to_csv("counted.csv", index=False)
+    pd.concat([blobs, blobs[:10], blobs[:10]]).to_csv("repeated.csv", index=False)
+    options = "--models VVV --components 2 --labels kind --json"
+    counted = command(f"fit counted.csv --weights n {options}").json["by_model"][0]
+    repeated = command(f"fit repeated.csv {options}").json["by_model"][0]
+    assert counted == pytest.approx(repeated)
+    assert counted["mismatch"] == pytest.approx(15)
+
+
+def test_starts_from_labels_and_from_a_saved_model(command, blobs):
+    line = "fit blobs.csv --models VVV --components 2 --labels kind --json"
+    first = command(line, "--init", "labels", "--out", "first").json["best"]
+    assert command(line, "--init", "first").json["best"]["bic"] == pytest.approx(first["bic"])
+
+
+def test_rows_without_a_label_are_fitted_but_not_scored(command, blobs):
+    blobs.loc[:9, "kind"] = None
+    blobs.to_csv("blobs.csv", index=False)
+    assert "rows without a label: 10" in command(QUICK, "--labels", "kind", "--out", "run").out
+    assert command(QUICK, "--labels", "kind", "--json").json["by_model"][0]["mismatch"] == 0
+
+
+def test_out_writes_rows_that_line_up(command, blobs):
+    assert command(QUICK, "--out", "new/run").status == 0
+    run = Path("new/run")
+    assert {path.name for path in run.iterdir()} == {"model.safetensors", "assignments.csv", "table.csv", "report.html"}
+    rows = pd.read_csv(run / "assignments.csv", dtype={"id": str})
+    assert rows["id"].tolist() == blobs["id"].tolist()
+    assert rows["file_row"].tolist() == list(range(2, 82))
+    assert_array_equal(rows["cluster"], blobs["kind"] == "small")
+    assert_allclose(rows["probability_0"] + rows["probability_1"], 1)
+    table = pd.read_csv(run / "table.csv")
+    assert rows["log_density"].sum() == pytest.approx(table["log_likelihood"][0])
+    assert_allclose(torchgmm.load(run / "model.safetensors").table["bic"], table["bic"])
+
+
+def test_a_row_with_nothing_observed_keeps_its_place(command, blobs):
+    blobs.loc[3, ["a", "b", "c"]] = blobs.loc[5, "a"] = np.nan
+    blobs.to_csv("blobs.csv", index=False)
+    assert command("fit blobs.csv --models EII --components 2 --out run").status == 0
+    rows = pd.read_csv("run/assignments.csv", dtype={"id": str})
+    assert rows["id"].tolist() == blobs["id"].tolist()
+    assert rows["probability_0"][3] == pytest.approx((blobs["kind"].drop(3) == "big").mean())
+
+
+@pytest.mark.parametrize(("flag", "n_clusters"), [("--merge", 2), ("--merge 2", 2), ("--merge 1", 1)])
+def test_merge(command, blobs, flag, n_clusters):
+    line = f"fit blobs.csv --models EII --components 5 --labels kind {flag}"
+    facts = command(line, "--json", "--out", "run").json["merge"]
+    assert (facts["n_clusters"], len(facts["entropy"]), sum(facts["sizes"])) == (n_clusters, 5, 80)
+    assert facts["mismatch"] == (0 if n_clusters == 2 else 37.5)
+    rows = pd.read_csv("run/assignments.csv")
+    assert (rows["cluster"].nunique(), rows["merged_cluster"].nunique()) == (5, n_clusters)
+    assert f"Merged 5 components into {n_clusters}" in command(line).out
+
+
+def test_compare(command, blobs):
+    pytest.importorskip("pyro")
+    line = "compare blobs.csv --models EII --components 1-2 --methods em,map --labels kind"
+    table = command(line, "--json", "--out", "run").json["table"]
+    assert [(row["method"], row["n_components"]) for row in table] == [("em", 2), ("map", 2)]
+    assert pd.read_csv("run/comparison.csv")["method"].tolist() == ["em", "map"]
+    assert torchgmm.load("run/map.safetensors").best.n_components == 2
+    assert "EII" in command(line).out
+
+
+def test_demo(command):
+    found = command("demo --json").json
+    assert (found["n_rows"], len(found["columns"])) == (178, 13)
+    assert next(row for row in found["by_model"] if row["model"] == found["best"]["model"])["mismatch"] < 10

@@ -1,0 +1,28 @@
+"""The `torchgmm` command. Torch and pandas load only once the arguments are in order."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from .arguments import parse
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    try:
+        command, settings = parse(argv)
+        import_module(f"{__name__}.{command}").run(settings)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        print(f"torchgmm: {str(error) or 'Out of memory. Use fewer rows, columns or models.'}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("torchgmm: Interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,24 @@
+"""A row of output for each row of input."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchgmm.data.files import Table
+
+
+def assignments(mixture: Any, x: Any, table: Table, merged: np.ndarray | None = None) -> pd.DataFrame:
+    """The table's ids and labels, then what `mixture` makes of its rows `x`."""
+    posterior = mixture.predict_proba(x)
+    clusters = posterior.argmax(axis=1)
+    found = {"cluster": clusters}
+    if mixture.classes is not None:
+        found["class"] = np.asarray(mixture.classes)[clusters]
+    if merged is not None:
+        found["merged_cluster"] = merged
+    found |= {"uncertainty": 1 - posterior.max(axis=1), "log_density": mixture.log_prob(x)}
+    found |= {f"probability_{k}": column for k, column in enumerate(posterior.T)}
+    found["file_row"] = table.rows
+    carried = pd.concat([table.ids, table.labels], axis=1)
+    return pd.concat([carried.rename(columns={name: f"{name} (input)" for name in found}), pd.DataFrame(found)], axis=1)

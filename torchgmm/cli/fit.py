@@ -1,0 +1,91 @@
+"""`torchgmm fit`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import torchgmm
+from torchgmm.data.files import Table
+from torchgmm.summary import remarks
+
+from .assignments import assignments
+from .inputs import MODEL_FILE, describe, fit_options, read_data
+from .options import Settings
+from .output import check_targets, print_json, say, write_csv, write_files
+from .scores import Scorer, by_model, show_by_model
+
+_FILES = (MODEL_FILE, "assignments.csv", "table.csv", "report.html")
+
+
+def run(settings: Settings) -> None:
+    fit_table(read_data(settings), settings["data"], settings)
+
+
+def fit_table(table: Table, source: str, settings: Settings) -> None:
+    paths = [Path(settings["out"], name) for name in _FILES] if "out" in settings else []
+    check_targets(paths, settings)
+    scorer = Scorer.of(table, settings)
+    result = torchgmm.fit_select(table.features, **fit_options(settings, table))
+
+    text = [describe(table, source), result.summary()]
+    content = {
+        "n_rows": len(table.features),
+        "columns": result.best.columns,
+        "left_out": table.left_out | result.left_out,
+        "notes": table.notes + remarks(result),
+        "best": result.rows[0],
+        "table": result.table,
+    }
+    if scorer:
+        content["by_model"] = by_model(result, table, scorer)
+        text.append(show_by_model(content["by_model"], scorer))
+    merged = None
+    if settings.get("merge"):
+        merged, content["merge"] = _merge(result.best, table, settings["merge"], scorer)
+        text.append(_show_merge(content["merge"], result.best.n_components))
+
+    if paths:
+        writers = (
+            result.save,
+            partial(write_csv, assignments(result.best, table.features, table, merged)),
+            partial(write_csv, result.table),
+            lambda path: path.write_text(torchgmm.plot.report(result, table.features, table.labels), "utf-8"),
+        )
+        write_files(dict(zip(paths, writers, strict=True)))
+        text.append(f"Wrote {', '.join(_FILES)} in {settings['out']}")
+    if settings.get("json"):
+        print_json(content)
+    else:
+        say("\n\n".join(text))
+
+
+def _merge(mixture: Any, table: Table, wanted: bool | int, scorer: Scorer | None) -> tuple[np.ndarray, dict[str, Any]]:
+    if wanted > mixture.n_components:
+        raise ValueError(
+            f"--merge {wanted} asks for more clusters than the best model's {mixture.n_components} components. "
+            "Ask for fewer, or raise --components."
+        )
+    weights = {} if table.weights is None else {"sample_weight": table.weights.to_numpy()}
+    hierarchy = torchgmm.merge_components(mixture, table.features, **weights)
+    n_clusters = hierarchy.suggested if wanted is True else wanted
+    labels = hierarchy.predict(table.features, n_clusters)
+    facts = {
+        "n_clusters": n_clusters,
+        "suggested": hierarchy.suggested,
+        "entropy": hierarchy.entropy,
+        "sizes": np.bincount(labels, minlength=n_clusters),
+    }
+    return labels, facts | ({"mismatch": scorer(labels)} if scorer else {})
+
+
+def _show_merge(facts: dict[str, Any], n_components: int) -> str:
+    entropy = pd.DataFrame({"clusters": range(1, n_components + 1), "entropy": np.asarray(facts["entropy"])})
+    return (
+        f"Merged {n_components} components into {facts['n_clusters']} (suggested: {facts['suggested']}), "
+        f"with {', '.join(map(str, facts['sizes']))} rows"
+        + (f" and a mismatch of {facts['mismatch']:.2f}%" if "mismatch" in facts else "")
+        + f".\n{entropy.to_string(index=False, float_format='{:.2f}'.format)}"
+    )

@@ -1,0 +1,101 @@
+"""Every option once: it is both a flag and a key of the config."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import values as to
+
+Settings = dict[str, Any]  # only what the user gave, so that the library's defaults hold for the rest
+
+
+class Option(NamedTuple):
+    convert: Callable[[Any], Any]
+    metavar: str
+    help: str
+
+
+FILE = {
+    "sheet": Option(to.text, "NAME", "the sheet of a workbook"),
+    "header": Option(to.whole, "ROW", "the row with the column names, from 1; 0 if there is none"),
+    "separator": Option(to.text, "CHAR", "what parts the fields: a character, tab or space"),
+    "decimal": Option(to.text, "MARK", "the decimal mark in cells such as 1,234"),
+    "missing": Option(to.names, "A,B", "more spellings or codes of a missing cell, such as -999"),
+}
+COLUMNS = {
+    "columns": Option(to.names, "A,B", "the features (default: every column of measurements)"),
+    "exclude": Option(to.names, "C,D", "columns to leave out"),
+    "labels": Option(to.text, "COL", "a column of known classes, to score the clusters against"),
+    "weights": Option(to.text, "COL", "a column of frequency weights: 2 is the row twice"),
+}
+SWEEP = {
+    "models": Option(to.models, "EEE,VVV", "models, or families: spherical, diagonal, ellipsoidal, subspace, all"),
+    "components": Option(to.counts, "1-9", "the numbers of components to try, such as 3, 1-9 or 2,4,6"),
+    "criterion": Option(to.one_of("bic", "icl", "aic", "elbo"), "NAME", "bic (default), icl, aic, or elbo under vi"),
+    "init": Option(to.text, "START", "search (default), hierarchical, kmeans++, random, labels, or a saved model"),
+    "dims": Option(to.dims, "N", "subspace size: a number, one per component, scree or bic"),
+    "equal_weights": Option(to.switch, "", "hold every mixing proportion at 1/K"),
+    "standardize": Option(to.switch, "", "z-score the columns first"),
+    "reduce": Option(to.number, "N", "PCA first: a number of components, or a fraction of the variance"),
+    "prior": Option(to.prior, "flat", "for map and vi; a config's [prior] table sets any other"),
+    "tol": Option(to.number, "NATS", "stop each fit once less than this is left to gain"),
+    "max_iter": Option(to.whole, "N", "the most iterations of a fit"),
+    "seed": Option(to.whole, "N", "of the random starts (default: 0)"),
+    "device": Option(to.text, "NAME", "cpu, cuda, cuda:1 (default: the GPU where it pays)"),
+    "progress": Option(to.switch, "", "show a progress bar on standard error"),
+}
+METHOD = {"method": Option(to.one_of("em", "cem", "map", "vi"), "NAME", "em (default), cem, map or vi")}
+METHODS = {"methods": Option(to.names, "em,map,vi", "the methods to compare")}
+JSON = {"json": Option(to.switch, "", "print one JSON object and nothing else")}
+REPORT = {
+    "matching": Option(to.one_of("majority", "one-to-one"), "RULE", "of clusters to labels: majority or one-to-one"),
+    "merge": Option(to.merge, "N", "also merge the components into N clusters (default: the suggested number)"),
+    "out": Option(to.text, "DIR", "write model.safetensors, assignments.csv, table.csv and report.html here"),
+    **JSON,
+}
+
+
+class Command(NamedTuple):
+    help: str
+    inputs: tuple[str, ...]
+    groups: dict[str, dict[str, Option]]
+    configurable: bool = False
+
+    @property
+    def options(self) -> dict[str, Option]:
+        return {name: option for group in self.groups.values() for name, option in group.items()}
+
+
+INPUTS = {"data": "a CSV, text, Excel, Parquet or .npy file", "model": "a saved model, or the folder that fit wrote"}
+COMMANDS = {
+    "fit": Command(
+        "fit the models to a table and choose the best",
+        ("data",),
+        {"columns": COLUMNS, "fitting": METHOD | SWEEP, "output": REPORT, "reading the file": FILE},
+        configurable=True,
+    ),
+    "predict": Command(
+        "assign the rows of a table to a saved model's clusters",
+        ("model", "data"),
+        {
+            "columns": {"columns": Option(to.names, "A,B", "the file's columns in the model's order, if names differ")},
+            "output": {"out": Option(to.text, "FILE.csv", "write here (default: standard output)")},
+            "reading the file": FILE,
+        },
+    ),
+    "compare": Command(
+        "fit a table by EM, MAP and VI, and show the results side by side",
+        ("data",),
+        {
+            "columns": COLUMNS,
+            "fitting": METHODS | SWEEP,
+            "output": {"out": Option(to.text, "DIR", "write comparison.csv and each method's model here"), **JSON},
+            "reading the file": FILE,
+        },
+        configurable=True,
+    ),
+    "demo": Command("run fit on the wine table that ships with scikit-learn", (), {"output": REPORT}),
+}
+
+
+def given(settings: Settings, *groups: dict[str, Option]) -> Settings:
+    return {name: settings[name] for group in groups for name in group if name in settings}

@@ -1,0 +1,35 @@
+"""`torchgmm predict`."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+from .assignments import assignments
+from .inputs import describe, load_mixture, model_path, read_data
+from .options import Settings
+from .output import check_targets, say, write_csv, write_files
+
+
+def run(settings: Settings) -> None:
+    out = Path(settings["out"]) if "out" in settings else None
+    check_targets([out] if out else [], settings | {"model": model_path(settings["model"])})
+    mixture = load_mixture(settings["model"])
+    names = mixture.transform.names
+    # A model fitted on a bare array has no names, and takes the file's features in their order.
+    table = read_data(settings if names is None else {"columns": mixture.columns} | settings)
+    needed = range(mixture.n_features) if names is None else mixture.columns
+    if table.features.shape[1] != len(needed):
+        raise ValueError(
+            f"The model takes {len(needed)} columns, and {settings['data']} gives {table.features.shape[1]}. "
+            "List the file's columns in the model's order with --columns."
+        )
+    x = table.features.set_axis(needed, axis=1)
+    if names is not None:
+        x = x.reindex(columns=names, fill_value=0.0)  # columns that the fit left out need not be in the file
+    frame = assignments(mixture, x, table)
+    say(describe(table, settings["data"]), sys.stderr)
+    if out:
+        write_files({out: partial(write_csv, frame)})
+        say(f"Wrote {out}", sys.stderr)
+    else:
+        write_csv(frame, sys.stdout.buffer)

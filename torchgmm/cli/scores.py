@@ -1,0 +1,58 @@
+"""Each model's best fit beside its agreement with known classes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import torchgmm
+from torchgmm.core.models import MODELS
+from torchgmm.data.files import Table
+
+from .options import Settings
+
+
+@dataclass
+class Scorer:
+    """The mismatch of a clustering, over the rows that have a label."""
+
+    labels: pd.Series
+    weights: pd.Series | None
+    matching: str
+
+    @classmethod
+    def of(cls, table: Table, settings: Settings) -> "Scorer | None":
+        if table.labels is not None:
+            return cls(table.labels, table.weights, settings.get("matching", "majority"))
+        if "matching" in settings:
+            raise ValueError("--matching says how clusters are matched to labels. Name their column with --labels.")
+        return None
+
+    def __call__(self, clusters: np.ndarray) -> float:
+        known = self.labels.notna().to_numpy()
+        weights = {} if self.weights is None else {"sample_weight": self.weights.to_numpy()[known]}
+        return torchgmm.metrics.mismatch(clusters[known], self.labels.to_numpy()[known], self.matching, **weights)
+
+
+def by_model(result: Any, table: Table, scorer: Scorer) -> pd.DataFrame:
+    """A row for each model that has a fit, simplest first."""
+    rows = result.table.dropna(subset="bic").drop_duplicates("model")
+    rows = rows.sort_values("model", key=lambda names: names.map(list(MODELS).index))
+    mixtures = (result[model, k] for model, k in zip(rows["model"], rows["n_components"], strict=True))
+    shown = ["model", "n_components", "bic", *({result.criterion} - {"bic"})]
+    return rows[shown].assign(mismatch=[scorer(mixture.predict(table.features)) for mixture in mixtures])
+
+
+def show_by_model(rows: pd.DataFrame, scorer: Scorer) -> str:
+    shown = rows.rename(columns=str.upper).rename(
+        columns={"MODEL": "model", "N_COMPONENTS": "K", "MISMATCH": "mismatch %"}
+    )
+    shown.insert(3, "BIC, mclust's sign", -rows["bic"])
+    unlabelled = int(scorer.labels.isna().sum())
+    return (
+        f"Each model at its best K, against the labels in {scorer.labels.name!r} ({scorer.matching} matching"
+        + f"; rows without a label: {unlabelled}" * bool(unlabelled)
+        + f"):\n{shown.to_string(index=False, float_format='{:.2f}'.format, col_space=4)}\n"
+        "BIC is -2 log L + p log n, so lower is better. mclust prints its negative, so higher is better there."
+    )
