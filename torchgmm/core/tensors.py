@@ -29,6 +29,11 @@ class Parameters(NamedTuple):
             return total
         return total + (self.mean.shape[1] - self.variance.shape[1]) * self.noise.log()
 
+    def order(self) -> Tensor:
+        """One fit's components by falling weight. Equal weights go by the means, not by rounding or by the start."""
+        by_mean = self.mean[:, 0].argsort(stable=True)
+        return by_mean[self.weight[by_mean].round(decimals=12).argsort(descending=True, stable=True)]
+
     def covariance(self) -> Tensor:
         """Dense (C, d, d) matrices, for orthonormal axes."""
         if self.axes is None:

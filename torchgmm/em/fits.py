@@ -76,6 +76,11 @@ class Fits:
     def usable(self) -> np.ndarray:
         return self.records["status"] <= Status.MAX_ITER
 
+    @property
+    def standing(self) -> np.ndarray:
+        """The log-likelihood, or -inf for a failure."""
+        return np.where(self.usable, self.records["log_likelihood"], -np.inf)
+
     def select(self, fits: np.ndarray) -> "Fits":
         if np.array_equal(fits, np.arange(len(self))):
             return replace(self, records=self.records.copy())

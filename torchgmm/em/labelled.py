@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchgmm.core.models import Fit, Model, for_width
 from torchgmm.core.tensors import Parameters
+from torchgmm.data.ranks import Ranks
 from torchgmm.data.source import Source
 from torchgmm.em.dims import Dims, dims_of_partition
 from torchgmm.em.m_step import orthonormalise
@@ -15,20 +16,25 @@ from torchgmm.em.starts import from_partitions
 from torchgmm.em.trainer import Settings, train
 
 
-def label_codes(labels: Any, n_rows: int) -> tuple[Tensor, np.ndarray]:
-    """Each row's place among the sorted distinct labels, and those labels."""
+def label_codes(labels: Any, n_rows: int, ranks: Ranks | None = None) -> tuple[Tensor, np.ndarray]:
+    """Each row's place among the sorted distinct labels of all ranks, and those labels."""
     import pandas as pd
 
-    values = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
-    if values.shape != (n_rows,):
-        raise ValueError(f"The labels have shape {values.shape}, and the data has {n_rows} rows. Give one label a row.")
-    codes, classes = pd.factorize(values, sort=True)
-    if (codes < 0).any():
-        raise ValueError(
-            f"{int((codes < 0).sum())} labels are missing (first in row {int(codes.argmin())}). "
-            "Label every row, or leave those rows out."
-        )
-    return torch.as_tensor(codes, dtype=torch.long), np.asarray(classes)
+    ranks = ranks or Ranks()
+    with ranks.together():
+        values = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+        if values.shape != (n_rows,):
+            raise ValueError(
+                f"The labels have shape {values.shape}, and the data has {n_rows} rows. Give one label for each row."
+            )
+        codes, own = pd.factorize(values)
+        if (codes < 0).any():
+            raise ValueError(
+                f"{int((codes < 0).sum())} labels are missing (first in row {int(codes.argmin())}). "
+                "Label every row, or leave those rows out."
+            )
+    classes = pd.factorize(np.concatenate([part for part in ranks.collect(own) if len(part)]), sort=True)[1]
+    return torch.as_tensor(pd.Index(classes).get_indexer(own)[codes], dtype=torch.long), np.asarray(classes)
 
 
 def labelled_fit(source: Source, codes: Tensor, model: Model, dims: Dims) -> Fit:

@@ -13,8 +13,9 @@ from torchgmm.core.tensors import Parameters, Statistics, take
 from torchgmm.data.source import Source
 from torchgmm.em.fits import Fits
 from torchgmm.em.subspace_step import SPARE_AXES
+from torchgmm.passes.lane import Job
 from torchgmm.passes.moments import ListedMoments
-from torchgmm.passes.run import Job, run_pass
+from torchgmm.passes.run import run_pass
 from torchgmm.passes.tiles import Tile, tile_cells
 
 _POWER_STEPS = 3

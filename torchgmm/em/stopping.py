@@ -1,6 +1,7 @@
 """When a fit has run long enough: its estimated remaining gain, against what its standing calls for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -39,11 +40,23 @@ class Standings:
         self.best = np.full(len(cells), -np.inf)
         self.entropy = np.zeros(len(cells))
         self.models = np.array([cell.model.code for cell in cells])
-        self._ids = np.full((len(MODELS), max(cell.k for cell in cells) + 1), -1)
+        self._ids = np.full((len(MODELS), max(cell.k for cell in cells) + 2), -1)
         self._ids[self.models, [cell.k for cell in cells]] = np.arange(len(cells))
 
     def cells(self, layout: Layout) -> np.ndarray:
-        return self._ids[layout.codes, layout.sizes]
+        """Each fit's cell, or -1."""
+        return self._ids[layout.codes, np.minimum(layout.sizes, self._ids.shape[1] - 1)]
+
+    @contextmanager
+    def loosened(self, tolerance: float) -> Iterator[None]:
+        """Hold even the leaders to no less than `tolerance`. What runs record meanwhile is provisional."""
+        kept = self.tightest, self.best.copy()
+        self.tightest = max(self.tightest, tolerance)
+        yield
+        self.tightest, self.best = kept
+
+    def record(self, layout: Layout, log_likelihood: np.ndarray) -> None:
+        np.fmax.at(self.best, self.cells(layout), log_likelihood)
 
     def scores(self, best: np.ndarray) -> np.ndarray:
         """Each cell's criterion in nats; higher is better."""

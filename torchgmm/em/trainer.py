@@ -15,7 +15,8 @@ from torchgmm.em import degeneracy
 from torchgmm.em.fits import Fits, Status, concatenate
 from torchgmm.em.m_step import m_step
 from torchgmm.em.stopping import Standings, remaining_gain
-from torchgmm.passes.run import Job, Totals, run_pass
+from torchgmm.passes.lane import Job
+from torchgmm.passes.run import Totals, run_pass
 
 _SUSPECT = 1e9  # cancellation from which a fit is checked for singularity while it runs
 _REGROUPING = 4e5  # dropping finished fits costs about as much as this many densities
@@ -117,8 +118,7 @@ class _Run:
             remaining[fell] = 0  # a plain step falls only by rounding
         np.copyto(records["remaining"], np.maximum(remaining, self.resolution), where=accepted)
         if isinstance(tolerance, Standings):
-            standing = np.where(self.fits.usable, records["log_likelihood"], np.nan)
-            tolerance = tolerance.tolerance(tolerance.cells(self.fits.layout), standing, records["entropy"])  # type: ignore[assignment]
+            tolerance = tolerance.tolerance(tolerance.cells(self.fits.layout), self.fits.standing, records["entropy"])  # type: ignore[assignment]
         self._stop(accepted & (remaining <= np.maximum(tolerance, self.resolution)), Status.OK)  # type: ignore[arg-type]
 
     def _regroup(self) -> None:
@@ -135,6 +135,8 @@ class _Run:
             earlier = histories[place]
             steps = self.history[: n_iter - len(earlier), fit]
             histories[place] = np.concatenate([earlier, steps]) if len(earlier) else steps
+        if isinstance(self.settings.tolerance, Standings):
+            self.settings.tolerance.record(finished.layout, finished.standing)
         self.finished.append((self.ids[done], finished))
         if len(keep):
             components = fits.layout.tensor(fits.layout.members(keep))

@@ -1,0 +1,129 @@
+"""New starts from fitted neighbours. Splits and merges work on statistics, without touching the rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.layout import Layout
+from torchgmm.core.linalg import finite, principal_axes
+from torchgmm.core.models import Fit
+from torchgmm.core.tensors import Statistics, join, take
+from torchgmm.em.fits import Fits
+from torchgmm.em.subspace_step import factor_spectrum
+from torchgmm.passes import reference
+
+_HALF_MEAN = 0.8  # where the mean of half a Gaussian lies, in standard deviations
+_SEED_ROWS = 4.0
+
+
+class Move(NamedTuple):
+    """A start for `target`: the components of fit `donor`, changed in any of three ways."""
+
+    target: Fit
+    donor: int
+    merge: tuple[int, int] | None = None
+    split: tuple[int, int] | None = None  # a component, and the rank of the principal axis to cut across
+    birth: int | None = None  # the seed row of one more component
+
+
+def merge_order(fits: Fits) -> list[list[tuple[int, int]]]:
+    """Each fit's pairs of components, each with its nearest neighbour, cheapest to merge first."""
+    layout, p = fits.layout, fits.parameters
+    assert p is not None
+    slots = np.arange(layout.sizes.max())
+    first, sizes = layout.bounds[layout.owner][:, None], layout.sizes[layout.owner][:, None]
+    partners = layout.tensor(first + np.minimum(slots, sizes - 1))
+    distance = reference.squared_distances(p, p.mean[partners]).T
+    own, other = p.weight[:, None], p.weight[partners]
+    cost = finite(distance.log1p() * own * other / (own + other)).cpu().numpy()
+    cost[(slots >= sizes) | (first + slots == np.arange(len(cost))[:, None])] = np.inf
+    nearest, order = cost.argmin(1).tolist(), np.lexsort((cost.min(1), layout.owner)).tolist()
+    return [
+        list(dict.fromkeys((min(c - first, nearest[c]), max(c - first, nearest[c])) for c in order[first:last]))
+        for first, last in zip(layout.bounds.tolist(), layout.bounds[1:].tolist(), strict=False)
+    ]
+
+
+def _merged(a: Statistics, b: Statistics) -> Statistics:
+    mass = a.mass + b.mass
+    gap = (b.mean - a.mean) * (a.mass * b.mass / mass).sqrt()[:, None]
+    mean = torch.lerp(a.mean, b.mean, (b.mass / mass)[:, None])
+    if a.trace is not None and b.trace is not None:
+        factor = factor_spectrum(torch.cat([a.scatter, b.scatter, gap[:, :, None]], 2))[1]
+        return Statistics(mass, mean, factor[..., : a.scatter.shape[2]], a.trace + b.trace + gap.square().sum(1))
+    between = gap.square() if a.scatter.ndim == 2 else gap[:, :, None] * gap[:, None]
+    return Statistics(mass, mean, a.scatter + b.scatter + between)
+
+
+def _halves(s: Statistics, ranks: Tensor, scale: Tensor) -> tuple[Statistics, Statistics]:
+    """Cut each component across a principal axis of its scatter, taken in units of the columns' `scale`."""
+    each, trace = torch.arange(len(ranks), device=ranks.device), None
+    if s.trace is not None:
+        factor, ranks = factor_spectrum(s.scatter)[1], ranks % s.scatter.shape[2]
+        reach = factor[each, :, ranks] * _HALF_MEAN
+        factor[each, :, ranks] *= (1 - _HALF_MEAN**2) ** 0.5
+        scatter, trace = factor * 0.5**0.5, (s.trace - reach.square().sum(1)) / 2
+    elif s.scatter.ndim == 2:
+        column = (s.scatter / scale.square()).argsort(1, descending=True)[each, ranks % len(scale)]
+        reach = s.scatter.sqrt() * torch.zeros_like(s.mean).scatter_(1, column[:, None], _HALF_MEAN)
+        scatter = (s.scatter - reach.square()) / 2
+    else:
+        axis = principal_axes(s.scatter / scale / scale[:, None], False)[each, :, ranks % len(scale)] / scale
+        image = (s.scatter @ axis[:, :, None])[:, :, 0]
+        reach = finite(image * _HALF_MEAN / (image * axis).sum(1, keepdim=True).sqrt())
+        scatter = (s.scatter - reach[:, :, None] * reach[:, None]) / 2
+    shift = reach / s.mass.sqrt()[:, None]
+    return Statistics(s.mass / 2, s.mean + shift, scatter, trace), Statistics(
+        s.mass / 2, s.mean - shift, scatter, trace
+    )
+
+
+def _newborn(like: Statistics, seeds: Tensor) -> Statistics:
+    """A few rows at each seed, spread like the components in `like`."""
+    mass = torch.full_like(like.mass, _SEED_ROWS + (like.scatter.shape[2] if like.scatter.ndim == 3 else 0))
+    share = mass / like.mass
+    if like.trace is not None:
+        return Statistics(mass, seeds, like.scatter * share.sqrt()[:, None, None], like.trace * share)
+    return Statistics(mass, seeds, like.scatter * share.view(-1, *[1] * (like.scatter.ndim - 1)))
+
+
+def apply_moves(fits: Fits, moves: Sequence[Move], scale: Tensor, seeds: Tensor | None) -> Fits:
+    layout, s = fits.layout, fits.statistics
+    bounds, mass = layout.bounds.tolist(), s.mass.tolist()
+    # Moves share the components that they make: each is numbered within its kind.
+    merges: dict[tuple[int, int], int] = {}
+    splits: dict[tuple[int, int], int] = {}
+    births: dict[tuple[int, int], int] = {}
+    picks: list[tuple[int, int]] = []
+    for move in moves:
+        first, last = bounds[move.donor], bounds[move.donor + 1]
+        changed = (*(move.merge or ()), *(move.split or ())[:1])
+        picks += [(0, c) for c in range(first, last) if c - first not in changed]
+        if move.merge:
+            picks.append((1, merges.setdefault((first + move.merge[0], first + move.merge[1]), len(merges))))
+        if move.split:
+            number = splits.setdefault((first + move.split[0], move.split[1]), len(splits))
+            picks += [(2, number), (3, number)]
+        if move.birth is not None:
+            heaviest = max(range(first, last), key=mass.__getitem__)
+            picks.append((4, births.setdefault((heaviest, move.birth), len(births))))
+
+    def columns(pairs: dict[tuple[int, int], int]) -> Tensor:
+        return layout.tensor(np.array(list(pairs)).T)
+
+    made = [s]
+    if merges:
+        made.append(_merged(*(take(s, components) for components in columns(merges))))
+    if splits:
+        components, ranks = columns(splits)
+        made += _halves(take(s, components), ranks, scale)
+    if births and seeds is not None:
+        components, rows = columns(births)
+        made.append(_newborn(take(s, components), seeds[rows]))
+    kind, number = np.array(picks).T
+    starts = np.cumsum([0, len(mass), len(merges), len(splits), len(splits)])
+    targets = Layout([move.target for move in moves], layout.device)
+    return Fits.start(targets, take(join(made), layout.tensor(starts[kind] + number)))

@@ -1,0 +1,54 @@
+"""Refitting subspace models at the sizes that their own fits call for."""
+
+import numpy as np
+import torch
+
+from torchgmm.core.layout import Layout
+from torchgmm.core.tensors import Parameters, take
+from torchgmm.em.dims import choose_dims, probe_width
+from torchgmm.em.fits import Fits
+from torchgmm.em.starts import subspace_width
+from torchgmm.em.subspace_step import factor_spectrum
+from torchgmm.em.table import Table
+from torchgmm.passes.lane import Job
+from torchgmm.passes.run import run_pass
+
+_ROUNDS = 3
+_POWER_STEPS = 3
+
+
+def with_probes(p: Parameters, width: int, towards: torch.Tensor | None = None) -> Parameters:
+    """The same Gaussians, carrying `width` axes; the spare ones lean `towards` a factor, or are random."""
+    assert p.axes is not None
+    (c, d, _), q = p.axes.shape, p.variance.shape[1]
+    if towards is None:
+        towards = torch.as_tensor(np.random.default_rng(0).standard_normal((d, width))).to(p.axes).expand(c, -1, -1)
+    own = p.axes[..., :q]
+    spare = factor_spectrum(towards - own @ (own.mT @ towards))[1][..., : width - q]
+    return p._replace(axes=torch.linalg.qr(torch.cat([own, spare], 2))[0])
+
+
+def resized(table: Table, rule: str) -> Table:
+    source = table.source
+    for _ in range(_ROUNDS):
+        if table.fits is None or not table.fits.usable.any():
+            break
+        fits = table.fits.select(np.flatnonzero(table.fits.usable))
+        layout, factor = fits.layout, None
+        assert fits.parameters is not None
+        for _ in range(_POWER_STEPS):
+            probed = with_probes(fits.parameters, probe_width(source.d), factor)
+            s = run_pass(source, [Job(layout, probed, table.fastest)])[0].statistics
+            assert s is not None
+            factor = s.scatter
+        assert s is not None
+        cells = [
+            fit._replace(dims=choose_dims(fit.model, take(s, layout.tensor(layout.members(np.array([f])))), rule))
+            for f, fit in enumerate(layout.fits)
+        ]
+        if cells == layout.fits:
+            break
+        s = s._replace(scatter=factor_spectrum(s.scatter)[1][..., : subspace_width(cells, source.d)])
+        table = Table(source, cells, table.options)
+        table.offer(Fits.start(Layout(cells, source.device), s), 0.1, False)
+    return table

@@ -1,0 +1,122 @@
+"""From no start to a fitted table: partitions of a sample, waves of restarts, then ever more of the rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from torchgmm.core.models import Fit
+from torchgmm.data.source import Source
+from torchgmm.em import hierarchical, partitions
+from torchgmm.em.degeneracy import too_many_parameters
+from torchgmm.em.fits import Fits
+from torchgmm.em.starts import from_partitions
+from torchgmm.em.table import Options, Table
+from torchgmm.em.waves import Effort, Explorer
+
+INITS = ("search", "hierarchical", "kmeans++", "random")
+
+_FIRST_SAMPLE = 2000
+_GROWTH = 8
+_WARD_UP_TO = 100  # components; with more, a 2,000-row tree has too few rows for each
+_SAMPLE_LOOSENESS = 0.1
+
+ON_SAMPLE = Effort()
+ON_MORE_ROWS = Effort(waves=12, borrowed=1, scout_merges=1, scout_thin_splits=0, leaders=2, news=2.0)
+
+
+def _first_rows(cells: Sequence[Fit], d: int) -> int:
+    return max(_FIRST_SAMPLE, 20 * max(cell.n_parameters(d) for cell in cells) // d)
+
+
+def _ladder(source: Source, rows: int) -> list[Source]:
+    """Samples of growing size, and then all rows: each leaves the next little to do."""
+    rungs = [] if source.resident and source.n_rows <= 2 * rows else [source.sample(rows)]
+    while 3 * (rows := _GROWTH * rows) <= source.n_rows and rungs[-1].n_rows < source.sample_limit:
+        rungs.append(source.sample(rows))
+    return [*rungs, source]
+
+
+def _climb(table: Table, source: Source, cells: Sequence[Fit], options: Options, population: float) -> Table:
+    """Carry a sample's fits over to more rows."""
+    larger = Table(source, cells, options, population)
+    if table.fits is not None:
+        kept = np.flatnonzero(larger.standings.cells(table.fits.layout) >= 0)
+        fits = table.fits.select(kept).restarted()
+        larger.adopt(fits.select(np.flatnonzero(~fits.usable)))
+        larger.offer(fits.select(np.flatnonzero(fits.usable)), _SAMPLE_LOOSENESS, False)
+    return larger
+
+
+def single_starts(source: Source, cells: Sequence[Fit], init: str, seed: int) -> Fits:
+    """One partition for each K, shared by all models."""
+    sample = source.sample(hierarchical.MAX_ROWS if init == "hierarchical" else _first_rows(cells, source.d))
+    x, weight = partitions.filled_rows(sample)
+    ks, rng = sorted({cell.k for cell in cells}), np.random.default_rng(seed)
+    if init == "hierarchical":
+        transform = source.transform
+        labels = partitions.model_based(x if transform.standardized else x * float(transform.scale[0]), weight, ks)
+    else:
+        labels = (partitions.kmeans if init == "kmeans++" else partitions.random_rows)(x, weight, ks, rng)
+    return from_partitions(sample, cells, labels, ks)
+
+
+def from_single_starts(source: Source, cells: Sequence[Fit], starts: Fits, options: Options) -> Table:
+    rungs = _ladder(source, _first_rows(cells, source.d))
+    table = Table(rungs[0], cells, replace(options, rules=options.rules and len(rungs) == 1), source.n)
+    table.offer(starts, _SAMPLE_LOOSENESS if len(rungs) > 1 else 0.0, False)
+    for rung in rungs[1:]:
+        table = _climb(table, rung, cells, replace(options, rules=options.rules and rung is source), source.n)
+    if len(rungs) > 1:  # what collapsed on a sample may not on all rows
+        lost = table.standings.best[table.standings.cells(starts.layout)] == -np.inf
+        table.offer(starts.select(np.flatnonzero(lost)), 0.0, False)
+    return table
+
+
+def _with_neighbours(cells: Sequence[Fit], source: Source) -> list[Fit]:
+    """A cell is found by splits and merges, so its neighbours in K are searched too, whether asked for or not."""
+    grid = {(cell.model, cell.k): cell for cell in cells}
+    largest = max(cell.k for cell in cells)
+    if min(cell.k for cell in cells) == 1 and largest >= 9:
+        return list(cells)
+    for cell in cells:
+        for k in (cell.k - 1, cell.k + 1) if cell.k > 1 else ():
+            beside = Fit(cell.model, k, (max(cell.dims),) * k if cell.dims else ())
+            if k > 1 and not too_many_parameters(beside, source):
+                grid.setdefault((cell.model, k), beside)
+    return list(grid.values())
+
+
+def _first_wave(sample: Source, cells: Sequence[Fit], rng: np.random.Generator) -> Fits:
+    ks = sorted({cell.k for cell in cells})
+    if ks[-1] <= _WARD_UP_TO:
+        sample = sample.sample(hierarchical.MAX_ROWS)
+    x, weight = partitions.filled_rows(sample)
+    # A small grid costs little more with many starts, and has fewer neighbours to learn from.
+    work = sum(cell.k for cell in cells) * (len(x) + 200) * max(sample.d / 8, 1)
+    repeats = int(np.clip(2e5 // work, 0, 8))
+    wide = cells[0].model.kind == "subspace" or sample.d > hierarchical.MAX_COLUMNS
+    if ks[-1] > _WARD_UP_TO:
+        views, repeats = [], 1
+    elif wide:  # z-scores and sphering would blow up the directions that hold only noise
+        views, repeats = [x], max(repeats, 1)
+    else:
+        views = [partitions.z_scores(x), *([partitions.sphered(x, 0.5)] if sample.d > 1 else [])]
+    labels = [partitions.ward(view, weight, ks) for view in views]
+    if repeats:
+        labels.append(partitions.kmeans(x if wide or not views else views[0], weight, ks * repeats, rng))
+    return from_partitions(sample, cells, torch.cat(labels), ks * (len(views) + repeats))
+
+
+def search(source: Source, cells: Sequence[Fit], options: Options) -> Table:
+    rng = np.random.default_rng(options.seed)
+    grid = _with_neighbours(cells, source)
+    rungs = _ladder(source, _first_rows(grid, source.d))
+    table = Table(rungs[0], grid, options, source.n)
+    table.offer(_first_wave(rungs[0], grid, rng), ON_SAMPLE.looseness, True)
+    Explorer(table, ON_SAMPLE, rng).explore()
+    for rung in rungs[1:]:
+        table = _climb(table, rung, cells if rung is source else grid, options, source.n)
+        Explorer(table, ON_MORE_ROWS, rng).explore()
+    return table.restricted(cells)

@@ -1,0 +1,133 @@
+"""The best fit so far in each (model, K) cell, on one source of rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from torchgmm.core.criteria import penalty
+from torchgmm.core.models import Fit
+from torchgmm.data.source import Source
+from torchgmm.em import degeneracy
+from torchgmm.em.fits import Fits, Status, concatenate
+from torchgmm.em.stopping import LEADER_TOLERANCE, Standings
+from torchgmm.em.trainer import Settings, train
+
+_SINGLE_FROM = 1000  # rows from which float32 repays its bookkeeping
+_ROUNDS = 5  # of settling: each can change who leads, and so who must run on
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the caller asked of EM."""
+
+    criterion: str = "bic"
+    hard: bool = False
+    equal_weights: bool = False
+    tol: float | None = None
+    max_iter: int = 2000
+    rules: bool = True  # refuse degenerate fits
+    seed: int = 0
+    tick: Callable[[int], None] | None = None
+
+
+class Table:
+    """`fits` holds one fit for each cell that has been tried: its best, or else a failure that says why."""
+
+    def __init__(self, source: Source, cells: Sequence[Fit], options: Options, population: float | None = None) -> None:
+        """`population` is the n that the cells will be compared on in the end, if the source is a sample."""
+        self.source, self.cells, self.options = source, list(cells), options
+        sizes = np.array([cell.n_parameters(source.d, options.equal_weights) for cell in cells])
+        share = source.n / (population or source.n)
+        # On a sample, a fit flatters itself by about a nat per parameter.
+        penalties = share * penalty(options.criterion, sizes, population or source.n) + (1 - share) * sizes
+        tightest = 1e-9 if options.hard else LEADER_TOLERANCE
+        self.standings = Standings(cells, penalties, options.criterion == "icl", tightest)
+        self.fits: Fits | None = None
+        self.place = np.full(len(cells), -1)  # of each cell in `fits`
+        self.fastest = torch.float32 if source.n_rows >= _SINGLE_FROM and not options.hard else torch.float64
+
+    def scores(self) -> np.ndarray:
+        return self.standings.scores(self.standings.best)
+
+    def uncertainty(self) -> np.ndarray:
+        """What each cell's fit would still gain by running on."""
+        assert self.fits is not None
+        return np.where(np.isfinite(self.standings.best), self.fits.records["remaining"][self.place], 0.0)
+
+    def restricted(self, cells: Sequence[Fit]) -> "Table":
+        if self.fits is None or list(cells) == self.cells:
+            return self
+        table = Table(self.source, cells, self.options)
+        table.adopt(self.fits.select(np.flatnonzero(table.standings.cells(self.fits.layout) >= 0)))
+        return table
+
+    def _settings(self, dtype: torch.dtype, prune: bool = False) -> Settings:
+        o = self.options
+        return Settings(self.standings, o.max_iter, dtype, True, o.hard, o.equal_weights, prune, tick=o.tick)
+
+    def _train(self, fits: Fits, settings: Settings) -> Fits:
+        fits = train(self.source, fits, settings)
+        if self.options.rules:
+            verdicts = degeneracy.verdicts(fits, self.source)
+            refused = (verdicts != Status.OK) & (fits.usable | (verdicts == Status.TOO_FEW_ROWS))
+            fits.records["status"][refused] = verdicts[refused]
+        return fits
+
+    def adopt(self, fits: Fits) -> None:
+        """Keep the best of `fits` in each cell."""
+        if not len(fits):
+            return
+        cells = self.standings.cells(fits.layout)
+        merit = fits.standing
+        order = np.lexsort((-merit, ~fits.usable, cells))
+        kept = order[np.diff(cells[order], prepend=-1) > 0]
+        self.fits = fits.select(kept)
+        self.place[cells[kept]] = np.arange(len(kept))
+        self.standings.best[cells[kept]] = merit[kept]
+        if self.standings.with_entropy:
+            self.standings.entropy[cells[kept]] = self.fits.records["entropy"]
+
+    def offer(self, starts: Fits, looseness: float, prune: bool) -> None:
+        """Run these starts to `looseness` nats or worse, and keep those that beat their cell."""
+        if len(starts):
+            with self.standings.loosened(looseness):
+                trained = self._train(starts, self._settings(self.fastest, prune and self.options.rules))
+            self.adopt(trained if self.fits is None else concatenate([self.fits, trained]))
+
+    def _rerun(self, chosen: np.ndarray, settings: Settings) -> None:
+        assert self.fits is not None
+        trained = self._train(self.fits.select(np.flatnonzero(chosen)), settings)
+        self.adopt(trained if chosen.all() else concatenate([self.fits.select(np.flatnonzero(~chosen)), trained]))
+
+    @np.errstate(invalid="ignore")
+    def _unsettled(self, looseness: float) -> np.ndarray:
+        assert self.fits is not None
+        records, cells = self.fits.records, self.standings.cells(self.fits.layout)
+        wanted = self.standings.tolerance(cells, self.standings.best[cells], records["entropy"])
+        return (records["status"] == Status.OK) & ~(records["remaining"] <= np.maximum(wanted, looseness))
+
+    def settle(self, looseness: float = 0.0, dtype: torch.dtype | None = None) -> None:
+        """Run each cell on until it is as converged as its standing calls for, the last of it in float64."""
+        if self.fits is None:
+            return
+        dtype = dtype or self.fastest
+        for _ in range(_ROUNDS):
+            if not (chosen := self._unsettled(looseness)).any():
+                break
+            with self.standings.loosened(looseness):
+                self._rerun(chosen, self._settings(dtype))
+            if looseness:
+                break
+            dtype = torch.float64
+
+    def converge(self, tol: float, momentum: bool) -> None:
+        """Run every cell to the caller's own tolerance, in the rows' own precision for as long as that can tell."""
+        if self.fits is None or not self.fits.usable.any():
+            return
+        settings = replace(self._settings(self.source.dtype), tolerance=tol, momentum=momentum and tol > 0)
+        self._rerun(self.fits.usable, settings)
+        unsure = (self.fits.records["status"] == Status.OK) & (self.fits.records["remaining"] > tol)
+        if unsure.any():
+            self._rerun(unsure, replace(settings, dtype=torch.float64))

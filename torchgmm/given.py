@@ -1,0 +1,77 @@
+"""Starts that the caller gives: labels, or a fitted mixture."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgmm.core.linalg import identity
+from torchgmm.core.models import Fit
+from torchgmm.core.tensors import Parameters, each
+from torchgmm.data.source import Source
+from torchgmm.em.fits import Fits
+from torchgmm.em.labelled import label_codes
+from torchgmm.em.resize import with_probes
+from torchgmm.em.starts import from_mixture, from_partitions, subspace_width
+from torchgmm.nn import GaussianMixture
+
+
+class GivenStart:
+    """Makes the start of any cells with its number of components, `k`."""
+
+    def __init__(self, init: Any, x: Any, source: Source) -> None:
+        self.x, self.source = x, source
+        self.mixture = init if isinstance(init, GaussianMixture) else None
+        if self.mixture is None:
+            self.codes, classes = label_codes(init, source.local_rows, source.ranks)
+            self.k = len(classes)
+        else:
+            self.k = self.mixture.n_components
+            if (width := self.mixture.transform.width) != source.transform.width:
+                raise ValueError(
+                    f"The mixture given as init takes {width} columns, and the data has {source.transform.width}. "
+                    "Start from a mixture fitted to the same columns."
+                )
+
+    def __call__(self, cells: Sequence[Fit]) -> Fits:
+        if self.mixture is None:
+            return self._from_labels(cells, self.codes)
+        p = self._converted(self.mixture, cells)
+        if p is None:
+            return self._from_labels(cells, torch.as_tensor(self.mixture.predict(self.x)))
+        starts = from_mixture(self.source, cells, p)
+        # EVE and VVE cannot be rebuilt from statistics alone.
+        rescaled = self.mixture.transform.standardized or self.source.transform.standardized
+        if not rescaled and starts.layout.fits == [self.mixture.fit_spec]:
+            starts.parameters = p
+        return starts
+
+    def _from_labels(self, cells: Sequence[Fit], codes: Tensor) -> Fits:
+        if self.source.streamed and self.mixture is not None:
+            raise ValueError(
+                "The mixture given as init has other columns or another kind of covariance than these models, and a "
+                "stream cannot be relabelled. Fit the same kind of model with the same options, or drop init."
+            )
+        return from_partitions(self.source, cells, codes[None], [self.k])
+
+    def _converted(self, mixture: GaussianMixture, cells: Sequence[Fit]) -> Parameters | None:
+        """The mixture in the source's coordinates, where those can express it."""
+        device = self.source.device
+        old, new = mixture.transform.to(device), self.source.transform.to(device)
+        p = each(lambda field: field.detach().to(device, torch.float64), mixture.working_parameters())
+        ratio = old.scale / new.scale
+        if old.projection is not None or new.projection is not None or not torch.equal(old.columns, new.columns):
+            return None
+        unit = ratio.log().mean().exp()
+        p = p._replace(mean=(old.centre - new.centre) / new.scale + p.mean * ratio)
+        if width := subspace_width(cells, new.d):
+            if p.noise is None or p.variance.shape[1] > width or not torch.allclose(ratio, unit, 1e-9, 0):
+                return None
+            return with_probes(p._replace(variance=p.variance * unit**2, noise=p.noise * unit**2), width)
+        if p.noise is not None:
+            return None
+        if p.axes is not None:
+            return p._replace(variance=p.variance * unit**2, axes=p.axes * (unit / ratio)[:, None])
+        dense = any(cell.model.kind == "full" for cell in cells)
+        return p._replace(variance=p.variance * ratio**2, axes=identity(ratio).repeat(self.k, 1, 1) if dense else None)

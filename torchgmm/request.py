@@ -1,0 +1,97 @@
+"""Checking what `fit_select` was asked for, and turning it into a grid of cells."""
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from torchgmm.core.memory import total_memory
+from torchgmm.core.models import WIDE, Fit, Model, subspace_dims
+from torchgmm.data.source import Source
+from torchgmm.em.degeneracy import too_many_parameters
+from torchgmm.em.dims import DEFAULT_DIMS, Dims, is_rule
+from torchgmm.em.starts import subspace_width
+
+METHODS = ("em", "cem", "map", "vi")
+_COPIES = 8  # of every cell's covariances that a search holds at its peak
+
+
+def one_of(option: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise ValueError(f"Unknown {option}={value!r}. Use one of {', '.join(map(repr, choices))}.")
+    return value.lower()
+
+
+def checked_criterion(criterion: str | None, method: str) -> str:
+    if criterion is None:
+        return "elbo" if method == "vi" else "bic"
+    criterion = one_of("criterion", criterion, ("bic", "icl", "aic", "elbo"))
+    if criterion == "elbo" and method != "vi":
+        raise ValueError(f'Only a variational fit has an ELBO. Use method="vi", or criterion="bic" with {method!r}.')
+    return criterion
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def checked_max_iter(tol: Any, max_iter: Any) -> int:
+    if tol is not None and not (isinstance(tol, Real) and 0 <= float(tol) < math.inf):
+        raise ValueError(f"tol={tol!r} is not a tolerance. Give a number of nats from 0, or leave it out.")
+    if max_iter is None and tol == 0:
+        raise ValueError("tol=0 runs exactly max_iter iterations. Give max_iter too, or a positive tol.")
+    if max_iter is None:
+        return 2000 if tol is None else 20000  # a given tol means plain EM, which takes more steps
+    if not _is_count(max_iter, 1):
+        raise ValueError(f"max_iter={max_iter!r} is not a number of iterations. Give a whole number from 1.")
+    return int(max_iter)
+
+
+def checked_seed(seed: Any) -> int:
+    if not _is_count(seed, 0):
+        raise ValueError(f"seed={seed!r} is not a seed. Give a whole number from 0.")
+    return int(seed)
+
+
+def checked_components(n_components: Any) -> list[int] | None:
+    if n_components is None:
+        return None
+    values = n_components.tolist() if hasattr(n_components, "tolist") else n_components
+    listed = list(values) if isinstance(values, Iterable) else [values]
+    if not listed or not all(_is_count(k, 1) for k in listed):
+        raise ValueError(
+            f"n_components={n_components!r} is not a number of clusters. "
+            "Give a whole number from 1, or several, such as range(1, 10)."
+        )
+    return sorted({int(k) for k in listed})
+
+
+def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims) -> list[Fit]:
+    subspace = any(model.kind == "subspace" for model in models)
+    if not subspace and not (isinstance(dims, Integral) and dims == DEFAULT_DIMS):
+        raise ValueError('dims is for subspace models, and none is being fitted. Add models="subspace", or drop dims.')
+    sizes: Any = DEFAULT_DIMS if is_rule(dims) else dims
+    if ks is None and isinstance(sizes, Iterable):
+        ks = [len(list(sizes))]
+    if ks is None:
+        ks = list(range(1, min(20 if source.transform.width > WIDE else 9, source.n_rows) + 1))
+    if ks[-1] > source.n_rows:
+        raise ValueError(
+            f"n_components goes up to {ks[-1]}, and the data has only {source.n_rows} rows. "
+            "Ask for fewer components than rows."
+        )
+    return [Fit(model, k, subspace_dims(model, k, source.d, sizes)) for k in ks for model in models]
+
+
+def check_memory(source: Source, cells: Sequence[Fit]) -> None:
+    d = source.d
+    tried = [cell for cell in cells if len(cells) == 1 or not too_many_parameters(cell, source)]
+    dense = d if any(cell.model.kind == "full" for cell in tried) else 2
+    axes = subspace_width(cells, d)
+    needed = 8 * _COPIES * d * sum(cell.k * (axes if cell.dims else dense) for cell in tried)
+    if needed > (available := total_memory(source.device)):
+        raise ValueError(
+            f"These models need about {needed / 1e9:,.0f} GB on {d:,} columns, and {source.device} has "
+            f'{available / 1e9:,.0f} GB. Use models="diagonal" or a subspace model such as "AkjBkQkD", '
+            "fewer components, or reduce= to fewer columns."
+        )

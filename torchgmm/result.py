@@ -1,0 +1,158 @@
+"""What `fit_select` returns: every cell's fit, and the choice among them."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from torchgmm import summary
+from torchgmm.core.cell import Cell
+from torchgmm.core.criteria import penalty
+from torchgmm.core.models import for_width, get_model
+from torchgmm.core.tensors import each
+from torchgmm.data.source import Source
+from torchgmm.data.transform import Transform
+from torchgmm.nn import GaussianMixture
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_TIE = 1e-11  # relative; closer figures differ by rounding alone
+
+
+@dataclass(eq=False, repr=False)
+class Result:
+    """`best` is the chosen mixture, `table` has a row per cell, and `result["VVV", 3]` is any cell's mixture."""
+
+    cells: list[Cell]
+    transform: Transform
+    n: float  # the rows' total weight
+    method: str
+    criterion: str
+    equal_weights: bool
+    left_out: dict[str, str]  # column -> why
+    notes: list[str]
+    labels: Any = None  # the winner's cluster for each row
+    sizes: list[int] = field(default_factory=list)  # rows in each of those clusters
+    _mixtures: dict[int, GaussianMixture] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(
+        cls,
+        cells: list[Cell],
+        x: Any,
+        source: Source,
+        method: str,
+        criterion: str,
+        equal_weights: bool,
+        notes: list[str],
+    ) -> "Result":
+        if all(cell.parameters is None for cell in cells):
+            raise ValueError(summary.no_fit(Counter(cell.status for cell in cells), source.n, source.d))
+        result = cls(cells, source.transform, source.n, method, criterion, equal_weights, source.left_out, notes)
+        result.labels = result.best.predict(x)
+        counts = torch.as_tensor(result.labels).bincount(minlength=result.best.n_components)
+        result.sizes = source.total(counts.to(source.device)).tolist()
+        return result
+
+    def _row(self, cell: Cell) -> dict[str, Any]:
+        size, fit = cell.fit.n_parameters(self.transform.d, self.equal_weights), cell.log_likelihood
+        bic = 2 * (penalty("bic", size, self.n) - fit)
+        return {
+            "model": cell.fit.model.name,
+            "n_components": cell.fit.k,
+            "log_likelihood": fit,
+            "n_parameters": size,
+            "bic": bic,
+            "icl": bic + 2 * cell.entropy,
+            "aic": 2 * (penalty("aic", size, self.n) - fit),
+            "n_iter": cell.n_iter,
+            "status": cell.status,
+        }
+
+    def loss(self, row: dict[str, Any]) -> float:
+        """A row's criterion on BIC's scale, where lower is better."""
+        return row[self.criterion] * (-2 if self.criterion == "elbo" else 1)
+
+    @cached_property
+    def _ranking(self) -> dict[int, dict[str, Any]]:
+        """Each cell's place in `cells` and its table row, best first; ties go to the simplest."""
+        rows = [self._row(cell) for cell in self.cells]
+        losses = np.nan_to_num([self.loss(row) for row in rows], nan=np.finfo(float).max)
+        order = losses.argsort(kind="stable")
+        ranks = np.cumsum(np.diff(losses[order], prepend=-math.inf) > _TIE * (abs(losses[order]) + self.n))
+        simplicity = [(self.cells[c].fit.k, self.cells[c].fit.model.code) for c in order]
+        return {c: rows[c] for _, _, c in sorted(zip(ranks.tolist(), simplicity, order.tolist(), strict=True))}
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """The rows of `table` as plain dicts."""
+        return list(self._ranking.values())
+
+    @cached_property
+    def table(self) -> "pd.DataFrame":
+        """A row per cell, best first. Lower is better for bic, icl and aic."""
+        import pandas as pd
+
+        return pd.DataFrame(self.rows)
+
+    def bic_table(self, sign: str | None = None) -> "pd.DataFrame":
+        """BIC with K down and models across. With sign="mclust" it is negated, so that higher is better."""
+        if sign not in (None, "mclust"):
+            raise ValueError(f'Unknown sign={sign!r}. Use "mclust" for higher is better, or leave it out.')
+        models = list(dict.fromkeys(cell.fit.model.name for cell in self.cells))
+        table = self.table.pivot(index="n_components", columns="model", values="bic")[models]
+        return -table if sign else table
+
+    @property
+    def best(self) -> GaussianMixture:
+        return self._mixture(next(iter(self._ranking)))
+
+    @property
+    def history(self) -> np.ndarray:
+        """The winner's log-likelihood after each iteration on all rows; under CEM, its classification likelihood."""
+        return self.cells[next(iter(self._ranking))].history
+
+    def __getitem__(self, key: str | tuple[str, int]) -> GaussianMixture:
+        """A model at its best K, or the cell (model, K)."""
+        name, k = key if isinstance(key, tuple) else (key, None)
+        model = for_width(get_model(name), self.transform.d)
+        for place, row in self._ranking.items():
+            if row["model"] == model.name and k in (None, row["n_components"]):
+                return self._mixture(place)
+        raise NoSuchCell(f"{key!r} was not fitted. See result.table, or ask for it in models= and n_components=.")
+
+    def _mixture(self, place: int) -> GaussianMixture:
+        """Modules are built on first use: most of a table is never looked at."""
+        if place not in self._mixtures:
+            cell = self.cells[place]
+            fit, p = cell.fit, cell.parameters
+            if p is None:
+                raise NoSuchCell(
+                    f"{fit.model.name} with K = {fit.k} has no fit: {cell.status}. "
+                    'Use a simpler model or fewer components, or method="map".'
+                )
+            order = p.order()
+            p = p._replace(axes=None) if fit.model.kind == "diagonal" else p
+            fit = fit._replace(dims=tuple(fit.dims[c] for c in order.tolist()) if fit.dims else ())
+            p = each(lambda field: field[order], p)
+            self._mixtures[place] = GaussianMixture.from_fit(fit, p, self.transform, self.equal_weights)
+        return self._mixtures[place]
+
+    def summary(self) -> str:
+        """The choice in words, the runners-up, the clusters' sizes, and anything else worth knowing."""
+        return summary.as_text(self)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        return summary.as_html(self)
+
+
+class NoSuchCell(ValueError, KeyError):
+    __str__ = ValueError.__str__

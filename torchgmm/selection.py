@@ -1,0 +1,114 @@
+"""`fit_select`: checks, then the search, then the result."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from torchgmm import request
+from torchgmm.core.models import WIDE, WIDE_MODEL, named_models, resolve_models
+from torchgmm.data.prepare import make_source
+from torchgmm.em.dims import DEFAULT_DIMS, Dims
+from torchgmm.em.grid import Start, fit_cells
+from torchgmm.em.search import INITS
+from torchgmm.em.table import Options
+from torchgmm.given import GivenStart
+from torchgmm.progress import progress_bar
+from torchgmm.result import Result
+
+
+def fit_select(
+    x: Any,
+    n_components: int | Iterable[int] | None = None,
+    models: str | Iterable[str] = "auto",
+    method: str = "em",
+    *,
+    criterion: str | None = None,
+    init: Any = "search",
+    sample_weight: Any = None,
+    dims: Dims = DEFAULT_DIMS,
+    equal_weights: bool = False,
+    standardize: bool = False,
+    reduce: int | float | None = None,
+    prior: Any = None,
+    tol: float | None = None,
+    max_iter: int | None = None,
+    seed: int = 0,
+    device: torch.device | str | None = None,
+    process_group: Any = None,
+    progress: bool | None = None,
+) -> Result:
+    """Fit a Gaussian mixture for every model and number of components, and choose among them.
+
+    Args:
+        x: Rows (n, d) or one column (n,): a tensor, array, memmap, DataFrame or Series, or a re-iterable of batches.
+            NaN is a missing cell.
+        n_components: One K or several. The default is 1 to 9, or to 20 for more than 50 columns.
+        models: Names such as "VVV", or families: "spherical", "diagonal", "ellipsoidal", "subspace", "all".
+            "auto" is all 14 for up to 50 columns, and the subspace model AkjBkQkD beyond.
+        method: "em" (the exact MLE), "cem" (classification EM), or, with Pyro, "map" or "vi".
+        criterion: "bic", "icl" or "aic" (lower is better), or "elbo", the default under "vi" (higher is better).
+        init: "search" tries many starts for each cell. "hierarchical", "kmeans++" and "random" try one. Labels (n,) or
+            a GaussianMixture give the start, and with it K.
+        sample_weight: Frequency weights: 2 is the row twice. For a stream, the index or key of each batch's weights.
+        dims: The subspace size of subspace models: an int, one per component, "scree" or "bic".
+        equal_weights: Hold every mixing proportion at 1/K.
+        standardize: Fit on z-scores. Parameters and densities are still reported in the original units.
+        reduce: Fit on principal components: this many, or enough for this fraction of the variance.
+        prior: A `torchgmm.Prior`, for "map" and "vi".
+        tol: Stop every cell when it has less than this many nats left to gain; 0 runs exactly `max_iter` iterations.
+            By default the leaders run to 0.0003 nats, and other cells more loosely the further they trail.
+        max_iter: The most iterations for one fit.
+        seed: The same seed gives the same result. No global random state is used.
+        device: By default a tensor's own device, and otherwise the GPU if there is one and the job is big enough.
+        process_group: A torch.distributed group. `x` is then this rank's shard, and every rank gets the same result.
+        progress: Whether to draw a progress bar; by default, only for a long run on a terminal.
+    """
+    method = request.one_of("method", method, request.METHODS)
+    criterion = request.checked_criterion(criterion, method)
+    max_iter, seed = request.checked_max_iter(tol, max_iter), request.checked_seed(seed)
+    ks, asked = request.checked_components(n_components), named_models(models)
+    if isinstance(init, str):
+        init = request.one_of("init", init, INITS)
+    if prior is not None and method in ("em", "cem"):
+        raise ValueError(f'method={method!r} uses no prior. Use method="map" or "vi", or drop prior.')
+
+    def cope_with_any_column(width: int) -> bool:
+        return width > WIDE if asked is None else all(m.kind == "subspace" or m.name[1:] == "II" for m in asked)
+
+    source = make_source(
+        x,
+        sample_weight=sample_weight,
+        standardize=standardize,
+        reduce=reduce,
+        keep_columns=cope_with_any_column,
+        seed=seed,
+        device=device,
+        process_group=process_group,
+        work=sum(ks or range(10)) * (len(asked) if asked else 14),
+    )
+    start: Start = init if isinstance(init, str) else GivenStart(init, x, source)
+    if isinstance(start, GivenStart):
+        if ks not in (None, [start.k]):
+            raise ValueError(
+                f"init has {start.k} components, and n_components is {n_components!r}. "
+                "Leave n_components out, or give an init with that many."
+            )
+        ks = [start.k]
+        if start.mixture is not None and start.mixture.fit_spec.dims and isinstance(dims, Integral):
+            subspace = any(model.kind == "subspace" for model in resolve_models(asked, source.d))
+            dims = start.mixture.fit_spec.dims if subspace and dims == DEFAULT_DIMS else dims
+    grid = request.grid(source, resolve_models(asked, source.d), ks, dims)
+    request.check_memory(source, grid)
+    notes = list(source.notes)
+    if asked is None and source.d > WIDE:
+        notes.append(
+            f"With {source.d} columns, the subspace model {WIDE_MODEL} was fitted in place of the 14 usual models. "
+            "To use those, pass reduce= or name them in models=."
+        )
+
+    with progress_bar(progress) as tick:
+        options = Options(criterion, method == "cem", equal_weights, tol, max_iter, len(grid) > 1, seed, tick)
+        cells = fit_cells(source, grid, start, options, dims if isinstance(dims, str) else None)
+    return Result.of(cells, x, source, method, criterion, equal_weights, notes)

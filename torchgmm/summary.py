@@ -1,0 +1,114 @@
+"""A result in plain words."""
+
+from collections import Counter
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchgmm.core.models import get_model
+
+if TYPE_CHECKING:
+    from torchgmm.result import Result
+
+_CLOSE = 2.0  # in BIC: the data hardly tell such fits apart
+_RUNNERS_UP = 3
+_TINY = 3  # rows
+
+
+def _name(row: dict[str, Any]) -> str:
+    return f"{row['model']} with K = {row['n_components']}"
+
+
+def _counted(reasons: Counter[str]) -> str:
+    return "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common())
+
+
+def no_fit(reasons: Counter[str], n: float, d: int) -> str:
+    return (
+        f"No model could be fitted to {n:g} rows and {d} columns: {_counted(reasons)}. Try fewer components "
+        '(n_components=1 upwards), simpler models (models="diagonal" or "spherical"), fewer columns (reduce=), '
+        'or method="map", whose prior keeps every covariance positive.'
+    )
+
+
+def _fitted(result: "Result") -> list[dict[str, Any]]:
+    return [row for row in result.rows if row["status"] in ("ok", "max_iter")]
+
+
+def _runners_up(result: "Result") -> list[dict[str, Any]]:
+    """Cells after the winner, without those that are the same fit under another name."""
+    distinct: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for row in _fitted(result):
+        distinct.setdefault((row["n_components"], row["n_parameters"], row["log_likelihood"]), row)
+    return list(distinct.values())[1 : _RUNNERS_UP + 1]
+
+
+def _edge(result: "Result") -> list[str]:
+    best, ks = result.rows[0]["n_components"], {row["n_components"] for row in result.rows}
+    if len(ks) > 1 and best == max(ks):
+        return [f"K = {best} is at the edge of the range, the largest tried: more may fit better. Raise n_components."]
+    if len(ks) > 1 and best == min(ks) > 1:
+        return [
+            f"K = {best} is at the edge of the range, the smallest tried: fewer may fit better. Lower n_components."
+        ]
+    return []
+
+
+def _tiny_clusters(result: "Result") -> list[str]:
+    notes = []
+    for cluster, size in enumerate(result.sizes):
+        if 0 < size <= min(_TINY, sum(result.sizes) / 20):
+            rows = (torch.as_tensor(result.labels) == cluster).nonzero()[:, 0].tolist()
+            notes.append(
+                f"Cluster {cluster} holds only {'row' if size == 1 else 'rows'} {', '.join(map(str, rows))} "
+                "(counting from 0). Check for typing errors."
+            )
+    return notes
+
+
+def remarks(result: "Result") -> list[str]:
+    """Everything that the user should know, a sentence or two each."""
+    best, notes = result.rows[0], _edge(result)
+    if close := [_name(row) for row in _runners_up(result) if result.loss(row) - result.loss(best) <= _CLOSE]:
+        margin = "1 nat of ELBO" if result.criterion == "elbo" else f"2 {result.criterion.upper()}"
+        notes.append(
+            f"A close call: {' and '.join(close)} came within {margin} of the best, so the data hardly choose."
+        )
+    if best["status"] == "max_iter":
+        notes.append("The best fit stopped at max_iter, and may not have converged. Raise max_iter.")
+    notes += [f"Left out {column}: {reason.rstrip('.')}." for column, reason in result.left_out.items()]
+    if refused := Counter(row["status"] for row in result.rows if row["status"] not in ("ok", "max_iter")):
+        notes.append(f"{refused.total()} of {len(result.rows)} cells were refused or have no fit: {_counted(refused)}.")
+    return notes + _tiny_clusters(result) + result.notes
+
+
+def _lines(result: "Result") -> list[str]:
+    best, criterion = result.rows[0], result.criterion
+    figures = [f"{name.upper()} {best[name]:,.2f}" for name in dict.fromkeys([criterion, "bic", "icl"])]
+    transform = result.transform
+    columns = f"{transform.d} {'column' if transform.d == 1 else 'columns'}"
+    if transform.projection is not None:
+        columns = f"{transform.d} principal components of {len(transform.columns)} columns"
+    lines = [
+        f"Best by {criterion.upper()}: {_name(best)} ({get_model(best['model']).describe()})",
+        f"Fitted by {result.method.upper()} to {result.n:,.10g} rows and {columns}"
+        + (", standardised" if transform.standardized else ""),
+        f"Log-likelihood {best['log_likelihood']:,.2f}, {best['n_parameters']:,} parameters, {', '.join(figures)} "
+        + ("(a higher ELBO is better)" if criterion == "elbo" else "(lower is better)"),
+        f"Cluster sizes: {', '.join(map(str, result.sizes))}",
+    ]
+    if runners := [f"{_name(row)} ({row[criterion] - best[criterion]:+,.2f})" for row in _runners_up(result)]:
+        lines.append(f"Runners-up: {', '.join(runners)}")
+    return lines
+
+
+def as_text(result: "Result") -> str:
+    return "\n".join([*_lines(result), *(f"- {note}" for note in remarks(result))])
+
+
+def as_html(result: "Result") -> str:
+    headline, *lines = map(escape, _lines(result))
+    notes = "".join(f"<li>{escape(note)}</li>" for note in remarks(result))
+    table = result.table.head(5).to_html(index=False, float_format="{:,.2f}".format)
+    return f"<div><p><strong>{headline}</strong><br>{'<br>'.join(lines)}</p><ul>{notes}</ul>{table}</div>"
