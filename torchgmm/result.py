@@ -1,6 +1,7 @@
 """What `fit_select` returns: every cell's fit, and the choice among them."""
 
 import math
+import os
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,17 +11,21 @@ import numpy as np
 import torch
 
 from torchgmm import summary
-from torchgmm.core.cell import Cell
+from torchgmm.core import archive
+from torchgmm.core.archive import Header, Tensors, nest, unnest
+from torchgmm.core.cell import Cell, pack_cells, unpack_cells
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import for_width, get_model
 from torchgmm.core.tensors import each
 from torchgmm.data.source import Source
 from torchgmm.data.transform import Transform
 from torchgmm.nn import GaussianMixture
+from torchgmm.nn.preprocessing import pack_transform, unpack_transform
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_SETTINGS = ("n", "method", "criterion", "equal_weights", "left_out", "notes", "sizes")
 _TIE = 1e-11  # relative; closer figures differ by rounding alone
 
 
@@ -139,9 +144,30 @@ class Result:
             order = p.order()
             p = p._replace(axes=None) if fit.model.kind == "diagonal" else p
             fit = fit._replace(dims=tuple(fit.dims[c] for c in order.tolist()) if fit.dims else ())
-            p = each(lambda field: field[order], p)
+            p = each(lambda field: field[order].contiguous(), p)
             self._mixtures[place] = GaussianMixture.from_fit(fit, p, self.transform, self.equal_weights)
         return self._mixtures[place]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every cell as it was fitted to one safetensors file, which `torchgmm.load` opens."""
+        cells, described = pack_cells(self.cells)
+        buffers, settings = pack_transform(self.transform)
+        labels = torch.as_tensor(self.labels).to(torch.uint8 if len(self.sizes) <= 256 else torch.int32)
+        header = {name: getattr(self, name) for name in _SETTINGS} | {"cells": described, "preprocessing": settings}
+        header |= {"equal_weights": bool(self.equal_weights), "tensor_labels": isinstance(self.labels, torch.Tensor)}
+        archive.write(
+            path, "result", nest("cells", cells) | nest("preprocessing", buffers) | {"labels": labels}, header
+        )
+
+    @classmethod
+    def unpack(cls, tensors: Tensors, header: Header) -> "Result":
+        labels = tensors["labels"].long()
+        return cls(
+            unpack_cells(unnest("cells", tensors), header["cells"]),
+            unpack_transform(unnest("preprocessing", tensors), header["preprocessing"]),
+            labels=labels if header["tensor_labels"] else labels.numpy(),
+            **{name: header[name] for name in _SETTINGS},
+        )
 
     def summary(self) -> str:
         """The choice in words, the runners-up, the clusters' sizes, and anything else worth knowing."""

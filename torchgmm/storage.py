@@ -6,8 +6,9 @@ from typing import Any
 
 from torchgmm.core.archive import Header, Tensors, read
 from torchgmm.nn import GaussianMixture
+from torchgmm.result import Result
 
-_UNPACK: dict[str, Callable[[Tensors, Header], Any]] = {"mixture": GaussianMixture.unpack}
+_UNPACK: dict[str, Callable[[Tensors, Header], Any]] = {"mixture": GaussianMixture.unpack, "result": Result.unpack}
 
 
 def load(path: str | os.PathLike[str]) -> Any:

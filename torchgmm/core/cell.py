@@ -1,12 +1,19 @@
-"""One fitted (model, K) cell of a table."""
+"""One fitted (model, K) cell of a table, and a table's cells as the contents of a file."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from torchgmm.core.models import Fit
+from torchgmm.core.archive import Header, Tensors, nest, unnest
+from torchgmm.core.models import Fit, get_model
 from torchgmm.core.tensors import Parameters
+
+_FIGURES = ("log_likelihood", "entropy", "elbo", "elbo_se")
 
 
 @dataclass
@@ -20,3 +27,56 @@ class Cell:
     entropy: float = math.nan  # -Σ log of each row's largest posterior probability
     n_iter: int = 0
     history: np.ndarray = field(default_factory=lambda: np.empty(0))
+    elbo: float = math.nan
+    elbo_se: float = math.nan
+    guide: Tensors = field(default_factory=dict)  # after VI, what a Posterior is made of
+
+
+def _arrays(cell: Cell) -> Tensors:
+    arrays = {"history": torch.tensor(cell.history, dtype=torch.float64), **nest("guide", cell.guide)}
+    if (p := cell.parameters) is None:
+        return arrays
+    copies = {"I": 0, "E": 1, "V": cell.fit.k}[cell.fit.model.orientation]
+    axes = p.axes[:copies, :, : max(cell.fit.dims, default=None)] if copies and p.axes is not None else None
+    return arrays | nest("parameters", p._replace(axes=axes)._asdict())
+
+
+def pack_cells(cells: Sequence[Cell]) -> tuple[Tensors, list[Header]]:
+    """Each field of all cells end to end in one tensor, which is far quicker to write than a tensor apiece."""
+    fields: dict[str, list[Tensor]] = defaultdict(list)
+    headers = []
+    for cell in cells:
+        arrays = _arrays(cell) | {name: torch.tensor(getattr(cell, name), dtype=torch.float64) for name in _FIGURES}
+        for name, array in arrays.items():
+            fields[name].append(array.flatten().cpu())
+        headers.append(
+            {
+                "model": cell.fit.model.name,
+                "n_components": int(cell.fit.k),
+                "dims": [int(size) for size in cell.fit.dims],
+                "status": cell.status,
+                "n_iter": int(cell.n_iter),
+                "shapes": {name: list(array.shape) for name, array in arrays.items() if name not in _FIGURES},
+            }
+        )
+    return {name: torch.cat(parts) for name, parts in fields.items()}, headers
+
+
+def unpack_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header]) -> list[Cell]:
+    pieces = {
+        name: iter(tensor.split([math.prod(h["shapes"][name]) for h in headers if name in h["shapes"]]))
+        for name, tensor in tensors.items()
+        if name not in _FIGURES
+    }
+    figures = zip(*(tensors[name].tolist() for name in _FIGURES), strict=True)
+    cells = []
+    for header, values in zip(headers, figures, strict=True):
+        fit = Fit(get_model(header["model"]), header["n_components"], tuple(header["dims"]))
+        arrays = {name: next(pieces[name]).view(shape) for name, shape in header["shapes"].items()}
+        cell = Cell(fit, header["status"], **dict(zip(_FIGURES, values, strict=True)))
+        cell.n_iter, cell.history, cell.guide = header["n_iter"], arrays["history"].numpy(), unnest("guide", arrays)
+        if fields := unnest("parameters", arrays):
+            p = Parameters(**fields)
+            cell.parameters = p if p.axes is None else p._replace(axes=p.axes.expand(fit.k, -1, -1))
+        cells.append(cell)
+    return cells
