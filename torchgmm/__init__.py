@@ -11,8 +11,9 @@ _HOMES = {
     "GaussianMixture": "nn",
     "embed": "nn.embed",
     "load": "storage",
+    "merge_components": "assess.merging",
 }
-_SUBMODULES: tuple[str, ...] = ()
+_SUBMODULES = ("metrics", "plot")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 

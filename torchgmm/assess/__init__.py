@@ -1,0 +1,1 @@
+"""Judging a clustering, and merging its components."""
