@@ -1,5 +1,7 @@
 """Measures of a clustering: its fit, stability, separation, and agreement with known classes."""
 
 from torchgmm.assess.external import ari, confusion, mismatch
+from torchgmm.assess.internal import fit_indices, silhouette
+from torchgmm.assess.stability import stability
 
-__all__ = ["ari", "confusion", "mismatch"]
+__all__ = ["ari", "confusion", "fit_indices", "mismatch", "silhouette", "stability"]

@@ -13,22 +13,21 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def _coded(labels: Any, truth: Any) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each row's code, and the sorted distinct values, for the clusters and for the classes."""
-    if np.ndim(labels) != 1 or not len(labels):
-        raise ValueError(f"labels has shape {tuple(np.shape(labels))}. Give one cluster for each row, as predict does.")
-    pairs = (label_codes(values, len(labels)) for values in (labels, truth))
-    return [(codes.numpy(), names) for codes, names in pairs]
+MATCHINGS = ("majority", "one-to-one")
 
 
 def confusion(labels: Any, truth: Any, *, sample_weight: Any = None) -> "pd.DataFrame":
     """The number of rows in each cluster (down) and class (across)."""
     import pandas as pd
 
-    (cluster, clusters), (known, classes) = _coded(labels, truth)
+    if np.ndim(labels) != 1 or not len(labels):
+        raise ValueError(f"labels has shape {tuple(np.shape(labels))}. Give one cluster for each row, as predict does.")
+    (cluster, clusters), (known, classes) = (label_codes(values, len(labels)) for values in (labels, truth))
     weight = Table(cluster, sample_weight).weight
     frequency = None if weight is None else checked_weights(weight).double().numpy(force=True)
-    counts = np.bincount(cluster * len(classes) + known, frequency, len(clusters) * len(classes))
+    counts = np.bincount((cluster * len(classes) + known).numpy(), frequency, len(clusters) * len(classes))
+    if not counts.any():
+        raise ValueError("sample_weight is 0 for every row. Give some row a positive weight.")
     return pd.DataFrame(
         counts.reshape(len(clusters), -1), pd.Index(clusters, name="cluster"), pd.Index(classes, name="class")
     )
@@ -40,21 +39,31 @@ def mismatch(labels: Any, truth: Any, matching: str = "majority", *, sample_weig
     "majority" gives each cluster its commonest class, so splitting a class costs nothing. "one-to-one" gives each
     class at most one cluster, in the best way, and counts the rows of spare clusters as wrong.
     """
-    matching = one_of("matching", matching, ("majority", "one-to-one"))
-    counts = confusion(labels, truth, sample_weight=sample_weight).to_numpy(copy=True)
-    if not (total := counts.sum()):
-        raise ValueError("sample_weight is 0 for every row. Give some row a positive weight.")
+    matching = one_of("matching", matching, MATCHINGS)
+    return mismatch_of(confusion(labels, truth, sample_weight=sample_weight).to_numpy(), matching)
+
+
+def ari(labels: Any, truth: Any, *, sample_weight: Any = None) -> float:
+    """The adjusted Rand index: 1 for the same partition, and 0 on average for a random one."""
+    return ari_of(confusion(labels, truth, sample_weight=sample_weight).to_numpy())
+
+
+def mismatch_of(counts: np.ndarray, matching: str) -> float:
+    wrong = counts.copy()
     if matching == "majority":
-        counts[np.arange(len(counts)), counts.argmax(1)] = 0
+        wrong[np.arange(len(counts)), counts.argmax(1)] = 0
     else:
         from scipy.optimize import linear_sum_assignment
 
-        counts[linear_sum_assignment(counts, maximize=True)] = 0
-    return float(100 * counts.sum() / total)
+        wrong[linear_sum_assignment(counts, maximize=True)] = 0
+    return float(100 * wrong.sum() / counts.sum())
 
 
-def ari(labels: Any, truth: Any) -> float:
-    """The adjusted Rand index: 1 for the same partition, and 0 on average for a random one."""
-    from sklearn.metrics import adjusted_rand_score
-
-    return float(adjusted_rand_score(*(codes for codes, _ in _coded(labels, truth))))
+def ari_of(counts: np.ndarray) -> float:
+    """From the table, since scikit-learn's takes no weights."""
+    if ((counts > 0).sum(0) <= 1).all() and ((counts > 0).sum(1) <= 1).all():
+        return 1.0
+    sizes = counts, counts.sum(1), counts.sum(0), counts.sum()
+    both, clusters, classes, pairs = (float(np.sum(size * (size - 1.0))) for size in sizes)
+    chance = clusters * classes / pairs
+    return (both - chance) / ((clusters + classes) / 2 - chance)

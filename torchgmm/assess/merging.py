@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.rows import as_mixture, posteriors
+from torchgmm.assess.rows import as_mixture, logits
 from torchgmm.data.arrays import like_input
 from torchgmm.nn import GaussianMixture
 
-_FLOOR = 1e-100  # keeps logs finite, and products clear of denormal numbers, which are very slow
+_FLOOR = -230.0  # on log odds; keeps logs finite, and products clear of denormal numbers, which are very slow
 _ROUNDING = 1e-14  # nats a row
 _APART = 0.01  # nats for each row of the smaller cluster; two like Gaussians 6 sd apart share about this much
 
@@ -62,8 +62,9 @@ class _Clusters:
         self.groups = [[component] for component in range(k)]
         self.blocks: list[tuple[Tensor, Tensor]] = []
         overlap = gmm.transform.centre.new_zeros(k, k, dtype=torch.float64)
-        for posterior, weight in posteriors(gmm, x, sample_weight):
-            posterior = posterior.clamp_min(_FLOOR)
+        for joint, weight in logits(gmm, x, sample_weight):
+            posterior = (joint - joint.amax(0)).clamp_(min=_FLOOR).exp_()
+            posterior /= posterior.sum(0)
             overlap += (posterior * weight) @ posterior.T
             if len(doubtful := (posterior.amax(0) < 1).nonzero()[:, 0]):
                 self.blocks.append((posterior[:, doubtful].contiguous(), weight[doubtful]))

@@ -1,14 +1,19 @@
 """The user's rows, as a fitted mixture sees them."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from torchgmm.data.reader import open_reader
+from torchgmm.core.tensors import Parameters, each
+from torchgmm.data.arrays import column_label
+from torchgmm.data.reader import Table, open_reader
 from torchgmm.nn import GaussianMixture
 
-_TILE = 2**17  # posterior probabilities that stay in a CPU's cache
+_TILE = 2**17  # numbers that stay in a CPU's cache
+_NO_ROWS = "x has no row with values and a positive weight. Pass the rows that were fitted, or others like them."
 
 
 def as_mixture(gmm: Any) -> GaussianMixture:
@@ -28,13 +33,59 @@ def checked_weights(weight: Tensor) -> Tensor:
     return weight
 
 
-def posteriors(gmm: GaussianMixture, x: Any, sample_weight: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
-    """Blocks of posterior probabilities (K, m) and row weights (m,), in float64 on the mixture's device."""
-    reader = open_reader(x, sample_weight, gmm.transform.names, gmm.n_features)
-    device = gmm.transform.centre.device
-    size = max(_TILE // gmm.n_components, 1024) * (1 if device.type == "cpu" else 64)
+def parameters_of(gmm: GaussianMixture) -> Parameters:
+    """The working parameters, without a graph."""
+    return each(Tensor.detach, gmm.working_parameters())
+
+
+def logits(gmm: GaussianMixture, x: Any, sample_weight: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Blocks of logits (K, m) and row weights (m,), in float64. A row with nothing observed weighs 0."""
+    transform = gmm.transform
+    reader, device = open_reader(x, sample_weight, transform.names, transform.width), transform.centre.device
+    size = max(_TILE // max(gmm.n_components, transform.width), 1024) * (1 if device.type == "cpu" else 64)
+    total = 0.0
     for rows, weight in reader.blocks(device, size):
-        posterior = gmm.predict_proba(rows.double()).T
-        yield posterior, posterior.new_ones(len(rows)) if weight is None else checked_weights(weight)
-    if not reader.length:
-        raise ValueError("x has no rows. Pass the rows that the mixture was fitted to, or others like them.")
+        observed = transform.select(rows).isnan().all(1).logical_not_().double()
+        weight = observed if weight is None else checked_weights(weight) * observed
+        total += float(weight.sum())
+        yield gmm(rows.double()).T, weight
+    if not total:
+        raise ValueError(_NO_ROWS)
+
+
+class Sample(NamedTuple):
+    """Some of the user's rows, in their order and on the mixture's device."""
+
+    rows: Tensor  # (m, width) float64, as they came
+    positions: np.ndarray
+    n_rows: int  # of the whole
+
+
+def thinned(gmm: GaussianMixture, x: Any, most: int, seed: int = 0) -> Sample:
+    """A uniform sample of at most `most` rows."""
+    reader, device = open_reader(x, None, gmm.transform.names, gmm.n_features), gmm.transform.centre.device
+    n = reader.length if isinstance(reader, Table) else sum(len(rows) for rows, _ in reader.blocks(device))
+    if not n:
+        raise ValueError(_NO_ROWS)
+    positions = np.sort(np.random.default_rng(seed).choice(n, min(n, most), replace=False))
+    if isinstance(reader, Table):
+        return Sample(reader.take(positions)[0].to(device, torch.float64), positions, n)
+    parts, start = [], 0
+    for rows, _ in reader.blocks(device):
+        parts.append(rows[positions[(positions >= start) & (positions < start + len(rows))] - start].double())
+        start += len(rows)
+    return Sample(torch.cat(parts), positions, n)
+
+
+def completed(gmm: GaussianMixture, rows: Tensor) -> Tensor:
+    """Working rows (m, d), with missing cells at their conditional means."""
+    transform = gmm.transform
+    return transform.apply(gmm.impute(rows) if transform.select(rows).isnan().any() else rows, torch.float64)
+
+
+def coordinate_names(gmm: GaussianMixture) -> list[str]:
+    """What each of the mixture's d coordinates is called."""
+    transform = gmm.transform
+    if transform.projection is not None:
+        return [f"PC{axis + 1}" for axis in range(transform.d)]
+    return [column_label(transform.names, column) for column in transform.columns.tolist()]

@@ -1,0 +1,34 @@
+"""Parts of the components' covariances, without forming d × d matrices."""
+
+import torch
+from torch import Tensor
+
+from torchgmm.core.tensors import Parameters
+
+
+def _low_rank(p: Parameters) -> tuple[Tensor, Tensor, Tensor]:
+    """Each covariance as diag(base) + axes diag(excess) axes'."""
+    if p.axes is None:
+        return p.variance, p.mean.new_zeros(*p.mean.shape, 0), p.variance[:, :0]
+    if p.noise is None:
+        return torch.zeros_like(p.mean), p.axes, p.variance
+    return p.noise[:, None].expand_as(p.mean), p.axes[..., : p.variance.shape[1]], p.variance - p.noise[:, None]
+
+
+def column_variances(p: Parameters) -> Tensor:
+    """(C, d) the covariances' diagonals."""
+    base, axes, excess = _low_rank(p)
+    return base + (axes.square() @ excess[:, :, None])[:, :, 0]
+
+
+def covariances_along(p: Parameters, directions: Tensor) -> Tensor:
+    """(C, q, q) the covariances of rows @ directions (d, q)."""
+    base, axes, excess = _low_rank(p)
+    loadings = directions.T @ axes
+    return (directions.T * base[:, None]) @ directions + (loadings * excess[:, None]) @ loadings.mT
+
+
+def overall(p: Parameters) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation (d,) of one mixture as a whole."""
+    mean = p.weight @ p.mean
+    return mean, (p.weight @ (column_variances(p) + (p.mean - mean).square())).sqrt()

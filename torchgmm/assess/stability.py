@@ -1,0 +1,123 @@
+"""How much the clusters and the parameters owe to the particular rows that were drawn."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.assess.bootstrap import bootstrap
+from torchgmm.assess.marginals import column_variances
+from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of
+from torchgmm.core.tensors import Parameters, join
+from torchgmm.data.arrays import is_stream
+from torchgmm.data.prepare import source_for
+from torchgmm.data.transform import Transform
+from torchgmm.em.trainer import Settings
+from torchgmm.nn import GaussianMixture, units
+from torchgmm.nn.starting import whole_number
+from torchgmm.request import one_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_TOLERANCE = 1e-3  # nats; a refit gains about half a nat for each parameter
+
+_QUANTITIES: dict[str, Callable[[Parameters, Transform], Tensor]] = {
+    "weights": lambda p, _: p.weight,
+    "means": units.means,
+    "variances": lambda p, transform: column_variances(p) * units.column_units(transform).square(),
+    "covariances": units.covariances,
+}
+
+
+def central_interval(draws: np.ndarray, level: float) -> np.ndarray:
+    """The lower and upper ends, along a new first axis."""
+    if not isinstance(level, Real) or not 0 < level < 1:
+        raise ValueError(f"level={level!r} is not a probability. Give a number between 0 and 1, such as 0.95.")
+    return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stability:
+    """Below, `name` is "weights", "means", "variances" or "covariances", in the mixture's order and units."""
+
+    mixture: GaussianMixture
+    jaccard: np.ndarray  # (K,) each cluster's mean Jaccard index with its closest match; NaN if it has no rows
+    n_refits: int  # that all figures rest on
+    n_failed: int  # refits that collapsed, and are left out
+    _parameters: Parameters
+
+    def _values(self, name: str, p: Parameters) -> np.ndarray:
+        return _QUANTITIES[one_of("name", name, list(_QUANTITIES))](p, self.mixture.transform).numpy(force=True)
+
+    def draws(self, name: str) -> np.ndarray:
+        """(n_refits, K, ...) the value in each refit."""
+        values = self._values(name, self._parameters)
+        return values.reshape(self.n_refits, -1, *values.shape[1:]).copy()
+
+    def standard_error(self, name: str) -> np.ndarray:
+        return self.draws(name).std(0, ddof=1)
+
+    def interval(self, name: str, level: float = 0.95) -> np.ndarray:
+        """(2, K, ...) the ends of percentile intervals."""
+        return central_interval(self.draws(name), level)
+
+    def summary(self, level: float = 0.95) -> "pd.DataFrame":
+        """A row for each weight, mean and variance: its estimate, standard error and interval."""
+        import pandas as pd
+
+        parts, fitted = [], parameters_of(self.mixture)
+        for name in ("weights", "means", "variances"):
+            columns = [""] if name == "weights" else coordinate_names(self.mixture)
+            lower, upper = self.interval(name, level)
+            figures = {"estimate": self._values(name, fitted), "se": self.standard_error(name)}
+            figures |= {"lower": lower, "upper": upper}
+            keys = pd.MultiIndex.from_product(
+                [[name[:-1]], range(len(self.jaccard)), columns], names=["parameter", "component", "column"]
+            )
+            parts.append(pd.DataFrame({key: values.ravel() for key, values in figures.items()}, keys))
+        return pd.concat(parts).reset_index()
+
+    def __repr__(self) -> str:
+        failed = f" ({self.n_failed} more collapsed, and are left out)" if self.n_failed else ""
+        values = ", ".join(f"{value:.2f}" for value in self.jaccard)
+        return f"Jaccard index by cluster over {self.n_refits} bootstrap refits{failed}: {values}"
+
+
+@torch.no_grad()
+def stability(
+    gmm: GaussianMixture,
+    x: Any,
+    n_refits: int = 200,
+    *,
+    method: str | None = None,
+    sample_weight: Any = None,
+    seed: int = 0,
+) -> Stability:
+    """Refit the mixture to resamples of x, the rows that it was fitted to.
+
+    Each refit starts from the mixture, and keeps its model, `equal_weights` and preprocessing. `method` is "em" or
+    "cem"; by default it is "cem" for a result of that method, and otherwise "em".
+    """
+    hard = one_of("method", method, ("em", "cem")) == "cem" if method else getattr(gmm, "method", None) == "cem"
+    gmm, n_refits, seed = as_mixture(gmm), whole_number("n_refits", n_refits, 2), whole_number("seed", seed, 0)
+    if is_stream(x):
+        raise ValueError("Resampling needs rows that keep their places, and x is a stream. Pass a table or a memmap.")
+    source = source_for(x, gmm.transform, sample_weight, gmm.transform.centre.device)
+    if source.n < 2:
+        raise ValueError(f"x has {source.n:g} rows by weight, too few to resample. Pass the rows that were fitted.")
+    labels = torch.as_tensor(gmm.predict(x), device=source.device)
+    settings = Settings(_TOLERANCE, dtype=source.dtype, hard=hard, equal_weights=gmm.equal_weights)
+    parts = list(bootstrap(source, gmm.fit_spec, parameters_of(gmm), labels, n_refits, settings, seed))
+
+    if (done := sum(len(part.jaccard) for part in parts)) < 2:
+        raise ValueError(
+            f"{n_refits - done} of {n_refits} refits collapsed, because a resample leaves some component too few "
+            f"distinct rows for model {gmm.model}. Use fewer components, or a model with fewer parameters."
+        )
+    jaccard = np.ma.masked_invalid(np.concatenate([part.jaccard for part in parts])).mean(0).filled(np.nan)
+    return Stability(gmm, jaccard, done, n_refits - done, join([part.parameters for part in parts]))

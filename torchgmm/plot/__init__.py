@@ -1,0 +1,18 @@
+"""Figures and the HTML report. A plot of one panel takes `ax=`, and every plot returns what it drew on."""
+
+from torchgmm.plot.page import report
+from torchgmm.plot.rows import clusters, density, merged, pairs, uncertainty
+from torchgmm.plot.summaries import criterion, entropy, profiles, silhouette
+
+__all__ = [
+    "clusters",
+    "criterion",
+    "density",
+    "entropy",
+    "merged",
+    "pairs",
+    "profiles",
+    "report",
+    "silhouette",
+    "uncertainty",
+]

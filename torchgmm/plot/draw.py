@@ -1,0 +1,87 @@
+"""The layers from which plots of rows are made. Each takes a view of one or two coordinates."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from torchgmm.plot import style
+from torchgmm.plot.view import View
+
+_RADIUS = math.sqrt(-2 * math.log(0.05))  # of the ellipse that holds 95% of a two-dimensional Gaussian
+
+Groups = Sequence[Sequence[int]]  # the components of each cluster, which looks like the first of them
+
+
+def singletons(view: View) -> Groups:
+    return [[component] for component in range(len(view.weights))]
+
+
+def _labels(view: View, groups: Groups) -> np.ndarray:
+    return np.stack([view.posterior[:, list(group)].sum(1) for group in groups]).argmax(0)
+
+
+def name_axes(ax: Axes, view: View, height: str = "density") -> None:
+    ax.set_xlabel(style.literal(view.names[0]))
+    ax.set_ylabel(style.literal(view.names[1]) if len(view.names) > 1 else height)
+    ax.locator_params(nbins=5)
+    style.note(ax, view.remark)
+
+
+def dot_area(view: View) -> float:
+    """In square points: smaller as the panel fills."""
+    return float(np.clip(300 / math.sqrt(len(view.points) + 1), 6, 22))
+
+
+def dots(ax: Axes, view: View, groups: Groups, area: float | np.ndarray, heights: np.ndarray | None = None) -> None:
+    """`heights` stand in for the second coordinate."""
+    labels, areas = _labels(view, groups), np.broadcast_to(area, len(view.points))
+    across, up = view.points[:, 0], view.points[:, 1] if heights is None else heights
+    for cluster, (look, *_) in enumerate(groups):
+        own = labels == cluster
+        ax.scatter(
+            across[own], up[own], areas[own], color=style.colour(look), marker=style.marker(look), alpha=0.65, lw=0
+        )
+
+
+def ellipses(ax: Axes, view: View, groups: Groups, width: float = 1.4) -> None:
+    angles = np.linspace(0, 2 * math.pi, 73)
+    for group in groups:
+        for component in group:
+            covariance = view.covariances[component]
+            spread = np.sqrt(covariance.diagonal())
+            # By the correlation's angle, which holds however much the two scales differ.
+            lag = math.acos(np.clip(covariance[0, 1] / spread.prod(), -1, 1))
+            outline = view.means[component] + _RADIUS * spread * np.cos(angles[:, None] + [0, lag])
+            ax.plot(outline[:, 0], outline[:, 1], linewidth=width, **style.line(group[0]))
+
+
+def grid(view: View, axis: int, steps: int) -> np.ndarray:
+    """Places that span the rows and the components, and lie closer within each component however narrow it is."""
+    spread = np.sqrt(view.covariances[:, axis, axis])
+    own = view.means[:, axis, None] + spread[:, None] * np.linspace(-3.2, 3.2, steps // 4 | 1)
+    ends = np.concatenate([own.ravel(), view.points[:, axis]])
+    even = np.linspace(ends.min(), ends.max(), steps)
+    return np.unique(np.concatenate([even, own[spread < 4 * (even[1] - even[0])].ravel()]))
+
+
+def component_densities(view: View, places: np.ndarray) -> np.ndarray:
+    """(K, m) weighted densities at `places` (m, q)."""
+    factor = np.linalg.cholesky(view.covariances)
+    squared = np.square(np.linalg.inv(factor) @ (places.T - view.means[:, :, None])).sum(1)
+    peak = view.weights / (math.sqrt(2 * math.pi) * factor.diagonal(0, 1, 2)).prod(1)
+    return peak[:, None] * np.exp(-0.5 * np.minimum(squared, 400))
+
+
+def histogram(ax: Axes, view: View, groups: Groups) -> None:
+    """The rows of one coordinate in grey, under each cluster's curve."""
+    if len(view.points):
+        bins = int(np.clip(1.5 * math.sqrt(len(view.points)), 8, 80))
+        ax.stairs(*np.histogram(view.points[:, 0], bins, density=True), fill=True, color="#DDDDDD")
+    places = grid(view, 0, 400)
+    curves = component_densities(view, places[:, None])
+    for group in groups:
+        curve = curves[list(group)].sum(0)
+        shown = np.where(curve > 1e-3 * curve.max(), curve, np.nan)  # the tails would pile up on the axis
+        ax.plot(places, shown, linewidth=1.6, **style.line(group[0]))

@@ -1,0 +1,125 @@
+"""Plots of the rows. `gmm` is a mixture or a result, and `columns` are names, or positions in the data.
+
+Large data is thinned. By default, more columns than a plot can hold are drawn on the directions that best separate
+the components. Ellipses hold 95% of their component.
+"""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from torchgmm.assess.merging import Hierarchy
+from torchgmm.plot import draw, style
+from torchgmm.plot.view import Columns, View, view_of
+
+MOST_PAIRED = 6  # columns
+_CONTOURS = [0.99, 0.95, 0.75, 0.5, 0.25]  # of the mixture's mass that each holds
+
+
+def _key(ax: Axes, groups: draw.Groups) -> None:
+    style.legend(ax, style.cluster_keys([group[0] for group in groups]), "cluster")
+
+
+def _clusters(ax: Axes | None, view: View, groups: draw.Groups) -> Axes:
+    ax, view = style.panel(ax), view.only(*range(len(view.names)))
+    if len(view.names) == 1:
+        draw.histogram(ax, view, groups)
+    else:
+        draw.dots(ax, view, groups, draw.dot_area(view))
+        draw.ellipses(ax, view, groups)
+    draw.name_axes(ax, view)
+    _key(ax, groups)
+    return ax
+
+
+def clusters(gmm: Any, x: Any, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
+    """Rows by cluster, with each component's ellipse; for one column, its curve over a histogram."""
+    view = view_of(gmm, x, columns)
+    return _clusters(ax, view, draw.singletons(view))
+
+
+def merged(
+    hierarchy: Hierarchy, x: Any, n_clusters: int | None = None, columns: Columns = None, *, ax: Axes | None = None
+) -> Axes:
+    """Like `clusters`, at one level of `merge_components`. A cluster keeps the colour of its first component."""
+    return _clusters(ax, view_of(hierarchy.mixture, x, columns), hierarchy.components(n_clusters))
+
+
+def pairs(gmm: Any, x: Any, columns: Columns = None, *, figure: Figure | None = None) -> Figure:
+    """`clusters` for every pair of up to six columns; for wider data, of three directions."""
+    view = view_of(gmm, x, columns, MOST_PAIRED, 3)
+    side, groups = len(view.names) - 1, draw.singletons(view)
+    if side < 2:
+        figure = style.canvas(figure)
+        _clusters(figure.add_subplot(), view, groups)
+        return figure
+    figure = style.canvas(figure, (max(7.5, 2 * side), max(6, 1.7 * side)))
+    cells, panels = figure.add_gridspec(side, side), dict[tuple[int, int], Axes]()
+    for row in range(side):
+        for column in range(row + 1):
+            shared = {"sharex": panels.get((column, column)), "sharey": panels.get((row, 0))}
+            ax = panels[row, column] = style.panel(figure.add_subplot(cells[row, column], **shared))
+            pair = view.only(column, row + 1)
+            draw.dots(ax, pair, groups, draw.dot_area(pair) / side**0.5)
+            draw.ellipses(ax, pair, groups, 1.0)
+            ax.set_xlabel(style.literal(pair.names[0], 20), fontsize="small")
+            ax.set_ylabel(style.literal(pair.names[1], 20), fontsize="small")
+            ax.locator_params(nbins=3)
+            ax.tick_params(labelsize="small")
+            ax.label_outer()
+    style.note(panels[0, 0], view.remark)
+    style.legend(figure, style.cluster_keys(range(len(groups))), "cluster", loc="upper right")
+    return figure
+
+
+def uncertainty(gmm: Any, x: Any, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
+    """One minus each row's largest posterior probability: as its size, or for one column as its height."""
+    view = view_of(gmm, x, columns)
+    ax, view, groups = style.panel(ax), view.only(*range(len(view.names))), draw.singletons(view)
+    doubt = 1 - view.posterior.max(1)
+    if len(view.names) == 1:
+        draw.dots(ax, view, groups, draw.dot_area(view), doubt)
+        ax.set_ylim(-0.02, max(0.5, doubt.max(initial=0)) + 0.02)
+    else:
+        draw.dots(ax, view, groups, draw.dot_area(view) * (0.25 + 14 * doubt))
+        draw.ellipses(ax, view, groups, 0.6)
+        view = view._replace(remark=", ".join(filter(None, ["larger is less certain", view.remark])))
+    draw.name_axes(ax, view, "uncertainty")
+    _key(ax, groups)
+    return ax
+
+
+def _contours(ax: Axes, view: View) -> None:
+    across, up = draw.grid(view, 0, 120), draw.grid(view, 1, 120)
+    rows = [np.stack([across, np.full_like(across, height)], 1) for height in up]
+    heights = np.stack([draw.component_densities(view, row).sum(0) for row in rows])
+    order = heights.argsort(None)[::-1]
+    mass = (heights * np.outer(np.gradient(up), np.gradient(across))).ravel()[order].cumsum()
+    levels = np.unique(heights.ravel()[order[mass.searchsorted(mass[-1] * np.array(_CONTOURS))]])
+    shades = [str(shade) for shade in np.linspace(0.95, 0.55, len(levels))]
+    bands = ax.contourf(across, up, heights, [*levels, 2 * heights.max()], colors=shades)
+    bands.sticky_edges.x.clear()
+    bands.sticky_edges.y.clear()
+    keys = bands.legend_elements()[0]
+    for key, share in zip(keys, _CONTOURS, strict=False):
+        key.set_label(f"{share:.0%}")
+    style.legend(ax, keys, "holds")
+    ax.scatter(view.points[:, 0], view.points[:, 1], draw.dot_area(view) / 3, color="black", alpha=0.6, lw=0)
+
+
+def density(gmm: Any, x: Any, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
+    """The mixture's marginal density: a curve over a histogram, or the regions that hold given shares of it."""
+    view = view_of(gmm, x, columns)
+    ax, view = style.panel(ax), view.only(*range(len(view.names)))
+    if len(view.names) == 1:
+        groups, places = draw.singletons(view), draw.grid(view, 0, 400)
+        draw.histogram(ax, view, groups)
+        whole = draw.component_densities(view, places[:, None]).sum(0)
+        [curve] = ax.plot(places, whole, color="black", linewidth=1, label="all")
+        style.legend(ax, [curve, *style.cluster_keys(range(len(groups)))], "cluster")
+    else:
+        _contours(ax, view)
+    draw.name_axes(ax, view)
+    return ax

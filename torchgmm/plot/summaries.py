@@ -1,0 +1,106 @@
+"""Plots of figures by model, by cluster and by level of merging."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from torchgmm.assess import internal
+from torchgmm.assess.marginals import overall
+from torchgmm.assess.merging import Hierarchy
+from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of
+from torchgmm.core.models import MODELS
+from torchgmm.nn import GaussianMixture
+from torchgmm.plot import style
+from torchgmm.plot.view import MOST_ROWS, Columns, places
+from torchgmm.request import checked_criterion
+from torchgmm.result import Result
+
+MOST_PROFILED = 12  # columns
+
+
+def _ring(ax: Axes, across: float, up: float) -> None:
+    ax.plot(across, up, "o", markersize=14, markerfacecolor="none", markeredgecolor="black", clip_on=False)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def criterion(result: Result, criterion: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """A criterion against K, a line for each model, with a ring on the best. Cells without a fit leave gaps."""
+    if not isinstance(result, Result):
+        raise ValueError(f"This plot compares fits, and was given a {type(result).__name__}. Pass fit_select's result.")
+    name = checked_criterion(criterion or result.criterion, result.method)
+    ax, rows = style.panel(ax), sorted(result.rows, key=lambda row: row["n_components"])
+    lines = []
+    for look, model in enumerate(sorted({row["model"] for row in rows}, key=list(MODELS).index)):
+        ks, values = zip(*((row["n_components"], row[name]) for row in rows if row["model"] == model), strict=True)
+        lines += ax.plot(ks, values, marker=style.marker(look), markersize=4, lw=1, label=model, **style.line(look))
+    best = result.rows[np.nanargmin([row[name] * (-1 if name == "elbo" else 1) for row in result.rows])]
+    _ring(ax, best["n_components"], best[name])
+    ax.set(xlabel="components", ylabel=f"{name.upper()} ({'higher' if name == 'elbo' else 'lower'} is better)")
+    style.note(ax, f"best: {best['model']} with K = {best['n_components']}")
+    style.legend(ax, lines, "model")
+    return ax
+
+
+def standard_means(gmm: GaussianMixture, columns: Columns, most: int = MOST_PROFILED) -> tuple[list[int], np.ndarray]:
+    """Coordinates, by default the `most` on which the components differ most, and the means there as z-scores."""
+    p = parameters_of(gmm)
+    centre, spread = overall(p)
+    z = (p.mean - centre) / spread
+    telling = torch.argsort(p.weight @ z.square(), descending=True, stable=True)[:most]
+    chosen = sorted(telling.tolist()) if columns is None else places(gmm, columns)
+    return chosen, z[:, chosen].numpy(force=True)
+
+
+def profiles(gmm: Any, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
+    """Each cluster's mean on each column, in standard deviations of the whole mixture."""
+    gmm = as_mixture(gmm)
+    (chosen, z), names = standard_means(gmm, columns), coordinate_names(gmm)
+    ax = style.panel(ax)
+    ax.axhline(0, color="#BBBBBB", linewidth=0.8)
+    for cluster, profile in enumerate(z):
+        ax.plot(profile, marker=style.marker(cluster), markersize=5, linewidth=1.4, **style.line(cluster))
+    ticks = [style.literal(names[axis], 22) for axis in chosen]
+    slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(range(len(ticks)), ticks, **(slant if len(ticks) * max(map(len, ticks)) > 32 else {}))
+    ax.set(xlim=(-0.4, len(ticks) - 0.6), ylabel="mean (z-score)")
+    if columns is None and len(chosen) < len(names):
+        style.note(ax, f"the {len(chosen)} of {len(names)} columns that differ most")
+    style.legend(ax, style.cluster_keys(range(len(z))), "cluster")
+    return ax
+
+
+def silhouette(gmm: Any, x: Any, *, ax: Axes | None = None) -> Axes:
+    """Each row's silhouette width, sorted within its cluster."""
+    found = internal.silhouette(gmm, x, max_rows=MOST_ROWS)
+    ax = style.panel(ax)
+    ax.set(xlabel="silhouette width", ylabel="rows, by cluster", yticks=[])
+    if np.isnan(found.mean):
+        ax.text(0.5, 0.5, "One cluster has no silhouette.", ha="center", color=style.GREY, transform=ax.transAxes)
+        return ax
+    top, keys = 0.0, []
+    for cluster in np.unique(found.labels).tolist():
+        widths = -np.sort(-found.values[found.labels == cluster])
+        edges, label = top - np.arange(len(widths) + 1), f"{cluster}: {found.by_cluster[cluster]:.2f}"
+        keys.append(
+            ax.stairs(widths, edges, orientation="horizontal", fill=True, color=style.colour(cluster), label=label)
+        )
+        top = edges[-1] - 0.01 * len(found.values)
+    ax.axvline(found.mean, color="black", linestyle="--", linewidth=1)
+    ax.set_xlim(min(found.values.min(), 0) - 0.03, 1)
+    style.note(ax, f"mean {found.mean:.2f} over {len(found.values):,} rows")
+    style.legend(ax, keys, "cluster: mean")
+    return ax
+
+
+def entropy(hierarchy: Hierarchy, *, ax: Axes | None = None) -> Axes:
+    """The entropy at each level of `merge_components`, with a ring on the suggestion."""
+    ax, values = style.panel(ax), hierarchy.entropy
+    ax.plot(np.arange(len(values)) + 1, values, marker="o", markersize=4, color=style.GREY)
+    _ring(ax, hierarchy.suggested, values[hierarchy.suggested - 1])
+    height = max(values.max(), 1.0)  # less than a nat is nothing to magnify
+    ax.set(xlabel="clusters", ylabel="entropy (nats)", ylim=(-0.05 * height, 1.05 * height))
+    style.note(ax, f"suggested: {hierarchy.suggested}")
+    return ax
