@@ -17,17 +17,17 @@ def assert_papers_table(found):
 
 
 @pytest.mark.parametrize(
-    ("name", "labels"),
+    ("name", "flags"),
     [
         ("ukm_original.xls", []),
         ("ukm_train.csv", []),
         ("as_saved/ukm_semicolon_side_notes.csv", []),
         ("as_saved/ukm_tab_no_header.csv", ["--labels", "6"]),
-        ("as_saved/ukm_numeric_label.xlsx", ["--labels", "CLASS"]),
+        ("as_saved/ukm_numeric_label.xlsx", ["--labels", "CLASS", "--sheet", "Sheet1"]),
     ],
 )
-def test_the_papers_config_prints_the_papers_table(command, shared, root, name, labels):
-    out = command("fit", shared.path(name), "--config", root / "configs/paper.toml", *labels).out
+def test_the_papers_config_prints_the_papers_table(command, shared, root, name, flags):
+    out = command("fit", shared.path(name), "--config", root / "configs/paper.toml", *flags).out
     rows = re.findall(r"^ *(\w{3}) +(\d) +\S+ +(\S+) +(\S+)$", out.split("mclust's sign")[-1], re.MULTILINE)
     assert_papers_table({model: (int(k), float(bic), float(mismatch)) for model, k, bic, mismatch in rows})
 

@@ -100,7 +100,7 @@ def test_a_row_with_nothing_observed_keeps_its_place(command, blobs):
     assert rows["probability_0"][3] == pytest.approx((blobs["kind"].drop(3) == "big").mean())
 
 
-@pytest.mark.parametrize(("flag", "n_clusters"), [("--merge", 2), ("--merge 2", 2), ("--merge 1", 1)])
+@pytest.mark.parametrize(("flag", "n_clusters"), [("--merge 2", 2), ("--merge 1", 1)])
 def test_merge(command, blobs, flag, n_clusters):
     line = f"fit blobs.csv --models EII --components 5 --labels kind {flag}"
     facts = command(line, "--json", "--out", "run").json["merge"]
@@ -109,6 +109,12 @@ def test_merge(command, blobs, flag, n_clusters):
     rows = pd.read_csv("run/assignments.csv")
     assert (rows["cluster"].nunique(), rows["merged_cluster"].nunique()) == (5, n_clusters)
     assert f"Merged 5 components into {n_clusters}" in command(line).out
+
+
+def test_merge_without_a_number_takes_the_suggestion(command, blobs):
+    facts = command("fit blobs.csv --models EII --components 5 --merge --json").json["merge"]
+    x = blobs[["a", "b", "c"]]
+    assert facts["n_clusters"] == torchgmm.merge_components(torchgmm.fit_select(x, 5, "EII").best, x).suggested
 
 
 def test_compare(command, blobs):

@@ -52,7 +52,7 @@ def fit_table(table: Table, source: str, settings: Settings) -> None:
             result.save,
             partial(write_csv, assignments(result.best, table.features, table, merged)),
             partial(write_csv, result.table),
-            lambda path: path.write_text(torchgmm.plot.report(result, table.features, table.labels), "utf-8"),
+            partial(_write_report, result, table),
         )
         write_files(dict(zip(paths, writers, strict=True)))
         text.append(f"Wrote {', '.join(_FILES)} in {settings['out']}")
@@ -62,14 +62,17 @@ def fit_table(table: Table, source: str, settings: Settings) -> None:
         say("\n\n".join(text))
 
 
+def _write_report(result: Any, table: Table, path: Path) -> None:
+    path.write_text(torchgmm.plot.report(result, table.features, table.labels, sample_weight=table.weights), "utf-8")
+
+
 def _merge(mixture: Any, table: Table, wanted: bool | int, scorer: Scorer | None) -> tuple[np.ndarray, dict[str, Any]]:
     if wanted > mixture.n_components:
         raise ValueError(
             f"--merge {wanted} asks for more clusters than the best model's {mixture.n_components} components. "
             "Ask for fewer, or raise --components."
         )
-    weights = {} if table.weights is None else {"sample_weight": table.weights.to_numpy()}
-    hierarchy = torchgmm.merge_components(mixture, table.features, **weights)
+    hierarchy = torchgmm.merge_components(mixture, table.features, sample_weight=table.weights)
     n_clusters = hierarchy.suggested if wanted is True else wanted
     labels = hierarchy.predict(table.features, n_clusters)
     facts = {

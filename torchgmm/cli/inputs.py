@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torchgmm
+from torchgmm.assess.rows import as_mixture
 from torchgmm.data.files import Table, read_table
 from torchgmm.data.files.binary import WORKBOOKS
+from torchgmm.em.search import INITS
 
 from .options import COLUMNS, FILE, METHOD, SWEEP, Settings, given
 
@@ -46,8 +48,7 @@ def load_mixture(path: str) -> Any:
     """A saved mixture, or the winner of a saved result."""
     if not model_path(path).is_file():
         raise ValueError(f"There is no file {model_path(path)}. Name a model that 'torchgmm fit --out DIR' wrote.")
-    saved = torchgmm.load(model_path(path))
-    return saved if isinstance(saved, torchgmm.GaussianMixture) else saved.best
+    return as_mixture(torchgmm.load(model_path(path)))
 
 
 def fit_options(settings: Settings, table: Table) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def fit_options(settings: Settings, table: Table) -> dict[str, Any]:
     if "components" in options:
         options["n_components"] = options.pop("components")
     if table.weights is not None:
-        options["sample_weight"] = table.weights.to_numpy()
+        options["sample_weight"] = table.weights
     if "init" in options:
         options["init"] = _start(options["init"], table)
     if "prior" in options:
@@ -64,16 +65,14 @@ def fit_options(settings: Settings, table: Table) -> dict[str, Any]:
 
 
 def _start(init: str, table: Table) -> Any:
-    if init in ("search", "hierarchical", "kmeans++", "random"):
+    if init.lower() in INITS:
         return init
     if init == "labels":
         if table.labels is None or table.labels.hasnans:
             raise ValueError("--init labels needs a class for every row. Name a full column with --labels.")
         return table.labels.to_numpy()
     if not Path(init).exists():
-        raise ValueError(
-            f"--init cannot be {init!r}. Give search, hierarchical, kmeans++, random, labels or a saved model."
-        )
+        raise ValueError(f"--init cannot be {init!r}. Give {', '.join(INITS)}, labels or a saved model.")
     return load_mixture(init)
 
 

@@ -31,8 +31,8 @@ class Scorer:
 
     def __call__(self, clusters: np.ndarray) -> float:
         known = self.labels.notna().to_numpy()
-        weights = {} if self.weights is None else {"sample_weight": self.weights.to_numpy()[known]}
-        return torchgmm.metrics.mismatch(clusters[known], self.labels.to_numpy()[known], self.matching, **weights)
+        weights = None if self.weights is None else self.weights[known]
+        return torchgmm.metrics.mismatch(clusters[known], self.labels[known], self.matching, sample_weight=weights)
 
 
 def by_model(result: Any, table: Table, scorer: Scorer) -> pd.DataFrame:
