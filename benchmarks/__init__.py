@@ -1,0 +1,1 @@
+"""Times torchgmm beside its peers in one run: `python -m benchmarks --help`."""

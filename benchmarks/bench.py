@@ -1,0 +1,63 @@
+"""What the rows of one run share: the workers, the hardware's measured limits, and the report."""
+
+import platform
+from pathlib import Path
+from typing import Any, Self
+
+from benchmarks import hardware
+from benchmarks.workers import OURS, OURS_WITH_KERNELS, Worker
+
+
+class Bench:
+    def __init__(self, folder: Path, scale: float, gpu: str) -> None:
+        self.folder, self.scale, self.gpu = folder, scale, gpu
+        self.row = ""
+        self.verdicts: list[tuple[str, bool]] = []
+        self._workers: dict[str, Worker] = {}
+        self._limits: dict[tuple[str, str], hardware.Limits] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        for worker in self._workers.values():
+            worker.close()
+
+    def worker(self, name: str = OURS) -> Worker:
+        return self._workers.setdefault(name, Worker(name))
+
+    def ours(self, gpu: bool) -> list[str]:
+        return [OURS, OURS_WITH_KERNELS] if gpu else [OURS]
+
+    def rows(self, full: int, least: int = 500) -> int:
+        return min(full, max(least, round(full * self.scale)))
+
+    def describe_machine(self) -> bool:
+        """Print what the figures are of, and say whether the GPU rows can run."""
+        description, has_cuda = self.worker().run(hardware.describe)
+        print(f"{platform.system()} {platform.machine()}, {description}")
+        if self.scale < 1:
+            print(f"Workloads are shrunk to {self.scale:g} of their size, and the targets are for the full size.")
+        return has_cuda or self.gpu == "cpu"
+
+    def floor(self, flops: float, size: float, dtype: str, device: str) -> float:
+        """The seconds that this hardware needs for `flops` in matrix products, or to read `size` bytes."""
+        if (dtype, device) not in self._limits:
+            limits = self._limits[dtype, device] = self.worker().run(hardware.measure, dtype, device)
+            self.say(f"({device}, {dtype}: {limits.flops / 1e12:.3g} TFLOP/s, {limits.bandwidth / 1e9:.0f} GB/s)")
+        limits = self._limits[dtype, device]
+        return max(flops / limits.flops, size / limits.bandwidth)
+
+    def title(self, text: str) -> None:
+        print(f"\n{self.row}  {text}", flush=True)
+
+    def say(self, text: str, met: bool | None = None) -> None:
+        """One line of the report; with `met`, a target or a check."""
+        if met is not None:
+            self.verdicts.append((self.row, bool(met)))
+            text += "  [met]" if met else "  [MISSED]"
+        print(f"  {text}", flush=True)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1e3 * seconds:.3g} ms"

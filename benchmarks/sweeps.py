@@ -1,0 +1,97 @@
+"""Whole calls: real tables beside mclust (S1-S4), and a million rows on a GPU (S7)."""
+
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+
+from benchmarks import mclust
+from benchmarks.bench import Bench, duration
+from benchmarks.hardware import iteration_flops
+from benchmarks.mclust import Sweep
+from benchmarks.workers import Failure, timed
+from benchmarks.workloads import LAYOUTS, MODELS, shared_table, simulate
+
+_SMALL = ("iris", "faithful", "banknote", "crabs", "ukm", "ex41")
+_ROWS = {
+    "S1": (_SMALL, "kmeans++", 3),
+    "S2": (("gvhd_pos",), "kmeans++", 40),
+    "S3": (_SMALL, "search", 2),
+    "S4": (("gvhd_pos",), "search", 15),
+}
+
+
+def sweep(rows: np.ndarray | Path, init: str = "search", device: str = "cpu", budget: float = 0.0) -> Sweep:
+    """Runs in our worker. With a budget, the call is repeated and timed warm."""
+    import torch
+
+    from torchgmm import fit_select
+
+    x = torch.as_tensor(np.load(rows) if isinstance(rows, Path) else rows, device=device)
+    if budget:
+        fit_select(x, init=init)
+    seconds, result = timed(lambda: fit_select(x, init=init), budget, most=3)
+    cells = result.table[["n_components", "model", "n_iter"]].itertuples(index=False)
+    flops = sum(iteration_flops(*x.shape, k, model) * steps for k, model, steps in cells)
+    return Sweep(result.bic_table(sign="mclust"), seconds, flops)
+
+
+def shrunk(bench: Bench, names: tuple[str, ...] | list[str]) -> list[str]:
+    return list(names[: max(2, round(len(names) * bench.scale))])
+
+
+def against_mclust(bench: Bench, row: str) -> None:
+    names, init, target = _ROWS[row]
+    bench.title(f"14 models, K = 1 to 9, init={init!r}, beside mclust's default")
+    tables = {name: shared_table(name) for name in shrunk(bench, names)}
+    tables = {f"{name}[:{n}]" if (n := bench.rows(len(x))) < len(x) else name: x[:n] for name, x in tables.items()}
+    try:
+        theirs = mclust.sweeps(tables)
+    except Failure as failure:
+        bench.say(f"mclust {failure}")
+        theirs = {}
+    ratios = []
+    for name, x in tables.items():
+        ours = bench.worker().run(sweep, x, init, "cpu", 0.6)
+        share = bench.floor(ours.flops, 0, "float64", "cpu") / ours.seconds
+        text, agrees = f"{name:9} {duration(ours.seconds):>8}, {share:.1%} of the floor's speed", True
+        if peer := theirs.get(name):
+            ratios.append(peer.seconds / ours.seconds)
+            agrees = (ours.bic.loc[1] - peer.bic.loc[1]).abs().max() < 1e-3  # only K = 1 has a single optimum
+            text += f"; mclust {duration(peer.seconds):>8}: {ratios[-1]:.1f}×; best BIC {ours.best - peer.best:+.2f}"
+            text += f" on mclust's; K = 1 {'agrees' if agrees else 'DISAGREES'}"
+        bench.say(text, met=None if agrees else False)
+    if ratios:
+        ratio = geometric_mean(ratios)
+        bench.say(f"{ratio:.1f}× mclust{' (geometric mean)' * (len(ratios) > 1)}; target {target}×", ratio >= target)
+
+
+def _tgmm_sweep(path: Path, device: str) -> float:
+    """The 14 models at K = 6 alone, with tgmm's defaults."""
+    import torch
+    from tgmm import GaussianMixture
+
+    x = torch.as_tensor(np.load(path), device=device)
+    return timed(lambda: [GaussianMixture(6, x.shape[1], m, random_state=0, device=device).fit(x) for m in MODELS], 0)[
+        0
+    ]
+
+
+def million_rows(bench: Bench, row: str) -> None:
+    n, path = bench.rows(1_000_000, least=5000), bench.folder / "rows.npy"
+    for layout in LAYOUTS:
+        bench.title(f"{n:,} × 16 from VVV with K = 6, float64, {layout}: the default call, warm")
+        np.save(path, simulate(n, 16, 6, layout)[0])
+        peer = None
+        try:
+            peer = bench.worker("tgmm").run(_tgmm_sweep, path, bench.gpu, limit=45)
+            bench.say(f"{'tgmm':17} {duration(peer):>9}  for K = 6 alone")
+        except Failure as failure:
+            bench.say(f"{'tgmm':17} {failure}")
+        for name in bench.ours(gpu=True):
+            ours = bench.worker(name).run(sweep, path, "search", bench.gpu, 1.0, limit=60)
+            share = bench.floor(ours.flops, 0, "float64", bench.gpu) / ours.seconds
+            text = f"{name:17} {duration(ours.seconds):>9}  {share:.0%} of the floor's speed"
+            text += f", {peer / ours.seconds:.1f}× tgmm" if peer else ""
+            met = ours.winner == ("VVV", 6) and ours.seconds <= 2
+            bench.say(f"{text}; chose {ours.winner}; target the true model in 2 s", met)

@@ -1,0 +1,75 @@
+"""One process for each library, kept from row to row, so that a crash or a hang costs only one figure."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+OURS, OURS_WITH_KERNELS = "torchgmm", "torchgmm+kernels"
+ENVIRONMENTS = {
+    OURS: {"TORCHGMM_KERNELS": "0"},
+    OURS_WITH_KERNELS: {"TORCHGMM_KERNELS": "1"},
+    "gmmx": {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},  # or JAX takes the GPU's memory from the others
+}
+
+
+class Failure(Exception):
+    """Why there is no figure: missing, hung or crashed."""
+
+
+def _set_up(name: str) -> None:
+    os.environ.update(ENVIRONMENTS.get(name, {}))
+    warnings.simplefilter("ignore")  # peers warn that a run of three iterations has not converged
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    finally:
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()  # the next library needs the GPU's memory
+
+
+class Worker:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.pool: ProcessPoolExecutor | None = None
+
+    def run(self, function: Callable[..., Any], *args: Any, limit: float = 300) -> Any:
+        if self.pool is None:
+            self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (self.name,))
+            self.pid = self.pool.submit(os.getpid).result()
+        try:
+            return self.pool.submit(_call, function, *args).result(limit)
+        except ModuleNotFoundError as error:
+            raise Failure(f"missing (no module {error.name})") from None
+        except TimeoutError:
+            os.kill(self.pid, signal.SIGKILL)
+            self.close()
+            raise Failure(f"hung (no answer in {limit:.0f} s)") from None
+        except BrokenProcessPool:
+            self.close()
+            raise Failure("crashed (its process died)") from None
+        except Exception as error:
+            raise Failure(f"crashed ({type(error).__name__}: {' '.join(str(error).split())[:120]})") from error
+
+    def close(self) -> None:
+        if self.pool is not None:
+            self.pool.shutdown()
+            self.pool = None
+
+
+def timed(run: Callable[[], Any], budget: float = 0.6, most: int = 5) -> tuple[float, Any]:
+    """The least time of as many runs as start within `budget` seconds, and the last one's answer."""
+    times: list[float] = []
+    while not times or (sum(times) < budget and len(times) < most):
+        began = time.perf_counter()
+        answer = run()
+        times.append(time.perf_counter() - began)
+    return min(times), answer
