@@ -15,11 +15,13 @@ from torchgmm.nn.deferred import Deferred
 from torchgmm.nn.measures import Measures, constant_offset
 from torchgmm.nn.snapshot import FEW_ROWS, Snapshot, held_tensors
 from torchgmm.nn.state import MixtureState
+from torchgmm.passes.missing.conditional import cells_per_row
 from torchgmm.passes.tiles import tile_cells
 
 Measure = Callable[[Measures, Tensor], Tensor]
 
 _GRAPH_TILES = 4  # a larger graph is recomputed chunk by chunk in the backward pass
+_FEW_INCOMPLETE_ROWS = 16
 
 
 class ScoringState(MixtureState):
@@ -76,10 +78,17 @@ def _with_graph(
     rows = as_rows(x, None, transform.width).to(step.device)
     measures = Measures(p, transform, _precision(rows, step), constant_offset(transform), checked=not traced)
     with torch.autocast(step.device.type, enabled=False):
-        if traced or len(rows) <= (size := max(_GRAPH_TILES * tile_cells(step.device) // p.mean.numel(), FEW_ROWS)):
+        if traced or len(rows) <= (size := _graph_rows(p, rows)):
             return _like_tensor(measure(measures, rows), x)
         options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
         return _like_tensor(torch.cat([checkpoint(measure, measures, part, **options) for part in rows.split(size)]), x)
+
+
+def _graph_rows(p: Parameters, rows: Tensor) -> int:
+    cells = _GRAPH_TILES * tile_cells(rows.device)
+    if len(rows) > _FEW_INCOMPLETE_ROWS and rows.detach().sum().isnan():
+        return max(cells // cells_per_row(p, rows.isnan()), _FEW_INCOMPLETE_ROWS)
+    return max(cells // p.mean.numel(), FEW_ROWS)
 
 
 def _any_input(snapshot: Snapshot, measure: Measure, x: Any, step: Tensor) -> Tensor:

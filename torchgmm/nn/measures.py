@@ -10,6 +10,17 @@ from torch import Tensor
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.transform import Transform
 from torchgmm.passes import reference
+from torchgmm.passes.missing import marginals
+
+_MISSING = "a missing cell (NaN)"
+_NO_PROJECTION = (
+    "and under reduce= such a row has no projection. Fill it, drop its row, "
+    "or fit without reduce (the subspace models suit wide data and take missing cells)."
+)
+_NO_THRESHOLD = (
+    "and densities over different sets of columns cannot be compared with one threshold. "
+    "Give complete rows, and apply the threshold to complete rows only."
+)
 
 
 def constant_offset(transform: Transform) -> Tensor | None:
@@ -26,25 +37,29 @@ class Measures(NamedTuple):
     transform: Transform
     dtype: torch.dtype
     offset: Tensor | None  # from `constant_offset`
-    scorer: Callable[[Tensor], Tensor] | None = None  # the fast routes, which have no autograd
-    checked: bool = True  # a traced graph cannot branch on values: there, a bad row gives NaN
+    scorer: Callable[[Tensor], Tensor] | None = None  # the fast routes for complete rows, which have no autograd
+    checked: bool = True  # a traced graph cannot branch on values: there, NaN or infinity gives NaN
 
     def joint(self, x: Tensor, normalised: bool = False) -> Tensor:
         """(m, K) log weight + log density, up to a constant per row unless `normalised`.
 
         Every density and posterior comes from here.
         """
-        rows = self._complete_rows(x)
-        joint = reference.log_joint(self.parameters, rows) if self.scorer is None else self.scorer(rows)
+        rows, gaps = self._rows(x)
+        joint = marginals.log_joint(self.parameters, rows, self._complete_joint) if gaps else self._complete_joint(rows)
         if not normalised:
             return joint
-        return joint + (self.transform.log_offset(x)[:, None] if self.offset is None else self.offset)
+        return joint + (self.transform.log_offset(x)[:, None] if gaps or self.offset is None else self.offset)
 
     def logits(self, x: Tensor) -> Tensor:
         return self.joint(x, normalised=True)
 
     def log_prob(self, x: Tensor) -> Tensor:
         return self.logits(x).logsumexp(1)
+
+    def complete_log_prob(self, x: Tensor) -> Tensor:
+        self._refuse(x, torch.isnan, _MISSING, _NO_THRESHOLD)
+        return self.log_prob(x)
 
     def labels(self, x: Tensor) -> Tensor:
         return self.joint(x).max(1).indices
@@ -56,30 +71,48 @@ class Measures(NamedTuple):
         return 1 - self.posterior(x).amax(1)
 
     def distances(self, x: Tensor) -> Tensor:
-        p, rows = self.parameters, self._complete_rows(x)
+        rows, gaps = self._rows(x)
+        squared = marginals.squared_distances(self.parameters, rows, self._squares) if gaps else self._squares(rows)
+        if not squared.requires_grad and self.checked:
+            return squared.sqrt_()
+        at_mean = squared == 0  # where sqrt has no gradient
+        return squared.masked_fill(at_mean, 1.0).sqrt().masked_fill(at_mean, 0.0)
+
+    def imputed(self, x: Tensor) -> Tensor:
+        """x with conditional means in the missing cells of the columns that the mixture describes."""
+        rows, gaps = self._rows(x)
+        if not self.checked:
+            raise ValueError("impute cannot be traced: its work depends on which cells are missing. Call it eagerly.")
+        if not gaps:
+            return x.clone()
+        transform, cells = self.transform, self.transform.select(x)
+        means = marginals.conditional_means(self.parameters, rows) * transform.scale + transform.centre
+        return x.index_copy(1, transform.columns, torch.where(cells.isnan(), means.to(x.dtype), cells))
+
+    def _complete_joint(self, rows: Tensor) -> Tensor:
+        return reference.log_joint(self.parameters, rows) if self.scorer is None else self.scorer(rows)
+
+    def _squares(self, rows: Tensor) -> Tensor:
+        p = self.parameters
         if self.scorer is None:
-            squared = reference.squared_distances(p, rows)
-            at_mean = squared == 0  # where sqrt has no gradient
-            return squared.masked_fill(at_mean, 1.0).sqrt().masked_fill(at_mean, 0.0)
+            return reference.squared_distances(p, rows)
         squared = self.scorer(rows).sub_(reference.log_peak(p)).mul_(-2)
         near = (squared.amin(1) >= 0.1).logical_not_().nonzero()[:, 0]  # these have lost digits to the subtraction
         squared[near] = reference.squared_distances(p, rows[near])
-        return squared.sqrt_()
+        return squared
 
-    def _complete_rows(self, x: Tensor) -> Tensor:
+    def _rows(self, x: Tensor) -> tuple[Tensor, bool]:
+        """Working rows, and whether they are known to have missing cells."""
         rows = self.transform.apply(x, self.dtype)
-        if self.checked and not math.isfinite(rows.detach().sum()):
-            self._refuse_bad_cells(x)
-        return rows
+        if not self.checked or math.isfinite(rows.detach().sum()):
+            return rows, False
+        self._refuse(x, torch.isinf, "infinity", "so that row cannot be scored. Replace it, or drop its row.")
+        if self.transform.projection is not None:
+            self._refuse(x, torch.isnan, _MISSING, _NO_PROJECTION)
+        return rows, bool(rows.isnan().any())
 
-    def _refuse_bad_cells(self, x: Tensor) -> None:
-        columns = self.transform.columns
-        cells = x.detach()[:, columns]
-        for bad, cause, remedy in (
-            (cells.isinf(), "infinity", "Replace it, or drop its row."),
-            (cells.isnan(), "a missing cell (NaN)", "Fill it, or drop its row."),
-        ):
-            if bad.any():
-                column = int(columns[bad.any(0)][0])
-                name = column if self.transform.names is None else repr(self.transform.names[column])
-                raise ValueError(f"x has {cause} in column {name}, so that row cannot be scored. {remedy}")
+    def _refuse(self, x: Tensor, test: Callable[[Tensor], Tensor], cause: str, consequence: str) -> None:
+        if (bad := test(self.transform.select(x)).any(0)).any():
+            column = int(self.transform.columns[bad][0])
+            name = column if self.transform.names is None else repr(self.transform.names[column])
+            raise ValueError(f"x has {cause} in column {name}, {consequence}")

@@ -17,6 +17,7 @@ from torchgmm.data.transform import Transform
 from torchgmm.em.labelled import fit_labelled, label_codes, labelled_fit
 from torchgmm.nn import sampling, units
 from torchgmm.nn.evaluation import ScoringState
+from torchgmm.nn.imputed import shaped_like
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.starting import from_arrays, untrained, whole_number
 
@@ -35,6 +36,9 @@ class GaussianMixture(ScoringState):
     and ready for `.numpy()`; after `.train()` they carry gradients, for use in a loss. `forward` and `log_prob`
     are differentiable in both modes: eval mode makes scoring quicker, and training mode the backward pass.
     `predict_proba`, `uncertainty` and `mahalanobis` carry gradients when their input does.
+
+    Missing cells. NaN is a missing cell, and every score is that of the row's observed cells. Inside
+    `torch.compile` and `torch.func`, which cannot branch on values, such a row scores NaN.
 
     Units. Everything is reported in the data's units. Under `reduce`, parameters are in PCA space. Under
     `standardize`, the model's constraints hold for the z-scores, not for the reported parameters.
@@ -182,16 +186,25 @@ class GaussianMixture(ScoringState):
         """(n, K) Mahalanobis distances to the components, not squared. Under `reduce`, within PCA space."""
         return self._evaluate(Measures.distances, x, trains=False)
 
+    def impute(self, x: Any) -> Any:
+        """A copy of x with each missing cell replaced by its conditional mean, given the rest of its row.
+
+        A DataFrame or Series comes back as one. Observed cells are unchanged, and so are columns outside `columns`,
+        missing cells included.
+        """
+        return shaped_like(self._evaluate(Measures.imputed, x, trains=False), x, self.transform)
+
     @torch.no_grad()
     def threshold(self, held_out: Any, false_alarm: float = 0.05) -> float:
         """The `log_prob` below which a row is out of distribution.
 
         `held_out` are ordinary rows that the mixture was not fitted on. The chance that a fresh row from the same
         source falls below is at most `false_alarm`, for any number of rows and however well the mixture fits.
+        Rows with missing cells are refused: densities over different columns are not comparable.
         """
         if not isinstance(false_alarm, Real) or not 0 < false_alarm < 1:
             raise ValueError(f"false_alarm={false_alarm!r} is not a rate. Give a number between 0 and 1, such as 0.05.")
-        scores = torch.as_tensor(self.log_prob(held_out))
+        scores = torch.as_tensor(self._evaluate(Measures.complete_log_prob, held_out, trains=None))
         # A fresh row is as likely to take one of the n + 1 ranks as another.
         rank = min(math.floor(false_alarm * (len(scores) + 1) + 1e-9), len(scores))
         if rank < 1:

@@ -48,6 +48,6 @@ class Snapshot:
             p, transform = self.parameters, self.transform
             scorer = Scorer(p, *key)
             size = min(scorer.rows, max(tile_cells(p.mean.device) // transform.width, FEW_ROWS))
-            found = Measures(p, transform, dtype, constant_offset(transform), scorer), size
+            found = Measures(p, transform, dtype, constant_offset(transform), scorer.complete), size
             self._latest = {key: found}
         return found

@@ -14,16 +14,20 @@ def log_peak(p: Parameters) -> Tensor:
 
 def squared_distances(p: Parameters, x: Tensor) -> Tensor:
     """(m, C) squared Mahalanobis distances of the rows x (m, d), in x's dtype."""
-    offset = x - p.mean.to(x.dtype)[:, None]
+    return squared_lengths(p, x - p.mean.to(x.dtype)[:, None])
+
+
+def squared_lengths(p: Parameters, offset: Tensor) -> Tensor:
+    """The same, from each component's own offsets (C, m, d) from its mean."""
     scale = p.variance.rsqrt()[:, None]
     if p.axes is None:
-        return (offset * scale.to(x.dtype)).square().sum(2).T
+        return (offset * scale.to(offset.dtype)).square().sum(2).T
     if p.noise is None:
-        return (offset @ (p.axes * scale).to(x.dtype)).square().sum(2).T
-    axes = p.axes[..., : p.variance.shape[1]].to(x.dtype)
+        return (offset @ (p.axes * scale).to(offset.dtype)).square().sum(2).T
+    axes = p.axes[..., : p.variance.shape[1]].to(offset.dtype)
     inside = offset @ axes
-    outside = (offset - inside @ axes.mT).square().sum(2) / p.noise.to(x.dtype)[:, None]
-    return ((inside * scale.to(x.dtype)).square().sum(2) + outside).T
+    outside = (offset - inside @ axes.mT).square().sum(2) / p.noise.to(offset.dtype)[:, None]
+    return ((inside * scale.to(offset.dtype)).square().sum(2) + outside).T
 
 
 def log_joint(p: Parameters, x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torchgmm.core.tensors import Statistics, join, take
 from torchgmm.data.source import Source
 from torchgmm.passes import routes
 from torchgmm.passes.lane import Job, Lane, tiles_for
+from torchgmm.passes.missing import lanes as missing
 
 
 class Totals(NamedTuple):
@@ -31,10 +32,11 @@ class _Plan:
         # A pass without statistics gives a reported figure, so its error is bounded for the whole sum.
         allowed = 1e6 if job.statistics else min(1e6, max(1e3, 1e8 / source.n))
         self.layout, self.cancellation = layout, routes.cancellation(layout, p, source.variance)
-        shares = routes.choose(layout, p, job.dtype, self.cancellation, allowed, job.statistics)
+        choose, lane = (missing.choose, missing.lane) if source.has_missing else (routes.choose, Lane)
+        shares = choose(layout, p, job.dtype, self.cancellation, allowed, job.statistics)
         self.shares = [fits for _, _, fits in shares if fits is not None]
-        self.lanes = [
-            Lane(source, (job if fits is None else job.select(fits))._replace(dtype=dtype), route)
+        self.lanes: list[Any] = [
+            lane(source, (job if fits is None else job.select(fits))._replace(dtype=dtype), route)
             for route, dtype, fits in shares
         ]
 
@@ -52,10 +54,13 @@ class _Plan:
 
 
 def run_pass(source: Source, jobs: Sequence[Job]) -> list[Totals]:
-    """Read the rows once. A fit with NaN parameters gets NaN totals, and leaves the others alone."""
+    """Read the rows once. A fit with NaN parameters gets NaN totals, and leaves the others alone.
+
+    With missing cells, likelihoods are of the observed cells, and statistics are the expected complete-data ones.
+    """
     plans = [_Plan(source, job) for job in jobs]
     lanes = [lane for plan in plans for lane in plan.lanes]
-    for chunk in tiles_for(source, lanes):
+    for chunk in (missing.chunks_for if source.has_missing else tiles_for)(source, lanes):
         for lane in lanes:
             lane.add(chunk)
     return [plan.finish(source) for plan in plans]

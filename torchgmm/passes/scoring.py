@@ -9,6 +9,7 @@ from torchgmm.core.layout import Layout
 from torchgmm.core.models import MODELS, Fit
 from torchgmm.core.tensors import Parameters, each
 from torchgmm.passes import routes
+from torchgmm.passes.missing import marginals
 from torchgmm.passes.routes import Route
 from torchgmm.passes.tiles import Tile, tile_cells
 
@@ -17,7 +18,7 @@ class Scorer:
     """Set up once for about `rows` rows in all, then call on chunks of `self.rows`."""
 
     def __init__(self, p: Parameters, dtype: torch.dtype, rows: int) -> None:
-        p = each(lambda field: field.detach().double(), p)
+        self.p = p = each(lambda field: field.detach().double(), p)
         self.k, d = p.mean.shape
         shared = p.axes is not None and p.noise is None and self.k > 2 and bool((p.axes == p.axes[0]).all())
         layout = Layout([Fit(MODELS["VVE" if shared else "VVV"], self.k)], p.mean.device)
@@ -30,7 +31,11 @@ class Scorer:
         self.rows = max(2 * tile_cells(p.mean.device) // max(self.k, width), 256)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """(m, K) for complete rows x (m, d) in working coordinates."""
+        """(m, K) for rows x (m, d) in working coordinates. NaN is a missing cell."""
+        return marginals.log_joint(self.p, x.detach(), self.complete) if x.sum().isnan() else self.complete(x)
+
+    def complete(self, x: Tensor) -> Tensor:
+        """The same for rows that are known to be complete."""
         joint = torch.empty(self.k, len(x), dtype=self.dtype, device=x.device)
         if len(x):
             self.density(Tile(x.detach().to(self.dtype)), joint)

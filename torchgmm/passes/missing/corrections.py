@@ -1,0 +1,135 @@
+"""What turns the densities and moments of rows with zeros in their missing cells into the exact ones.
+
+Raising a log density to its maximum over the missing cells, and adding the log volume there, integrates them out.
+"""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchgmm.core.tensors import Parameters, Statistics
+from torchgmm.data.source import Source
+from torchgmm.passes.densities import LOG2_E
+from torchgmm.passes.missing.conditional import LOG_2PI
+from torchgmm.passes.missing.elimination import inverse_root
+from torchgmm.passes.missing.patterns import Group
+from torchgmm.passes.missing.rows import Piece
+
+_HALF = 0.5 * LOG2_E
+
+
+class Correction(Protocol):
+    def density(self, piece: Piece, x: Tensor, joint: Tensor) -> None:
+        """Add to the base-2 logs `joint` (C, n) of the piece's incomplete rows `x`."""
+
+    def add(self, piece: Piece, r: Tensor) -> None:
+        """Take in the responsibilities of the rows that `density` saw last."""
+
+    def moments(self, source: Source) -> tuple[Tensor, Tensor]:
+        """What the missing cells add to Σ r x and to Σ r xx', or its diagonal."""
+
+
+def corrected(s: Statistics, first: Tensor, second: Tensor) -> Statistics:
+    shift = first / s.mass.clamp_min(1e-300)[:, None]
+    middle = s.mean + shift / 2
+    if second.ndim == 2:
+        return Statistics(s.mass, s.mean + shift, s.scatter + second - 2 * first * middle)
+    moved = first[:, :, None] * middle[:, None]
+    return Statistics(s.mass, s.mean + shift, (s.scatter + second).sub_(moved + moved.mT))
+
+
+class DiagonalCorrection:
+    """The mask is one more block of features."""
+
+    def __init__(self, p: Parameters, dtype: torch.dtype) -> None:
+        self.p, self.mass = p, torch.zeros_like(p.mean)
+        self.gain = (_HALF * (p.mean.square() / p.variance + p.variance.log() + LOG_2PI)).to(dtype)
+
+    def density(self, piece: Piece, x: Tensor, joint: Tensor) -> None:
+        self.gaps = piece.missing.to(x.dtype)
+        joint.addmm_(self.gain, self.gaps.T)
+
+    def add(self, piece: Piece, r: Tensor) -> None:
+        self.mass += r @ self.gaps
+
+    def moments(self, source: Source) -> tuple[Tensor, Tensor]:
+        mass, p = source.total(self.mass), self.p
+        return mass * p.mean, mass * (p.mean.square() + p.variance)
+
+
+class FullCorrection:
+    """With precision L, the missing cells M have covariance inv(L[M, M]), and mean that times (L(mean - x))[M].
+
+    Components are the last axis of everything here, so that small eliminations are elementwise operations.
+    """
+
+    def __init__(self, p: Parameters, dtype: torch.dtype) -> None:
+        assert p.axes is not None
+        c, d = p.mean.shape
+        precision = torch.bmm(p.axes * (_HALF / p.variance)[:, None], p.axes.mT)
+        slopes = torch.cat([torch.bmm(precision, p.mean[:, :, None]), -precision], 2)
+        self.slopes = slopes.flatten(1).T.to(dtype, memory_format=torch.contiguous_format).view(d, d + 1, c)
+        self.precision = self.slopes[:, 1:].neg().reshape(d * d, c)
+        self.mixed, self.hidden = p.mean.new_zeros(d, (d + 1) * c), p.mean.new_zeros(d * d, c)
+
+    def density(self, piece: Piece, x: Tensor, joint: Tensor) -> None:
+        patterns, c = piece.patterns, len(joint)
+        rows = pad(pad(x, (1, 0), value=1.0), (0, 0, 0, 1))
+        self.blocks = rows.index_select(0, patterns.slot_row).view(len(patterns.column), -1, rows.shape[1])
+        slots = torch.bmm(self.blocks, self.slopes.index_select(0, patterns.column))
+        slopes = slots.view(-1, c).index_select(0, patterns.slot).split([g.m * g.rows for g in patterns.groups])
+        gain = x.new_empty(len(x), c)
+        parts = zip(patterns.groups, slopes, gain.split([g.rows for g in patterns.groups]), strict=True)
+        self.solved = [self._whiten(group, slope.view(group.m, -1, c), out) for group, slope, out in parts]
+        joint += gain.T
+
+    def _whiten(self, group: Group, slope: Tensor, gain: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The roots by pattern and by row, and the whitened slopes, whose squares go to `gain` with the log volume."""
+        m = group.m
+        root, log_root = inverse_root(self.precision.index_select(0, group.block).view(m, m, group.patterns, -1))
+        log_root += m / 2 * math.log2(2 * math.pi * _HALF)
+        if group.pattern is None:
+            own = root
+            gain.copy_(log_root)
+        else:
+            own = root.index_select(2, group.pattern)
+            torch.index_select(log_root, 0, group.pattern, out=gain)
+        whitened = own[:, 0] * slope[0]
+        for j in range(1, m):
+            whitened[j:].addcmul_(own[j:, j], slope[j])
+        for part in whitened:
+            gain.addcmul_(part, part)
+        return root, own, whitened
+
+    def add(self, piece: Piece, r: Tensor) -> None:
+        patterns, c = piece.patterns, len(r)
+        groups = patterns.groups
+        weighted, pairs = r.new_empty(len(patterns.slot), c), r.new_empty(sum(patterns.pair_sizes), c)
+        outputs = iter(pairs.split(patterns.pair_sizes))
+        shares = r.T.contiguous().split([g.rows for g in groups])
+        cells = weighted.split([g.m * g.rows for g in groups])
+        for group, (root, own, whitened), share, out in zip(groups, self.solved, shares, cells, strict=True):
+            m = group.m
+            mean = own[-1] * whitened[-1]
+            for i in range(m - 1):
+                mean[: i + 1].addcmul_(own[i, : i + 1], whitened[i])
+            out = torch.mul(mean, share, out=out.view_as(mean))
+            second = torch.mul(mean[:, None], out, out=next(outputs).view_as(own))
+            if group.by_pattern is not None:
+                share, second = group.by_pattern.sums(share), next(outputs).view_as(root).zero_()
+            for i in range(m):
+                line = root[i, : i + 1]
+                second[: i + 1, : i + 1].addcmul_(line[:, None], line * share, value=_HALF)
+        patterns.by_pair.add(self.hidden, pairs)
+        slots = weighted.index_select(0, patterns.slot_cell).view(len(self.blocks), -1, c)
+        patterns.by_column.add(self.mixed, torch.bmm(self.blocks.mT, slots).flatten(1))
+
+    def moments(self, source: Source) -> tuple[Tensor, Tensor]:
+        d = len(self.mixed)
+        mixed, hidden = source.total(self.mixed).view(d, d + 1, -1), source.total(self.hidden).view(d, d, -1)
+        hidden.diagonal().mul_(0.5)
+        half = hidden + mixed[:, 1:]
+        return mixed[:, 0].T.contiguous(), (half + half.transpose(0, 1)).permute(2, 0, 1)

@@ -1,0 +1,148 @@
+"""The lanes of a pass over rows with missing cells, and which fits take which."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.layout import Layout
+from torchgmm.core.tensors import Parameters, Statistics
+from torchgmm.data.source import Source
+from torchgmm.passes import routes
+from torchgmm.passes.lane import Job
+from torchgmm.passes.missing.completed import CentredMarginals, CompletedMoments, SubspaceMarginals
+from torchgmm.passes.missing.corrections import Correction, DiagonalCorrection, FullCorrection, corrected
+from torchgmm.passes.missing.rows import Piece, SortedRows, sorted_chunks
+from torchgmm.passes.moments import FeatureMoments, ListedMoments, Moments
+from torchgmm.passes.posterior import Posterior
+from torchgmm.passes.routes import Route
+from torchgmm.passes.tiles import Tile, n_features, tile_cells
+
+_SINGLE_UP_TO = 1000  # cancellation
+
+
+def choose(
+    layout: Layout, p: Parameters, dtype: torch.dtype, loss: np.ndarray, allowed: float, statistics: bool
+) -> list[tuple[Route, torch.dtype, np.ndarray | None]]:
+    """As `routes.choose`, but a zero in a missing cell is as far from a component on one route as on another."""
+    plans = np.empty(len(loss), int)
+    for route, _, fits in routes.choose(layout, p, dtype, np.zeros_like(loss), np.inf, statistics):
+        plans[slice(None) if fits is None else fits] = route
+    single = ~(loss > _SINGLE_UP_TO) & (dtype == torch.float32)
+    plans = np.where(loss > allowed, Route.CENTRED, plans) * 2 + single
+    distinct = np.unique(plans).tolist()
+    return [
+        (
+            Route(plan // 2),
+            torch.float32 if plan % 2 else torch.float64,
+            None if len(distinct) == 1 else np.flatnonzero(plans == plan),
+        )
+        for plan in distinct
+    ]
+
+
+class MissingLane(ABC):
+    """The fits of a job that take one route at one precision."""
+
+    def __init__(self, source: Source, job: Job, route: Route) -> None:
+        p = job.parameters
+        (c, d), cells = p.mean.shape, tile_cells(source.device)
+        self.job, self.logs = job, p.mean.new_zeros(2, len(job.layout))
+        self.density = routes.density(route, job.layout, p, job.dtype, source.local_rows)
+        self.width = n_features(d, p.axes is not None) if route == Route.FEATURES else d
+        self.rows, self.squares = max(2 * cells // c, 256), np.inf
+
+    @abstractmethod
+    def _densities(self, piece: Piece, tile: Tile, joint: Tensor) -> None: ...
+
+    @abstractmethod
+    def _add_moments(self, piece: Piece, tile: Tile, r: Tensor) -> None: ...
+
+    @abstractmethod
+    def _statistics(self, source: Source) -> Statistics: ...
+
+    def add(self, rows: SortedRows) -> None:
+        job = self.job
+        for piece in rows.pieces(self.rows, self.squares):
+            tile, posterior = piece.tile(job.dtype), job.layout.derived(Posterior, piece.size, job.dtype)
+            self._densities(piece, tile, posterior.joint)
+            weight = tile.weight
+            if job.weights is not None:
+                weight = piece.of(job.weights).to(job.dtype) * (1 if weight is None else weight)
+            if job.hard or job.labels is not None:
+                posterior.harden(weight, None if job.labels is None else piece.of(job.labels))
+            else:
+                posterior.soften(weight, job.statistics)
+            logs = posterior.logs if weight is None else posterior.logs.mul_(weight)
+            self.logs += logs.sum(2, dtype=torch.float64)
+            if job.statistics:
+                self._add_moments(piece, tile, posterior.joint)
+
+    def finish(self, source: Source) -> tuple[Tensor, Statistics | None]:
+        return source.total(self.logs), self._statistics(source) if self.job.statistics else None
+
+
+class _CorrectedLane(MissingLane):
+    """An ordinary route on all rows, corrected for the incomplete ones."""
+
+    def __init__(self, source: Source, job: Job, route: Route) -> None:
+        super().__init__(source, job, route)
+        p, cross = job.parameters, job.parameters.axes is not None
+        self.moments: Moments = (FeatureMoments if route == Route.FEATURES else ListedMoments)(p.mean, cross)
+        self.correction: Correction = (FullCorrection if cross else DiagonalCorrection)(p, job.dtype)
+        if cross:
+            self.squares = 4 * self.rows
+
+    def _densities(self, piece: Piece, tile: Tile, joint: Tensor) -> None:
+        self.density(tile, joint)
+        if len(piece.missing):
+            self.correction.density(piece, tile.x[piece.whole :], joint[:, piece.whole :])
+
+    def _add_moments(self, piece: Piece, tile: Tile, r: Tensor) -> None:
+        self.moments.add(tile, r, tile.weight)
+        if len(piece.missing):
+            self.correction.add(piece, r[:, piece.whole :])
+
+    def _statistics(self, source: Source) -> Statistics:
+        self.moments.sums = source.total(self.moments.sums)
+        return corrected(self.moments.statistics(), *self.correction.moments(source))
+
+
+class _CompletedLane(MissingLane):
+    """An ordinary route on the complete rows, and one of its own on the others."""
+
+    def __init__(self, source: Source, job: Job, route: Route) -> None:
+        super().__init__(source, job, route)
+        p = job.parameters
+        self.marginals = CentredMarginals(p) if route == Route.CENTRED else SubspaceMarginals(p, job.dtype)
+        self.moments = CompletedMoments(p._replace(mean=p.mean.to(job.dtype).double()))
+
+    def _densities(self, piece: Piece, tile: Tile, joint: Tensor) -> None:
+        if piece.whole:
+            self.density(Tile(tile.x[: piece.whole]), joint[:, : piece.whole])
+        if len(piece.missing):
+            self.marginals(tile.x[piece.whole :], piece.missing, joint[:, piece.whole :])
+
+    def _add_moments(self, piece: Piece, tile: Tile, r: Tensor) -> None:
+        sizes = [piece.whole, len(piece.missing)]
+        (x, rest), (own, share) = tile.x.split(sizes), r.split(sizes, 1)
+        weights = (None, None) if tile.weight is None else tile.weight.split(sizes)
+        if len(x):
+            self.moments.add(Tile(x), own.contiguous(), weights[0])
+        if len(rest):
+            self.moments.add_incomplete(rest, piece.missing, share.contiguous(), weights[1])
+
+    def _statistics(self, source: Source) -> Statistics:
+        self.moments.sums = source.total(self.moments.sums)
+        return self.moments.statistics()
+
+
+def chunks_for(source: Source, lanes: Sequence[MissingLane]) -> Iterator[SortedRows]:
+    single = all(lane.job.dtype == torch.float32 for lane in lanes)
+    return sorted_chunks(source, max(lane.width for lane in lanes), torch.float32 if single else torch.float64)
+
+
+def lane(source: Source, job: Job, route: Route) -> MissingLane:
+    return (_CompletedLane if route in (Route.SUBSPACE, Route.CENTRED) else _CorrectedLane)(source, job, route)
