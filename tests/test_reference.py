@@ -57,7 +57,7 @@ def test_labelled_mle_and_em_from_there_match_mclust(shared, table):
         else:
             gains["mixture"] = mixture.log_prob(x).sum() - theirs["from_labels"]["log_likelihood"]
             assert gains == pytest.approx(dict.fromkeys(gains, 0), abs=1e-4), model
-            assert (rows.icl[model] - rows.bic[model]) / 2 == pytest.approx(theirs["em"]["icl_penalty"], abs=0.05)
+            assert rows.icl[model] - rows.bic[model] == pytest.approx(theirs["em"]["icl_penalty"], abs=0.05)
 
 
 def test_one_column_matches_mclust(shared):

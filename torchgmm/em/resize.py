@@ -50,5 +50,5 @@ def resized(table: Table, rule: str) -> Table:
             break
         s = s._replace(scatter=factor_spectrum(s.scatter)[1][..., : subspace_width(cells, source.d)])
         table = Table(source, cells, table.options)
-        table.offer(Fits.start(Layout(cells, source.device), s), 0.1, False)
+        table.offer(Fits.start(Layout(cells, source.device), s), 0.1)
     return table

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from torchgmm.core.models import Fit
+from torchgmm.core.models import WIDE, Fit
 from torchgmm.data.source import Source
 from torchgmm.em import hierarchical, partitions
 from torchgmm.em.degeneracy import too_many_parameters
@@ -19,11 +19,13 @@ INITS = ("search", "hierarchical", "kmeans++", "random")
 
 _FIRST_SAMPLE = 2000
 _GROWTH = 8
+_FIRST_HASTE = 0.02  # a partition is far from any optimum, so its first steps say little
+_MODEL_BASED_UP_TO = 600  # rows up to which the search can afford the very start that mclust uses
 _WARD_UP_TO = 100  # components; with more, a 2,000-row tree has too few rows for each
 _SAMPLE_LOOSENESS = 0.1
 
-ON_SAMPLE = Effort()
-ON_MORE_ROWS = Effort(waves=12, borrowed=1, scout_merges=1, scout_thin_splits=0, leaders=2, news=2.0)
+EVERY_CELL = Effort()
+LEADERS = Effort(waves=12, strangers=0, scout_merges=1, scout_thin_splits=0, leaders=2, news=2.0)
 
 
 def _first_rows(cells: Sequence[Fit], d: int) -> int:
@@ -45,7 +47,7 @@ def _climb(table: Table, source: Source, cells: Sequence[Fit], options: Options,
         kept = np.flatnonzero(larger.standings.cells(table.fits.layout) >= 0)
         fits = table.fits.select(kept).restarted()
         larger.adopt(fits.select(np.flatnonzero(~fits.usable)))
-        larger.offer(fits.select(np.flatnonzero(fits.usable)), _SAMPLE_LOOSENESS, False)
+        larger.offer(fits.select(np.flatnonzero(fits.usable)), _SAMPLE_LOOSENESS)
     return larger
 
 
@@ -65,12 +67,12 @@ def single_starts(source: Source, cells: Sequence[Fit], init: str, seed: int) ->
 def from_single_starts(source: Source, cells: Sequence[Fit], starts: Fits, options: Options) -> Table:
     rungs = _ladder(source, _first_rows(cells, source.d))
     table = Table(rungs[0], cells, replace(options, rules=options.rules and len(rungs) == 1), source.n)
-    table.offer(starts, _SAMPLE_LOOSENESS if len(rungs) > 1 else 0.0, False)
+    table.offer(starts, _SAMPLE_LOOSENESS if len(rungs) > 1 else 0.0)
     for rung in rungs[1:]:
         table = _climb(table, rung, cells, replace(options, rules=options.rules and rung is source), source.n)
     if len(rungs) > 1:  # what collapsed on a sample may not on all rows
         lost = table.standings.best[table.standings.cells(starts.layout)] == -np.inf
-        table.offer(starts.select(np.flatnonzero(lost)), 0.0, False)
+        table.offer(starts.select(np.flatnonzero(lost)), 0.0)
     return table
 
 
@@ -96,14 +98,15 @@ def _first_wave(sample: Source, cells: Sequence[Fit], rng: np.random.Generator) 
     # A small grid costs little more with many starts, and has fewer neighbours to learn from.
     work = sum(cell.k for cell in cells) * (len(x) + 200) * max(sample.d / 8, 1)
     repeats = int(np.clip(2e5 // work, 0, 8))
-    wide = cells[0].model.kind == "subspace" or sample.d > hierarchical.MAX_COLUMNS
+    wide = cells[0].model.kind == "subspace" or sample.d > WIDE
     if ks[-1] > _WARD_UP_TO:
         views, repeats = [], 1
     elif wide:  # z-scores and sphering would blow up the directions that hold only noise
         views, repeats = [x], max(repeats, 1)
     else:
-        views = [partitions.z_scores(x), *([partitions.sphered(x, 0.5)] if sample.d > 1 else [])]
-    labels = [partitions.ward(view, weight, ks) for view in views]
+        views = [partitions.z_scores(x), partitions.sphered(x, 0.5)]
+    second = partitions.model_based if len(x) <= _MODEL_BASED_UP_TO else partitions.ward
+    labels = [method(view, weight, ks) for method, view in zip((partitions.ward, second), views, strict=False)]
     if repeats:
         labels.append(partitions.kmeans(x if wide or not views else views[0], weight, ks * repeats, rng))
     return from_partitions(sample, cells, torch.cat(labels), ks * (len(views) + repeats))
@@ -114,9 +117,11 @@ def search(source: Source, cells: Sequence[Fit], options: Options) -> Table:
     grid = _with_neighbours(cells, source)
     rungs = _ladder(source, _first_rows(grid, source.d))
     table = Table(rungs[0], grid, options, source.n)
-    table.offer(_first_wave(rungs[0], grid, rng), ON_SAMPLE.looseness, True)
-    Explorer(table, ON_SAMPLE, rng).explore()
+    table.offer(_first_wave(rungs[0], grid, rng), EVERY_CELL.looseness, _FIRST_HASTE)
+    explorer = Explorer(table, rng)
+    explorer.explore(EVERY_CELL)
+    explorer.explore(LEADERS)
     for rung in rungs[1:]:
         table = _climb(table, rung, cells if rung is source else grid, options, source.n)
-        Explorer(table, ON_MORE_ROWS, rng).explore()
+        Explorer(table, rng).explore(LEADERS)
     return table.restricted(cells)

@@ -11,7 +11,6 @@ from torchgmm.core.models import MODELS, Fit
 LEADER_TOLERANCE = 3e-4  # nats
 _PER_NAT_BEHIND = 3e-3  # how the tolerance grows with a cell's distance from the best
 _MODEL_LEADER = 0.02  # each model's best K is quoted too, so its distance counts for this share only
-_PER_NAT_BEHIND_RIVAL = 0.5  # a start that trails another in its cell runs only while it might catch up
 _LONGEST_LAG = 10
 _LARGEST_FACTOR = 20.0
 
@@ -38,6 +37,7 @@ class Standings:
         """`penalty` is in nats, per cell."""
         self.penalty, self.with_entropy, self.tightest = penalty, with_entropy, tightest
         self.best = np.full(len(cells), -np.inf)
+        self.haste = 0.0
         self.entropy = np.zeros(len(cells))
         self.models = np.array([cell.model.code for cell in cells])
         self._ids = np.full((len(MODELS), max(cell.k for cell in cells) + 2), -1)
@@ -48,10 +48,13 @@ class Standings:
         return self._ids[layout.codes, np.minimum(layout.sizes, self._ids.shape[1] - 1)]
 
     @contextmanager
-    def loosened(self, tolerance: float) -> Iterator[None]:
-        """Hold even the leaders to no less than `tolerance`. What runs record meanwhile is provisional."""
+    def loosened(self, tolerance: float, haste: float = 0.0) -> Iterator[None]:
+        """Hold even the leaders to no less than `tolerance`. What runs record meanwhile is provisional.
+
+        A start that trails another in its cell stops once it has less than `haste` times the gap left to gain.
+        """
         kept = self.tightest, self.best.copy()
-        self.tightest = max(self.tightest, tolerance)
+        self.tightest, self.haste = max(self.tightest, tolerance), haste
         yield
         self.tightest, self.best = kept
 
@@ -74,4 +77,4 @@ class Standings:
         np.fmax.at(leaders, self.models, scores)
         behind = leaders.max() - scores
         behind = np.minimum(behind, 10 * (leaders[self.models] - scores) + _MODEL_LEADER * behind)
-        return self.tightest + _PER_NAT_BEHIND * behind[cells] + _PER_NAT_BEHIND_RIVAL * gap
+        return self.tightest + _PER_NAT_BEHIND * behind[cells] + self.haste * gap

@@ -89,11 +89,11 @@ class Table:
         if self.standings.with_entropy:
             self.standings.entropy[cells[kept]] = self.fits.records["entropy"]
 
-    def offer(self, starts: Fits, looseness: float, prune: bool) -> None:
+    def offer(self, starts: Fits, looseness: float, haste: float = 0.0) -> None:
         """Run these starts to `looseness` nats or worse, and keep those that beat their cell."""
         if len(starts):
-            with self.standings.loosened(looseness):
-                trained = self._train(starts, self._settings(self.fastest, prune and self.options.rules))
+            with self.standings.loosened(looseness, haste):
+                trained = self._train(starts, self._settings(self.fastest, haste > 0 and self.options.rules))
             self.adopt(trained if self.fits is None else concatenate([self.fits, trained]))
 
     def _rerun(self, chosen: np.ndarray, settings: Settings) -> None:

@@ -11,6 +11,7 @@ from torchgmm.em.outliers import seed_rows
 from torchgmm.em.table import Table
 
 Change = tuple[tuple[int, int] | None, tuple[int, int] | None, int | None]  # a Move's merge, split and birth
+_SPLIT_CHOICES = 6  # a fit with fewer components than this is also cut across its lesser axes
 _AS_IT_IS: list[Change] = [(None, None, None)]
 
 
@@ -18,39 +19,43 @@ class Effort(NamedTuple):
     """How many new starts of each kind a cell gets in a wave. The best cell at each K is its scout."""
 
     waves: int = 3
-    borrowed: int = 2  # from the leading models at the same K
-    splits: int = 1  # from K - 1
-    merges: int = 1  # from K + 1
+    borrowed: int = 1  # from the leading models at the same K
+    strangers: int = 1  # from other models at the same K, at random
+    splits: int = 2  # from K - 1
+    merges: int = 2  # from K + 1
     scout_splits: int = 9
     scout_thin_splits: int = 1  # across the narrowest axis, which parts parallel bands
     scout_merges: int = 3
     scout_births: int = 2  # at the least likely rows, where a rare cluster would be
     leaders: int | None = None  # only this many of the best cells lend their fits, except to cells that have none
     looseness: float = 0.1  # nats to which a start is run
+    haste: float = 0.5  # a start that trails in its cell stops once it has less than this share of the gap to gain
     news: float = 0.5  # nats that a cell must gain before its neighbours try it again
 
 
 class Explorer:
     """Remembers what each cell has tried, so that a wave spends nothing on old starts."""
 
-    def __init__(self, table: Table, effort: Effort, rng: np.random.Generator) -> None:
-        self.table, self.effort, self.rng = table, effort, rng
+    def __init__(self, table: Table, rng: np.random.Generator) -> None:
+        self.table, self.rng = table, rng
         self.ids = {(cell.model, cell.k): c for c, cell in enumerate(table.cells)}
         self.versions = np.zeros(len(table.cells), int)
         self.tried: set[tuple[int, int, int, Change]] = set()
 
-    def explore(self) -> None:
-        table, effort = self.table, self.effort
+    def explore(self, effort: Effort) -> None:
+        table = self.table
         for _ in range(effort.waves):
             if table.fits is None or not table.fits.usable.any():
                 return
             leader = table.fits.select(table.place[[table.scores().argmax()]]).parameters
             assert leader is not None
             seeds = seed_rows(table.source, leader, effort.scout_births)
-            if not (moves := self._moves(len(seeds))):
+            if not (moves := self._moves(effort, len(seeds))):
                 return
             before, top = table.standings.best + table.uncertainty(), table.scores().max()
-            table.offer(apply_moves(table.fits, moves, table.source.variance.sqrt(), seeds), effort.looseness, True)
+            table.offer(
+                apply_moves(table.fits, moves, table.source.variance.sqrt(), seeds), effort.looseness, effort.haste
+            )
             news = table.standings.best > before + effort.news
             self.versions += news
             if not (news.any() if effort.leaders is None else table.scores().max() > top + effort.news):
@@ -63,8 +68,8 @@ class Explorer:
         order = np.lexsort((self.rng.exponential(size=len(mass)) / np.maximum(mass, 1e-300), layout.owner))
         return (order - layout.bounds[layout.owner]).tolist()
 
-    def _moves(self, n_seeds: int) -> list[Move]:
-        table, effort = self.table, self.effort
+    def _moves(self, effort: Effort, n_seeds: int) -> list[Move]:
+        table = self.table
         assert table.fits is not None
         scores, place, versions = table.scores(), table.place.tolist(), self.versions.tolist()
         ranking = [c for c in (-scores).argsort(kind="stable").tolist() if scores[c] > -np.inf]
@@ -77,7 +82,7 @@ class Explorer:
 
         def add(target: int, donors: Iterable[int], changes: list[Change], limit: int) -> None:
             for donor in donors:
-                for change in changes if donor != target and (donor in lenders or target not in fitted) else ():
+                for change in changes if donor in lenders or target not in fitted else ():
                     if limit and (key := (target, donor, versions[donor], change)) not in self.tried:
                         self.tried.add(key)
                         moves.append(Move(table.cells[target], place[donor], *change))
@@ -93,10 +98,14 @@ class Explorer:
             if cell.k == 1:
                 continue
             scout = c in ranked[cell.k][:1] or (effort.leaders is not None and c in fitted)
-            add(c, ranked[cell.k], _AS_IT_IS, effort.borrowed)
+            others = [donor for donor in ranked[cell.k] if donor != c]
+            add(c, others, _AS_IT_IS, effort.borrowed)
+            add(c, self.rng.permutation(others).tolist(), _AS_IT_IS, effort.strangers)
             for below in neighbour(c, -1):
                 order = heaviest[bounds[place[below]] : bounds[place[below] + 1]]
-                add(c, [below], [(None, (j, 0), None) for j in order], effort.scout_splits if scout else effort.splits)
+                axes = range(min(table.source.d, max(_SPLIT_CHOICES // len(order), 1)))
+                cuts: list[Change] = [(None, (j, axis), None) for axis in axes for j in order]
+                add(c, [below], cuts, effort.scout_splits if scout else effort.splits)
                 if scout:
                     add(c, [below], [(None, (j, -1), None) for j in order], effort.scout_thin_splits)
                     add(c, [below], [(None, None, seed) for seed in range(n_seeds)], n_seeds)

@@ -1,0 +1,172 @@
+"""Data on which mixture libraries crash, give NaN or answer wrongly."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_iris
+from sklearn.metrics import adjusted_rand_score
+
+from tests.oracles import log_likelihood
+from torchgmm import fit_select
+
+KS = range(1, 5)
+
+
+def two_groups(gap=8.0, n=150, d=3, seed=0):
+    x, truth = np.random.default_rng(seed).standard_normal((2 * n, d)), np.repeat([0, 1], n)
+    return x + gap * truth[:, None], truth
+
+
+def assert_finds(result, truth):
+    assert result.best.n_components == len(set(truth))
+    assert adjusted_rand_score(truth, result.labels) == 1
+
+
+def assert_exact(result, x):
+    assert result.rows[0]["log_likelihood"] == pytest.approx(log_likelihood(result.best, x), abs=1e-6, rel=1e-10)
+
+
+@pytest.mark.parametrize("n", [150, 3000])
+@pytest.mark.parametrize(("gap", "offset"), [(8, 1e5), (1e4, 0)])
+def test_float32_far_from_the_origin(gap, offset, n):
+    x, truth = two_groups(gap, n)
+    x = (x + offset).astype(np.float32)
+    result = fit_select(x, KS)
+    assert_finds(result, truth)
+    assert_exact(result, x)
+    assert_allclose(result.best.covariances.diagonal(dim1=1, dim2=2), 1, atol=0.25)
+
+
+@pytest.mark.parametrize("n", [150, 3000])
+def test_a_cluster_ten_thousand_times_tighter(n):
+    x, truth = two_groups(0, n)
+    x[truth == 1] = x[truth == 1] * 1e-4 + 3
+    result = fit_select(x, KS)
+    assert_finds(result, truth)
+    assert_exact(result, x)
+    assert_allclose(sorted(result.best.volume), [1e-8, 1], rtol=0.15)
+
+
+@pytest.mark.parametrize("n", [150, 3000])
+def test_clusters_1e8_standard_deviations_apart(n):
+    x, truth = two_groups(1e8, n)
+    result = fit_select(x, KS)
+    assert_finds(result, truth)
+    assert not result.left_out
+    assert_allclose(result.best.covariances.diagonal(dim1=1, dim2=2), 1, atol=0.25)
+    assert result.rows[0]["log_likelihood"] == pytest.approx(log_likelihood(result.best, x), abs=1e-4)
+
+
+def test_columns_whose_scales_differ_by_1e8():
+    x, truth = load_iris(return_X_y=True)
+    scales = np.array([1e-4, 1e4, 1, 1e-4])
+    plain, scaled = (fit_select(rows, init=truth, tol=1e-8) for rows in (x, x * scales))
+    assert set(scaled.table.status) == {"ok"}
+    for row in scaled.rows:
+        assert row["log_likelihood"] == pytest.approx(log_likelihood(scaled[row["model"]], x * scales), abs=1e-6)
+    unit_free = ["EEI", "VEI", "EVI", "VVI", "EEE", "VEE", "EVV", "VVV"]
+    first, second = (result.table.set_index("model").log_likelihood[unit_free] for result in (plain, scaled))
+    assert_allclose(second + len(x) * np.log(scales).sum(), first, atol=1e-6)
+    x, truth = two_groups()
+    assert_finds(fit_select(x * [1e-4, 1, 1e4], KS), truth)
+
+
+@pytest.mark.parametrize(("unit", "shift"), [(1e-8, 0), (1e8, 0), (1, 1e4), (2.54, -40)])
+def test_the_unit_and_origin_do_not_change_the_default_answer(unit, shift):
+    x = load_iris().data
+    plain, moved = fit_select(x, KS), fit_select(x * unit + shift, KS)
+    assert (moved.best.model, moved.best.n_components) == (plain.best.model, plain.best.n_components) == ("VEV", 2)
+    assert_array_equal(moved.labels, plain.labels)
+    assert moved.rows[0]["bic"] - 2 * x.size * np.log(unit) == pytest.approx(plain.rows[0]["bic"], abs=1e-3)
+
+
+def test_a_pile_of_duplicate_rows_is_not_a_spike():
+    x, truth = two_groups()
+    result = fit_select(np.concatenate([x, np.tile(x[0], (40, 1))]), KS)
+    assert torch.linalg.eigvalsh(result.best.covariances).min() > 0.01
+    assert not set(result.labels[:300][truth == 0]) & set(result.labels[:300][truth == 1])
+
+
+def test_every_row_repeated_is_the_weighted_fit():
+    x, truth = two_groups(n=40)
+    repeated, weighted = fit_select(x.repeat(3, 0), 2), fit_select(x, 2, sample_weight=np.full(80, 3))
+    assert_finds(repeated, truth.repeat(3))
+    assert repeated.rows[0]["bic"] == pytest.approx(weighted.rows[0]["bic"], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [lambda x: np.full(len(x), 0.1), lambda x: np.arange(len(x)) % 2, lambda x: x.sum(1)],
+    ids=["constant", "0/1", "total"],
+)
+def test_a_column_that_no_gaussian_describes_is_left_out_and_named(extra):
+    x, truth = two_groups()
+    frame = pd.DataFrame(x, columns=["a", "b", "c"])
+    result = fit_select(frame.assign(odd=extra(x)), KS)
+    assert_finds(result, truth)
+    assert list(result.left_out) == ["odd"] and "Left out odd" in result.summary()
+    assert result.rows[0]["bic"] == pytest.approx(fit_select(frame, KS).rows[0]["bic"], abs=1e-6)
+
+
+def test_proportions_that_sum_to_one():
+    x, truth = two_groups(0)
+    parts = 50 + x + 20 * np.eye(3)[truth]
+    result = fit_select(parts / parts.sum(1, keepdims=True), KS)
+    assert_finds(result, truth)
+    assert len(result.left_out) == 1
+
+
+@pytest.mark.parametrize("d", [45, 200])
+def test_more_columns_than_rows(d):
+    x, truth = two_groups(4, n=20, d=d)
+    result = fit_select(x, KS)
+    assert_finds(result, truth)
+    assert_exact(result, x)
+
+
+def test_fewer_distinct_rows_than_components():
+    x = np.tile([[0.0, 1], [2, 5], [3, -1], [7, 2]], (25, 1))
+    result = fit_select(x)
+    assert result.best.n_components < 4
+    assert result.table[result.table.n_components >= 4].bic.isna().all()
+    assert_exact(result, x)
+    with pytest.raises(ValueError, match=r"No model could be fitted.*Try fewer components"):
+        fit_select(x, 6)
+
+
+@pytest.mark.parametrize("typo", [1e3, 1e9])
+def test_one_wild_typing_error_gets_its_own_cluster_and_is_named(typo):
+    x, truth = two_groups()
+    x[17, 1], truth[17] = typo, 2
+    result = fit_select(x, KS)
+    assert_finds(result, truth)
+    assert "only row 17" in result.summary()
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int64, torch.float16, torch.bfloat16])
+def test_integer_and_half_precision_tensors(dtype):
+    x, truth = two_groups()
+    x = torch.tensor(x * 10).round().to(dtype)
+    result = fit_select(x, KS)
+    assert_finds(result, truth)
+    assert_exact(result, x.double())
+
+
+def test_a_tensor_that_requires_grad_is_fitted_and_left_alone():
+    x, truth = two_groups()
+    rows = torch.tensor(x, requires_grad=True)
+    result = fit_select(rows * 1, KS)
+    assert_finds(result, truth)
+    assert rows.grad is None
+    result.best.log_prob(rows).sum().backward()
+    assert rows.grad.isfinite().all()
+
+
+def test_labels_equal_predict_and_clusters_keep_their_order():
+    x, _ = two_groups(20)
+    results = [fit_select(x, KS, seed=seed, init=init) for seed in (0, 1) for init in ("search", "kmeans++")]
+    for result in results:
+        assert_array_equal(result.labels, result.best.predict(x))
+        assert_array_equal(result.labels, results[0].labels)
