@@ -9,6 +9,7 @@ from torch import Tensor
 from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import Parameters
 from torchgmm.passes import reference
+from torchgmm.passes.products import product
 from torchgmm.passes.tiles import Tile, feature_index, tile_cells
 
 LOG2_E = math.log2(math.e)
@@ -42,12 +43,12 @@ class FeatureDensity:
             root = _affine_root(p, p.axes * p.variance.rsqrt()[:, None])
             form = torch.bmm(root, root.mT).mul_(-2 * _HALF)
             form.diagonal(dim1=1, dim2=2).mul_(0.5)  # the other products stand twice in the matrix, once in φ
-            self.exact = form.flatten(1).index_select(1, feature_index(d, form.device)[0])
+            self.exact = form.flatten(1).gather(1, feature_index(d, form.device)[0].expand(len(form), -1))
             self.exact[:, 0].add_(reference.log_peak(p), alpha=LOG2_E)
         self.coefficients = self.exact.to(dtype)
 
     def __call__(self, tile: Tile, out: Tensor) -> None:
-        torch.mm(self.coefficients, tile.features(self.cross), out=out)
+        product(self.coefficients, tile.features(self.cross), out)
 
 
 class RotatedDensity:

@@ -13,9 +13,12 @@ from torchgmm.data.source import Source
 from torchgmm.passes import routes
 from torchgmm.passes.densities import FeatureDensity
 from torchgmm.passes.moments import FeatureMoments, ListedMoments, Moments
-from torchgmm.passes.posterior import Posterior
+from torchgmm.passes.posterior import Workspace
+from torchgmm.passes.products import prefers_onednn
 from torchgmm.passes.routes import Route
 from torchgmm.passes.tiles import Tile, n_features, tile_cells
+
+_LONGEST_SLAB = 2**13  # rows that one product adds up before float64 takes over
 
 
 class Job(NamedTuple):
@@ -50,32 +53,41 @@ class Lane:
         self.density = routes.density(route, layout, p, job.dtype, source.local_rows)
         self.logs = p.mean.new_zeros(2, len(layout))
         self.moments: Moments | None = None
-        cells = tile_cells(source.device)
-        if route == Route.FEATURES:
-            self.width = n_features(d, p.axes is not None)
-            self.rows = max(cells // c, 256)
-            if job.statistics:
-                self.moments = FeatureMoments(p.mean, p.axes is not None)
-        else:
-            self.width = d
-            self.rows = max(4 * cells // c, 256)  # long lists of rows make for large products
-            if job.statistics:
-                self.moments = ListedMoments(p.mean, p.axes is not None, None if p.noise is None else p.axes)
+        key = Workspace, torch.is_inference_mode_enabled()
+        self.workspace = source.cache.get(key) or source.cache.setdefault(key, Workspace(source.device))
+        self.folded = route == Route.FEATURES
+        self.width = n_features(d, p.axes is not None) if self.folded else d
+        cells = 32 * tile_cells(source.device) // job.dtype.itemsize
+        self.rows = max(cells // max(c + 2 * len(layout), self.width), 256)
+        self.rows -= self.rows % self._slabs(self.rows, source.device)
+        if job.statistics and self.folded:
+            self.moments = FeatureMoments(p.mean, p.axes is not None)
+        elif job.statistics:
+            self.moments = ListedMoments(p.mean, p.axes is not None, None if p.noise is None else p.axes)
+
+    def _slabs(self, rows: int, device: torch.device) -> int:
+        """How many to fold a tile into."""
+        c, slabs = len(self.job.layout.owner), -(-rows // _LONGEST_SLAB)
+        if not self.folded:
+            return 1
+        if device.type != "cpu" or prefers_onednn(c, self.width, rows, self.job.dtype, device):
+            return slabs
+        threads = min(torch.get_num_threads(), max(rows // 64, 1))
+        # Odd rows make one more tile, which a small job does not repay.
+        if c * rows * (2 if rows % threads else 4) < tile_cells(device):
+            return slabs
+        return slabs + -slabs % threads
 
     def add(self, chunk: Tile) -> None:
         job = self.job
-        for tile in chunk.to(job.dtype).split(self.rows):
-            posterior = job.layout.derived(Posterior, tile.size, job.dtype)
+        for tile in chunk.to(job.dtype).split(self.rows, self._slabs(min(self.rows, chunk.size), chunk.x.device)):
+            posterior = self.workspace.posterior(job.layout, tile.x)
             self.density(tile, posterior.joint)
-            weight, rows = tile.weight, slice(tile.start, tile.start + tile.size)
+            weight = None if tile.weight is None else tile.weight.unsqueeze(-2)
             if job.weights is not None:
-                weight = job.weights[:, rows].to(job.dtype) * (1 if weight is None else weight)
-            if job.hard or job.labels is not None:
-                posterior.harden(weight, None if job.labels is None else job.labels[:, rows].to(self.logs.device))
-            else:
-                posterior.soften(weight, job.statistics)
-            logs = posterior.logs if weight is None else posterior.logs.mul_(weight)
-            self.logs += logs.sum(2, dtype=torch.float64)
+                weight = tile.columns(job.weights).to(tile.x) * (1 if weight is None else weight)
+            labels = None if job.labels is None else tile.columns(job.labels).to(tile.x.device)
+            self.logs += posterior.assign(weight, job.hard, labels, job.statistics)
             if self.moments is not None:
                 self.moments.add(tile, posterior.joint, tile.weight)
 
@@ -100,8 +112,8 @@ def tiles_for(source: Source, lanes: Sequence[Lane]) -> Iterator[Tile]:
     if source.resident and source.local_rows * width <= 16 * cells:
         if (Tile, dtype) not in source.cache:
             source.cache[Tile, dtype] = Tile(*next(source.chunks(source.local_rows, dtype)))
+            source.cache[Tile, dtype].kept = True
         yield source.cache[Tile, dtype]
         return
-    listed = any(isinstance(lane.moments, ListedMoments) for lane in lanes)
-    for chunk in source.chunks(max((16 if listed else 2) * cells // width, 256), dtype):
+    for chunk in source.chunks(min(max(lane.rows for lane in lanes), max(8 * cells // source.d, 256)), dtype):
         yield Tile(*chunk)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchgmm.core.layout import Segments
 from torchgmm.core.linalg import low_rank_factor
 from torchgmm.core.tensors import Statistics
+from torchgmm.passes.products import product
 from torchgmm.passes.tiles import Tile, feature_index, n_features, tile_cells
 
 _NEGLIGIBLE = {torch.float32: 1e-8, torch.float64: 1e-13}
@@ -39,15 +40,19 @@ class FeatureMoments:
         self.sums = origin.new_zeros(n_features(self.d, cross), len(origin))
 
     def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
-        self.sums += torch.mm(tile.features(self.cross), r.T)
+        sums = product(tile.features(self.cross), r.mT)
+        self.sums += sums if sums.ndim == 2 else sums.sum(0, dtype=torch.float64)
 
     def statistics(self) -> Statistics:
-        d, sums = self.d, self.sums.T
-        if not self.cross:
-            sums = sums.contiguous()
-            return _centred(sums[:, 0], sums[:, 1 : d + 1], sums[:, d + 1 :])
-        full = sums.index_select(1, feature_index(d, sums.device)[1]).view(-1, d + 1, d + 1)
-        return _centred(full[:, 0, 0], full[:, 0, 1:], full[:, 1:, 1:])
+        d, sums = self.d, self.sums
+        mass, first = sums[0], sums[1 : d + 1]
+        mean = first / mass.clamp_min(_EMPTY)
+        if self.cross:
+            second = sums.index_select(0, feature_index(d, sums.device)[1]).view(d + 1, d + 1, -1)[1:, 1:]
+            scatter = second.addcmul_(mean[:, None], first, value=-1).permute(2, 0, 1)
+        else:
+            scatter = torch.addcmul(sums[d + 1 :], mean, first, value=-1).T
+        return Statistics(mass, mean.T.contiguous(), scatter.contiguous())
 
 
 class ListedMoments:
@@ -90,9 +95,9 @@ class ListedMoments:
             about = _centred(mass, first, second.view(c, d, d) if self.cross else second)
             return about._replace(mean=about.mean + self.origin)
         shift = first / mass.clamp_min(_EMPTY)[:, None]
-        product = second[:, :-1].view(c, -1, d).mT - shift[:, :, None] * torch.bmm(first[:, None], self.probes)
+        along = second[:, :-1].view(c, -1, d).mT - shift[:, :, None] * torch.bmm(first[:, None], self.probes)
         trace = second[:, -1] - (shift * first).sum(1)
-        return Statistics(mass, self.origin + shift, low_rank_factor(product, self.probes), trace)
+        return Statistics(mass, self.origin + shift, low_rank_factor(along, self.probes), trace)
 
 
 def _pack(r: Tensor, listed: Tensor, d: int) -> tuple[np.ndarray, Tensor, Tensor]:

@@ -1,54 +1,113 @@
 """From log joint densities to responsibilities, for every fit of a batch at once."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
 
 # Denormal numbers are very slow, so responsibilities stop at a floor that no statistic can feel.
-_FLOOR = {torch.float32: -64.0, torch.float64: -200.0}
+FLOOR = {torch.float32: -64.0, torch.float64: -200.0}
+_KEPT = 16  # posteriors in a workspace
+
+
+def _shapes(layout: Layout, m: int, slabs: tuple[int, ...]) -> list[tuple[int, ...]]:
+    return [(*slabs, len(layout.owner), m), (2, *slabs, len(layout), m), (*slabs, len(layout), m)]
 
 
 class Posterior:
-    """Buffers for tiles of `m` rows, kept with the layout because making their views costs as much as using them.
+    """Buffers for tiles of `m` rows, which are kept because making their views costs as much as using them.
 
-    A density fills `joint` (C, m), and one of the methods turns it into responsibilities in place. They leave two
-    base-2 logs per fit and row in `logs` (2, F, m): the joint density of the row's own component, and what the other
-    components add to it.
+    A density fills `joint` (C, m), and one of the methods turns it into responsibilities in place. `soften` and
+    `harden` leave two base-2 logs per fit and row in `logs` (2, F, m): the joint density of the row's own component,
+    and what the other components add to it. With `slabs`, that axis stands before C and F.
     """
 
-    def __init__(self, layout: Layout, m: int, dtype: torch.dtype) -> None:
-        self.joint = torch.empty(len(layout.owner), m, dtype=dtype, device=layout.device)
-        self.logs = self.joint.new_zeros(2, len(layout), m)
+    def __init__(
+        self, layout: Layout, m: int, dtype: torch.dtype, slabs: tuple[int, ...] = (), memory: Tensor | None = None
+    ) -> None:
+        shapes = _shapes(layout, m, slabs)
+        sizes = [math.prod(shape) for shape in shapes]
+        memory = torch.empty(sum(sizes), dtype=dtype, device=layout.device) if memory is None else memory.view(dtype)
+        self.joint, self.logs, self.share = map(Tensor.view, memory[: sum(sizes)].split(sizes), shapes)
         self.top, self.mass = self.logs
         self.counts = [fits for _, fits in layout.groups]
-        joints = self.joint.split([k * fits for k, fits in layout.groups])
-        tops, masses = (part[:, None].split(self.counts) for part in self.logs)
-        self.groups = [
-            (joint.view(len(top), -1, m), top, mass) for joint, top, mass in zip(joints, tops, masses, strict=True)
-        ]
+        parts = self.joint.split([k * fits for k, fits in layout.groups], -2)
+        joints = [part.view(*slabs, fits, k, m) for part, (k, fits) in zip(parts, layout.groups, strict=True)]
+        self.groups = list(zip(joints, *map(self._by_group, (self.top, self.mass, self.share)), strict=True))
+        # A mass lies between 1 and K, so this many can be multiplied before one slow logarithm.
+        most = 120 // max(k for k, _ in layout.groups).bit_length()
+        self.factors = self.mass.unflatten(-1, (next(n for n in range(min(most, 16), 0, -1) if m % n == 0), -1))
+
+    def _by_group(self, values: Tensor) -> tuple[Tensor, ...]:
+        return values.unsqueeze(-2).split_with_sizes(self.counts, -3)
+
+    def _exponentiate(self, weight: Tensor | None, normalise: bool) -> None:
+        for joint, top, _, _ in self.groups:
+            joint.sub_(torch.amax(joint, -2, keepdim=True, out=top))
+        self.joint.clamp_min_(FLOOR[self.joint.dtype]).exp2_()
+        for joint, _, mass, _ in self.groups:
+            torch.sum(joint, -2, keepdim=True, out=mass)
+        if not normalise:
+            return
+        if weight is None:
+            torch.reciprocal(self.mass, out=self.share)
+        else:
+            torch.div(weight, self.mass, out=self.share)
+        for joint, _, _, share in self.groups:
+            joint.mul_(share)
 
     def soften(self, weight: Tensor | None, normalise: bool) -> None:
-        """EM's responsibilities, times `weight`, which is (m,) or (F, m)."""
-        for joint, top, _ in self.groups:
-            joint.sub_(torch.amax(joint, 1, keepdim=True, out=top))
-        self.joint.clamp_(min=_FLOOR[self.joint.dtype]).exp2_()
-        for joint, _, mass in self.groups:
-            torch.sum(joint, 1, keepdim=True, out=mass)
-        if normalise:
-            share = self.mass.reciprocal() if weight is None else weight / self.mass
-            for (joint, _, _), part in zip(self.groups, share[:, None].split(self.counts), strict=True):
-                joint.mul_(part)
+        """EM's responsibilities, times `weight`, which broadcasts to (F, m)."""
+        self._exponentiate(weight, normalise)
         self.mass.log2_()
 
     def harden(self, weight: Tensor | None, labels: Tensor | None) -> None:
         """All of each row to its component in `labels` (F, m), or else to its likeliest."""
-        if labels is None:
-            chosen = [joint.max(1, keepdim=True)[1] for joint, _, _ in self.groups]
-        else:
-            chosen = list(labels[:, None].split(self.counts))
-        self.mass.copy_(1.0 if weight is None else weight)  # type: ignore[arg-type]
-        for (joint, top, mass), own in zip(self.groups, chosen, strict=True):
-            torch.gather(joint, 1, own, out=top)
-            joint.zero_().scatter_(1, own, mass)
+        chosen = [group[0].max(-2, keepdim=True)[1] for group in self.groups] if labels is None else None
+        self.share.copy_(1.0 if weight is None else weight)  # type: ignore[arg-type]
+        for (joint, top, _, share), own in zip(self.groups, chosen or self._by_group(labels), strict=True):  # type: ignore[arg-type]
+            torch.gather(joint, -2, own, out=top)
+            joint.zero_().scatter_(-2, own, share)
         self.mass.zero_()
+
+    def assign(self, weight: Tensor | None, hard: bool, labels: Tensor | None, normalise: bool) -> Tensor:
+        """Soften or harden, and return the weighted sums (2, F) of the logs."""
+        if hard or labels is not None:
+            self.harden(weight, labels)
+        elif weight is not None:
+            self.soften(weight, normalise)
+        else:
+            self._exponentiate(weight, normalise)
+            logs = self.top, self.factors.prod(-2).log2_()
+            return _over_slabs(torch.stack([part.sum(-1, dtype=torch.float64) for part in logs]))
+        return _over_slabs((self.logs if weight is None else self.logs.mul_(weight)).sum(-1, dtype=torch.float64))
+
+
+def _over_slabs(sums: Tensor) -> Tensor:
+    return sums if sums.ndim == 2 else sums.sum(1)
+
+
+class Workspace:
+    """One block of memory for all the posteriors of a source, which are used one at a time.
+
+    Fresh memory would cost a page fault for every thousand densities.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.memory = torch.empty(0, dtype=torch.float64, device=device)
+        self.posteriors: dict[tuple[object, ...], Posterior] = {}
+
+    def posterior(self, layout: Layout, x: Tensor) -> Posterior:
+        """For the rows `x` of a tile."""
+        key = tuple(layout.groups), x.shape, x.dtype
+        if key not in self.posteriors:
+            m, slabs = x.shape[-2], tuple(x.shape[:-2])
+            size = sum(map(math.prod, _shapes(layout, m, slabs))) * x.itemsize // 8 + 1
+            if size > len(self.memory) or len(self.posteriors) == _KEPT:
+                self.posteriors.clear()
+            if size > len(self.memory):
+                self.memory = self.memory.new_empty(size + size // 4)
+            self.posteriors[key] = Posterior(layout, m, x.dtype, slabs, self.memory)
+        return self.posteriors[key]

@@ -61,7 +61,7 @@ def choose(
     loss = np.where(routes == Route.WHITENED, np.sqrt(np.abs(loss)), loss)
     single = ~(loss > 1000) & (dtype == torch.float32)
     plans = np.where(loss > allowed, Route.CENTRED, routes) * 2 + single
-    distinct = plans[:1] if (plans == plans[0]).all() else np.unique(plans)
+    distinct = np.bincount(plans).nonzero()[0]
     return [
         (
             Route(plan // 2),

@@ -6,10 +6,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
+CELLS = {"cpu": 2**19, "gpu": 2**25}
+_WIDE = 24  # columns from which transposing the rows costs more than it saves
+
 
 def tile_cells(device: torch.device) -> int:
     """Numbers in one working matrix: a CPU wants them in its cache, a GPU wants few launches."""
-    return 2**19 if device.type == "cpu" else 2**27
+    return CELLS["cpu" if device.type == "cpu" else "gpu"]
 
 
 def n_features(d: int, cross: bool) -> int:
@@ -19,38 +22,58 @@ def n_features(d: int, cross: bool) -> int:
 @cache
 def feature_index(d: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each cross feature's place in the flat (d + 1)² matrix [1, x][1, x]', and each place's feature."""
-    i, j = torch.triu_indices(d + 1, d + 1, device=device)
-    feature = torch.empty(d + 1, d + 1, dtype=torch.long, device=device)
-    feature[i, j] = feature[j, i] = torch.arange(len(i), device=device)
-    return i * (d + 1) + j, feature.flatten()
+    with torch.inference_mode(False):
+        pair, linear = torch.arange(d * (d + 1) // 2, device=device), torch.arange(d + 1, device=device)
+        i = torch.cat([torch.zeros_like(linear), 1 + pair % d])
+        j = torch.cat([linear, 1 + (pair + pair // d) % d])
+        feature = torch.empty(d + 1, d + 1, dtype=torch.long, device=device)
+        feature[i, j] = feature[j, i] = torch.arange(len(i), device=device)
+        return i * (d + 1) + j, feature.flatten()
 
 
 def _features(x: Tensor, cross: bool) -> Tensor:
-    m, d = x.shape
-    phi = x.new_empty(n_features(d, cross), m)
-    phi[0] = 1
-    linear = phi[1 : d + 1].copy_(x.T)
+    *slabs, m, d = x.shape
+    width = n_features(d, cross)
+    phi = x.new_empty(*slabs, m, width).mT if d >= _WIDE and not cross else x.new_empty(*slabs, width, m)
+    whole = (d + 1) // 2
+    one, linear, products = phi.split([1, d, width - d - 1], -2)
+    one.fill_(1)
+    linear.copy_(x.mT)
     if not cross:
-        torch.mul(linear, linear, out=phi[d + 1 :])
+        torch.mul(linear, linear, out=products)
         return phi
-    for j, products in enumerate(phi[d + 1 :].split(list(range(d, 0, -1)))):
-        torch.mul(linear[j:], linear[j], out=products)
+    # Each column times its next few, cyclically, gives every pair once in two operations.
+    shifted = torch.cat([linear, linear[..., : whole - 1, :]], -2).unfold(-2, d, 1).mT
+    torch.mul(linear[..., None, :, :], shifted, out=products[..., : whole * d, :].unflatten(-2, (whole, d)))
+    if d % 2 == 0:
+        torch.mul(*linear.chunk(2, -2), out=products[..., whole * d :, :])
     return phi
 
 
 class Tile:
-    """Consecutive rows `x` (m, d), their weights, and the offset of the first."""
+    """Consecutive rows `x` (m, d), their weights, and the offset of the first.
+
+    A tile may be folded into equal slabs, (S, m, d), and then all that is made from it has that first axis. On a CPU,
+    each thread then stays with one slab through every operation, in its own cache. On a GPU, slabs give a product
+    over many rows enough blocks to fill the device.
+    """
 
     def __init__(self, x: Tensor, weight: Tensor | None = None, start: int = 0, whole: "Tile | None" = None) -> None:
-        self.x, self.weight, self.start, self.size = x, weight, start, x.shape[0]
+        self.x, self.weight, self.start, self.size = x, weight, start, x.shape[:-1].numel()
+        self.kept = False  # between passes, so that its parts share its features
         self._whole = whole
         self._features: dict[bool, Tensor] = {}
         self._casts: dict[torch.dtype, Tile] = {}
 
+    def columns(self, values: Tensor, start: int = 0) -> Tensor:
+        """This tile's part of `values` (k, rows), whose first column is row `start`."""
+        values = values.narrow(1, self.start - start, self.size)
+        return values if self.x.ndim == 2 else values.unflatten(1, self.x.shape[:2]).transpose(0, 1)
+
     def features(self, cross: bool) -> Tensor:
-        """φ (P, m): 1, x, then the upper triangle of xx' if `cross`, or else x²."""
+        """φ (P, m): 1, x, x², and if `cross` the other products of two columns."""
         if self._whole is not None:
-            return self._whole.features(cross).narrow(1, self.start - self._whole.start, self.size)
+            return self.columns(self._whole.features(cross), self._whole.start)
         if cross not in self._features:
             self._features[cross] = _features(self.x, cross)
         return self._features[cross]
@@ -59,18 +82,25 @@ class Tile:
         if dtype == self.x.dtype:
             return self
         if dtype not in self._casts:
-            self._casts[dtype] = Tile(
-                self.x.to(dtype), None if self.weight is None else self.weight.to(dtype), self.start
-            )
+            cast = Tile(self.x.to(dtype), None if self.weight is None else self.weight.to(dtype), self.start)
+            cast.kept, self._casts[dtype] = self.kept, cast
         return self._casts[dtype]
 
-    def split(self, rows: int) -> Iterator["Tile"]:
-        """Nearly equal tiles of about `rows` at most, which share this one's features."""
-        if self.size <= rows:
+    def _part(self, first: int, *shape: int) -> "Tile":
+        part = slice(first, first + torch.Size(shape).numel())
+        weight = None if self.weight is None else self.weight[part].view(shape)
+        return Tile(self.x[part].view(*shape, -1), weight, self.start + first, self if self.kept else None)
+
+    def split(self, rows: int, slabs: int = 1) -> Iterator["Tile"]:
+        """Nearly equal tiles of about `rows` at most, in `slabs` each, and then any odd rows."""
+        if self.size <= rows and slabs == 1:
             yield self
             return
         step = -(-self.size // -(-self.size // rows))
-        step += -step % 16  # whole SIMD vectors
-        for first in range(0, self.size, step):
-            part = slice(first, first + step)
-            yield Tile(self.x[part], None if self.weight is None else self.weight[part], self.start + first, self)
+        step += -step % (16 * slabs)  # whole SIMD vectors
+        folded = self.size - self.size % slabs
+        for first in range(0, folded, step):
+            size = min(step, folded - first)
+            yield self._part(first, size) if slabs == 1 else self._part(first, slabs, size // slabs)
+        if folded < self.size:
+            yield self._part(folded, self.size - folded)
