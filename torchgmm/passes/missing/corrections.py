@@ -28,8 +28,8 @@ class Correction(Protocol):
     def add(self, piece: Piece, r: Tensor) -> None:
         """Take in the responsibilities of the rows that `density` saw last."""
 
-    def moments(self, source: Source) -> tuple[Tensor, Tensor]:
-        """What the missing cells add to Σ r x and to Σ r xx', or its diagonal."""
+    def finish(self, source: Source) -> tuple[Tensor, Tensor, Tensor]:
+        """What rounded coefficients took from each component's logs, then what to add to Σ r x and to Σ r xx'."""
 
 
 def corrected(s: Statistics, first: Tensor, second: Tensor) -> Statistics:
@@ -46,7 +46,8 @@ class DiagonalCorrection:
 
     def __init__(self, p: Parameters, dtype: torch.dtype) -> None:
         self.p, self.mass = p, torch.zeros_like(p.mean)
-        self.gain = (_HALF * (p.mean.square() / p.variance + p.variance.log() + LOG_2PI)).to(dtype)
+        self.exact = _HALF * (p.mean.square() / p.variance + p.variance.log() + LOG_2PI)
+        self.gain = self.exact.to(dtype)
 
     def density(self, piece: Piece, x: Tensor, joint: Tensor) -> None:
         self.gaps = piece.missing.to(x.dtype)
@@ -55,24 +56,28 @@ class DiagonalCorrection:
     def add(self, piece: Piece, r: Tensor) -> None:
         self.mass += r @ self.gaps
 
-    def moments(self, source: Source) -> tuple[Tensor, Tensor]:
+    def finish(self, source: Source) -> tuple[Tensor, Tensor, Tensor]:
         mass, p = source.total(self.mass), self.p
-        return mass * p.mean, mass * (p.mean.square() + p.variance)
+        return ((self.exact - self.gain) * mass).sum(1), mass * p.mean, mass * (p.mean.square() + p.variance)
 
 
 class FullCorrection:
     """With precision L, the missing cells M have covariance inv(L[M, M]), and mean that times (L(mean - x))[M].
 
-    Components are the last axis of everything here, so that small eliminations are elementwise operations.
+    Components are the last axis of everything here, so that small eliminations are elementwise operations. Missing
+    cells are in units that give L a unit diagonal: the commonest patterns, of one cell, then have no rounding to share.
     """
 
     def __init__(self, p: Parameters, dtype: torch.dtype) -> None:
         assert p.axes is not None
         c, d = p.mean.shape
         precision = torch.bmm(p.axes * (_HALF / p.variance)[:, None], p.axes.mT)
-        slopes = torch.cat([torch.bmm(precision, p.mean[:, :, None]), -precision], 2)
-        self.slopes = slopes.flatten(1).T.to(dtype, memory_format=torch.contiguous_format).view(d, d + 1, c)
-        self.precision = self.slopes[:, 1:].neg().reshape(d * d, c)
+        self.unit = precision.diagonal(dim1=1, dim2=2).T.contiguous().rsqrt_()
+        slopes = torch.cat([torch.bmm(precision, p.mean[:, :, None]), precision.neg_()], 2)
+        self.exact = slopes.flatten(1).T.contiguous().view(d, d + 1, c).mul_(self.unit[:, None])
+        self.slopes = self.exact.to(dtype)
+        self.precision = (self.exact[:, 1:] * -self.unit).to(dtype).view(d * d, c)
+        self.log_width = (self.unit * math.sqrt(2 * math.pi * _HALF)).log2_().to(dtype)
         self.mixed, self.hidden = p.mean.new_zeros(d, (d + 1) * c), p.mean.new_zeros(d * d, c)
 
     def density(self, piece: Piece, x: Tensor, joint: Tensor) -> None:
@@ -90,7 +95,7 @@ class FullCorrection:
         """The roots by pattern and by row, and the whitened slopes, whose squares go to `gain` with the log volume."""
         m = group.m
         root, log_root = inverse_root(self.precision.index_select(0, group.block).view(m, m, group.patterns, -1))
-        log_root += m / 2 * math.log2(2 * math.pi * _HALF)
+        log_root += self.log_width.index_select(0, group.columns).view_as(root[0]).sum(0)
         if group.pattern is None:
             own = root
             gain.copy_(log_root)
@@ -127,9 +132,10 @@ class FullCorrection:
         slots = weighted.index_select(0, patterns.slot_cell).view(len(self.blocks), -1, c)
         patterns.by_column.add(self.mixed, torch.bmm(self.blocks.mT, slots).flatten(1))
 
-    def moments(self, source: Source) -> tuple[Tensor, Tensor]:
-        d = len(self.mixed)
+    def finish(self, source: Source) -> tuple[Tensor, Tensor, Tensor]:
+        d, unit = len(self.unit), self.unit
         mixed, hidden = source.total(self.mixed).view(d, d + 1, -1), source.total(self.hidden).view(d, d, -1)
+        rounding = 2 * (self.exact - self.slopes).mul_(mixed).sum((0, 1))
         hidden.diagonal().mul_(0.5)
-        half = hidden + mixed[:, 1:]
-        return mixed[:, 0].T.contiguous(), (half + half.transpose(0, 1)).permute(2, 0, 1)
+        half = torch.addcmul(mixed[:, 1:], hidden, unit).mul_(unit[:, None])
+        return rounding, (mixed[:, 0] * unit).T, (half + half.transpose(0, 1)).permute(2, 0, 1)

@@ -11,16 +11,18 @@ from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import Parameters, Statistics
 from torchgmm.data.source import Source
 from torchgmm.passes import routes
+from torchgmm.passes.densities import FeatureDensity
 from torchgmm.passes.lane import Job
 from torchgmm.passes.missing.completed import CentredMarginals, CompletedMoments, SubspaceMarginals
 from torchgmm.passes.missing.corrections import Correction, DiagonalCorrection, FullCorrection, corrected
 from torchgmm.passes.missing.rows import Piece, SortedRows, sorted_chunks
 from torchgmm.passes.moments import FeatureMoments, ListedMoments, Moments
-from torchgmm.passes.posterior import Posterior
+from torchgmm.passes.posterior import Workspace
 from torchgmm.passes.routes import Route
 from torchgmm.passes.tiles import Tile, n_features, tile_cells
 
 _SINGLE_UP_TO = 1000  # cancellation
+_DOUBLE_AS_SINGLE = 1e11  # up to here, float64 is left with more digits than a float32 job asks for
 
 
 def choose(
@@ -30,7 +32,10 @@ def choose(
     plans = np.empty(len(loss), int)
     for route, _, fits in routes.choose(layout, p, dtype, np.zeros_like(loss), np.inf, statistics):
         plans[slice(None) if fits is None else fits] = route
-    single = ~(loss > _SINGLE_UP_TO) & (dtype == torch.float32)
+    # Only the features route can take back the rounding of its coefficients.
+    single = ~(loss > np.where(plans == Route.WHITENED, _SINGLE_UP_TO**0.5, _SINGLE_UP_TO)) & (dtype == torch.float32)
+    # With missing cells a doomed component collapses slowly, and would hold its fit on the slow route all the while.
+    allowed = _DOUBLE_AS_SINGLE if dtype == torch.float32 else allowed
     plans = np.where(loss > allowed, Route.CENTRED, plans) * 2 + single
     distinct = np.unique(plans).tolist()
     return [
@@ -51,6 +56,8 @@ class MissingLane(ABC):
         (c, d), cells = p.mean.shape, tile_cells(source.device)
         self.job, self.logs = job, p.mean.new_zeros(2, len(job.layout))
         self.density = routes.density(route, job.layout, p, job.dtype, source.local_rows)
+        key = Workspace, torch.is_inference_mode_enabled()
+        self.workspace = source.cache.get(key) or source.cache.setdefault(key, Workspace(source.device))
         self.width = n_features(d, p.axes is not None) if route == Route.FEATURES else d
         self.rows, self.squares = max(2 * cells // c, 256), np.inf
 
@@ -61,27 +68,26 @@ class MissingLane(ABC):
     def _add_moments(self, piece: Piece, tile: Tile, r: Tensor) -> None: ...
 
     @abstractmethod
-    def _statistics(self, source: Source) -> Statistics: ...
+    def _statistics(self, source: Source, logs: Tensor) -> Statistics:
+        """May correct the summed `logs` (F,) in place."""
 
     def add(self, rows: SortedRows) -> None:
         job = self.job
         for piece in rows.pieces(self.rows, self.squares):
-            tile, posterior = piece.tile(job.dtype), job.layout.derived(Posterior, piece.size, job.dtype)
+            tile = piece.tile(job.dtype)
+            posterior = self.workspace.posterior(job.layout, tile.x)
             self._densities(piece, tile, posterior.joint)
             weight = tile.weight
             if job.weights is not None:
                 weight = piece.of(job.weights).to(job.dtype) * (1 if weight is None else weight)
-            if job.hard or job.labels is not None:
-                posterior.harden(weight, None if job.labels is None else piece.of(job.labels))
-            else:
-                posterior.soften(weight, job.statistics)
-            logs = posterior.logs if weight is None else posterior.logs.mul_(weight)
-            self.logs += logs.sum(2, dtype=torch.float64)
+            labels = None if job.labels is None else piece.of(job.labels)
+            self.logs += posterior.assign(weight, job.hard, labels, job.statistics)
             if job.statistics:
                 self._add_moments(piece, tile, posterior.joint)
 
     def finish(self, source: Source) -> tuple[Tensor, Statistics | None]:
-        return source.total(self.logs), self._statistics(source) if self.job.statistics else None
+        logs = source.total(self.logs)
+        return logs, self._statistics(source, logs[0]) if self.job.statistics else None
 
 
 class _CorrectedLane(MissingLane):
@@ -105,9 +111,14 @@ class _CorrectedLane(MissingLane):
         if len(piece.missing):
             self.correction.add(piece, r[:, piece.whole :])
 
-    def _statistics(self, source: Source) -> Statistics:
+    def _statistics(self, source: Source, logs: Tensor) -> Statistics:
         self.moments.sums = source.total(self.moments.sums)
-        return corrected(self.moments.statistics(), *self.correction.moments(source))
+        rounding, first, second = self.correction.finish(source)
+        if isinstance(self.density, FeatureDensity):
+            rounding += ((self.density.exact - self.density.coefficients) * self.moments.sums.T).sum(1)
+        if self.job.dtype == torch.float32:
+            logs += self.job.layout.total(rounding)
+        return corrected(self.moments.statistics(), first, second)
 
 
 class _CompletedLane(MissingLane):
@@ -134,7 +145,7 @@ class _CompletedLane(MissingLane):
         if len(rest):
             self.moments.add_incomplete(rest, piece.missing, share.contiguous(), weights[1])
 
-    def _statistics(self, source: Source) -> Statistics:
+    def _statistics(self, source: Source, logs: Tensor) -> Statistics:
         self.moments.sums = source.total(self.moments.sums)
         return self.moments.statistics()
 

@@ -33,6 +33,7 @@ class Group(NamedTuple):
     m: int
     rows: int
     patterns: int
+    columns: Tensor  # (m · patterns,) each pattern's missing columns
     block: Tensor  # (m · m · patterns,) each pattern's places in a flat d × d matrix
     pattern: Tensor | None  # (rows,); None where patterns are too varied to share, and each row has its own
     by_pattern: Bins | None
@@ -46,8 +47,8 @@ def _group(columns: Tensor, d: int) -> Group:
     rows, m = columns.shape
     patterns, pattern = distinct_rows(columns)
     if 3 * len(patterns) > 2 * rows:
-        return Group(m, rows, rows, _pairs(columns, d), None, None)
-    return Group(m, rows, len(patterns), _pairs(patterns, d), pattern, Bins(pattern))
+        return Group(m, rows, rows, columns.T.flatten(), _pairs(columns, d), None, None)
+    return Group(m, rows, len(patterns), patterns.T.flatten(), _pairs(patterns, d), pattern, Bins(pattern))
 
 
 class Patterns:
