@@ -1,7 +1,7 @@
 """Parameters and statistics of many components on one flat axis C, in float64 and working coordinates."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -64,7 +64,8 @@ Bundle = TypeVar("Bundle", Parameters, Statistics)
 def each(function: Callable[..., Tensor], first: Bundle, *others: Bundle) -> Bundle:
     """Apply `function` field by field."""
     fields = zip(first, *others, strict=True)
-    return first._make([None if field[0] is None else function(*field) for field in fields])
+    values: list[Any] = [None if field[0] is None else function(*field) for field in fields]
+    return type(first)(*values)
 
 
 def take(bundle: Bundle, components: Tensor) -> Bundle:
@@ -73,8 +74,3 @@ def take(bundle: Bundle, components: Tensor) -> Bundle:
 
 def join(bundles: Sequence[Bundle]) -> Bundle:
     return bundles[0] if len(bundles) == 1 else each(lambda *fields: torch.cat(fields), *bundles)
-
-
-def put(target: Bundle, components: Tensor, values: Bundle) -> Bundle:
-    """A copy of `target` with `values` at `components`."""
-    return each(lambda field, value: field.index_copy(0, components, value), target, values)

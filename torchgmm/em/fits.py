@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import identity
-from torchgmm.core.tensors import Parameters, Statistics, join, take
+from torchgmm.core.tensors import Parameters, Statistics, each, join, take
 
 
 class Status(IntEnum):
@@ -88,6 +88,14 @@ class Fits:
         parameters = None if self.parameters is None else take(self.parameters, components)
         rows = (None if part is None else part[fits] for part in (self.labels, self.weights))
         return Fits(layout, take(self.statistics, components), parameters, self.records[fits], *rows)
+
+    def to(self, device: torch.device) -> "Fits":
+        def move(field: Tensor) -> Tensor:
+            return field.to(device)
+
+        parameters = None if self.parameters is None else each(move, self.parameters)
+        layout = Layout(self.layout.fits, device)
+        return replace(self, layout=layout, statistics=each(move, self.statistics), parameters=parameters)
 
     def restarted(self) -> "Fits":
         """The same parameters with a clean record, as for other rows. Failures stand."""

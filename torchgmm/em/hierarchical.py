@@ -13,8 +13,8 @@ def agglomerate(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     The result depends on the columns' units.
     """
     n, d = x.shape
-    size, mean = weight.copy(), x - np.average(x, 0, weight)
-    alpha = np.average((mean**2).mean(1), weights=weight)
+    size, mean = weight.copy(), x.copy()
+    alpha = np.average(((x - np.average(x, 0, weight)) ** 2).mean(1), weights=weight)
     scatter, trace = np.zeros((n, d, d)), np.zeros(n)
     term = size * np.log(alpha / size)
 

@@ -17,6 +17,15 @@ def filled_rows(sample: Source) -> tuple[Tensor, Tensor]:
     return x.nan_to_num(), x.new_ones(len(x)) if weight is None else weight
 
 
+def as_given(sample: Source) -> Tensor:
+    """The rows in their own units, bit for bit where that is possible: ties between merges then fall as in mclust."""
+    transform = sample.transform
+    if transform.standardized or transform.projection is not None or sample.has_missing or sample.streamed:
+        return filled_rows(sample)[0] * (1.0 if transform.standardized else float(transform.scale[0]))
+    raw = torch.cat([rows for rows, _ in sample.reader.blocks(sample.device, sample.n_rows)])
+    return raw[:, transform.columns.to(raw.device)].double()
+
+
 def _squared_distances(x: Tensor, lengths: Tensor, centres: Tensor) -> Tensor:
     """(..., m) for centres (..., d)."""
     return (centres @ x.T).mul_(-2).add_(lengths).add_(centres.square().sum(-1, keepdim=True)).clamp_(min=0)

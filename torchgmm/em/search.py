@@ -19,12 +19,14 @@ INITS = ("search", "hierarchical", "kmeans++", "random")
 
 _FIRST_SAMPLE = 2000
 _GROWTH = 8
+_AFFORDABLE_ROWS = 20_000  # up to which the last wave for every cell runs on all rows, not on the sample
 _FIRST_HASTE = 0.02  # a partition is far from any optimum, so its first steps say little
 _MODEL_BASED_UP_TO = 600  # rows up to which the search can afford the very start that mclust uses
 _WARD_UP_TO = 100  # components; with more, a 2,000-row tree has too few rows for each
 _SAMPLE_LOOSENESS = 0.1
 
 EVERY_CELL = Effort()
+_LAST_WAVE = Effort(waves=1, strangers=0, splits=1, merges=1, scout_splits=3, scout_merges=1)
 LEADERS = Effort(waves=12, strangers=0, scout_merges=1, scout_thin_splits=0, leaders=2, news=2.0)
 
 
@@ -43,9 +45,11 @@ def _ladder(source: Source, rows: int) -> list[Source]:
 def _climb(table: Table, source: Source, cells: Sequence[Fit], options: Options, population: float) -> Table:
     """Carry a sample's fits over to more rows."""
     larger = Table(source, cells, options, population)
-    if table.fits is not None:
-        kept = np.flatnonzero(larger.standings.cells(table.fits.layout) >= 0)
-        fits = table.fits.select(kept).restarted()
+    fits = table.fits
+    if source.ranks.size > 1:  # each rank searched the sample alone, and machines round differently
+        fits = source.ranks.agree(fits and fits.to(torch.device("cpu")))
+    if fits is not None:
+        fits = fits.to(source.device).select(np.flatnonzero(larger.standings.cells(fits.layout) >= 0)).restarted()
         larger.adopt(fits.select(np.flatnonzero(~fits.usable)))
         larger.offer(fits.select(np.flatnonzero(fits.usable)), _SAMPLE_LOOSENESS)
     return larger
@@ -57,8 +61,7 @@ def single_starts(source: Source, cells: Sequence[Fit], init: str, seed: int) ->
     x, weight = partitions.filled_rows(sample)
     ks, rng = sorted({cell.k for cell in cells}), np.random.default_rng(seed)
     if init == "hierarchical":
-        transform = source.transform
-        labels = partitions.model_based(x if transform.standardized else x * float(transform.scale[0]), weight, ks)
+        labels = partitions.model_based(partitions.as_given(sample), weight, ks)
     else:
         labels = (partitions.kmeans if init == "kmeans++" else partitions.random_rows)(x, weight, ks, rng)
     return from_partitions(sample, cells, labels, ks)
@@ -119,9 +122,13 @@ def search(source: Source, cells: Sequence[Fit], options: Options) -> Table:
     table = Table(rungs[0], grid, options, source.n)
     table.offer(_first_wave(rungs[0], grid, rng), EVERY_CELL.looseness, _FIRST_HASTE)
     explorer = Explorer(table, rng)
-    explorer.explore(EVERY_CELL)
+    affordable = len(rungs) > 1 and source.n_rows <= _AFFORDABLE_ROWS
+    explorer.explore(EVERY_CELL._replace(waves=EVERY_CELL.waves - affordable))
     explorer.explore(LEADERS)
     for rung in rungs[1:]:
         table = _climb(table, rung, cells if rung is source else grid, options, source.n)
-        Explorer(table, rng).explore(LEADERS)
+        explorer = Explorer(table, np.random.default_rng([options.seed, rung.n_rows]))
+        if rung is source and affordable:
+            explorer.explore(_LAST_WAVE)
+        explorer.explore(LEADERS)
     return table.restricted(cells)

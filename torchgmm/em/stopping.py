@@ -11,6 +11,7 @@ from torchgmm.core.models import MODELS, Fit
 LEADER_TOLERANCE = 3e-4  # nats
 _PER_NAT_BEHIND = 3e-3  # how the tolerance grows with a cell's distance from the best
 _MODEL_LEADER = 0.02  # each model's best K is quoted too, so its distance counts for this share only
+_LOOSEST, _LOOSEST_PER_ROW = 0.3, 3e-5  # however far behind it is
 _LONGEST_LAG = 10
 _LARGEST_FACTOR = 20.0
 
@@ -33,11 +34,13 @@ def remaining_gain(history: np.ndarray) -> np.ndarray:
 class Standings:
     """The best log-likelihood so far in each cell of a table, and from that each fit's tolerance."""
 
-    def __init__(self, cells: Sequence[Fit], penalty: np.ndarray, with_entropy: bool, tightest: float) -> None:
+    def __init__(
+        self, cells: Sequence[Fit], penalty: np.ndarray, with_entropy: bool, tightest: float, n: float
+    ) -> None:
         """`penalty` is in nats, per cell."""
         self.penalty, self.with_entropy, self.tightest = penalty, with_entropy, tightest
         self.best = np.full(len(cells), -np.inf)
-        self.haste = 0.0
+        self.loosest, self.haste = _LOOSEST + _LOOSEST_PER_ROW * n, 0.0
         self.entropy = np.zeros(len(cells))
         self.models = np.array([cell.model.code for cell in cells])
         self._ids = np.full((len(MODELS), max(cell.k for cell in cells) + 2), -1)
@@ -77,4 +80,4 @@ class Standings:
         np.fmax.at(leaders, self.models, scores)
         behind = leaders.max() - scores
         behind = np.minimum(behind, 10 * (leaders[self.models] - scores) + _MODEL_LEADER * behind)
-        return self.tightest + _PER_NAT_BEHIND * behind[cells] + self.haste * gap
+        return self.tightest + np.minimum(_PER_NAT_BEHIND * behind, self.loosest)[cells] + self.haste * gap

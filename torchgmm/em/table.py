@@ -43,7 +43,7 @@ class Table:
         # On a sample, a fit flatters itself by about a nat per parameter.
         penalties = share * penalty(options.criterion, sizes, population or source.n) + (1 - share) * sizes
         tightest = 1e-9 if options.hard else LEADER_TOLERANCE
-        self.standings = Standings(cells, penalties, options.criterion == "icl", tightest)
+        self.standings = Standings(cells, penalties, options.criterion == "icl", tightest, source.n)
         self.fits: Fits | None = None
         self.place = np.full(len(cells), -1)  # of each cell in `fits`
         self.fastest = torch.float32 if source.n_rows >= _SINGLE_FROM and not options.hard else torch.float64

@@ -1,0 +1,100 @@
+"""The default search: better optima than mclust's, the truth on simulated data, and an honest summary."""
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits, load_iris
+from sklearn.metrics import adjusted_rand_score
+
+from benchmarks import truth as simulated
+from tests.oracles import clusters, log_likelihood
+from torchgmm import fit_select
+
+TABLES = ["iris", "wine", "faithful", "banknote", "crabs", "ex41", "acidity", "gvhd_pos", "usarrests", "ukm"]
+
+
+def test_optima_beat_mclusts_default_table(shared):
+    gains = []
+    for name in TABLES:
+        reference = shared.reference("default_bic")[name]
+        theirs = np.array(reference["bic"], float)
+        ours = fit_select(shared.table(name)[0]).bic_table(sign="mclust")[reference["models"]].to_numpy()
+        assert np.nanmax(ours) > np.nanmax(theirs) - 0.05, name
+        gains.append((ours - theirs)[np.isfinite(ours - theirs)])
+    gains = np.concatenate(gains)
+    assert (gains > 1).mean() >= 0.5
+    assert (gains < -1).mean() <= 0.02
+
+
+def test_the_search_finds_the_optimum_that_mclusts_default_misses(shared):
+    result = fit_select(shared.table("ukm")[0], 4, "EEE")
+    assert -result.rows[0]["bic"] > 151.55
+
+
+@pytest.mark.parametrize(
+    ("case", "models", "expected"),
+    [
+        (simulated.bands(600), "auto", "EEE"),
+        (simulated.many(1500), ["EII", "VII", "VVV"], "EII"),
+        (simulated.rare(40_000), ["EII", "VII", "EEE"], "EII"),
+    ],
+    ids=["parallel bands", "15 clusters", "0.05% of the rows"],
+)
+def test_the_truth_is_found(case, models, expected):
+    x, truth, ks = case
+    result = fit_select(x, ks or range(1, 7), models)
+    assert (result.best.model, result.best.n_components) == (expected, truth.max() + 1)
+    assert adjusted_rand_score(truth, result.labels) > 0.98
+    assert min(result.sizes) == pytest.approx(np.bincount(truth).min(), rel=0.1)
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(200, "float64"), (30_000, "float64"), (30_000, "float32")])
+def test_the_winner_is_converged_and_its_likelihood_exact(n, dtype):
+    x = simulated.overlapping(n)[0].astype(dtype)
+    result = fit_select(x, range(2, 6), ["EEE", "VVE", "VVV"])
+    reported, best = result.rows[0]["log_likelihood"], result.best
+    further = fit_select(x.astype(float), models=best.model, init=best, tol=1e-9)
+    assert reported == pytest.approx(log_likelihood(best, x), abs=1e-6)
+    assert -1e-6 < further.rows[0]["log_likelihood"] - reported < 0.01
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_gaussian_is_one_cluster_under_its_simplest_name(seed):
+    rng = np.random.default_rng(seed)
+    best = fit_select(rng.standard_normal((200, 3)) @ rng.standard_normal((3, 3)), range(1, 5)).best
+    assert (best.model, best.n_components) == ("EEE", 1)
+
+
+def test_a_cluster_of_ten_rows_in_a_thousand():
+    x = np.random.default_rng(0).standard_normal((1000, 2))
+    x[:10] = x[:10] * 0.3 + 7
+    assert fit_select(x, range(1, 5)).sizes == [990, 10]
+
+
+def test_raw_digits_pixels():
+    x, truth = load_digits(return_X_y=True)
+    result = fit_select(x)
+    assert result.best.model == "AkjBkQkD" and "AkjBkQkD was fitted" in result.summary()
+    assert 9 <= result.best.n_components <= 20
+    assert adjusted_rand_score(truth, result.labels) >= 0.70
+
+
+@pytest.mark.parametrize("criterion", ["bic", "icl", "aic"])
+def test_the_table_is_ranked_by_the_criterion(criterion):
+    result = fit_select(clusters(200, 2, 3, spread=3)[0], range(1, 5), criterion=criterion)
+    assert (result.table[criterion].dropna().diff().dropna() > -1e-6).all()
+    assert (result.best.model, result.best.n_components) == tuple(result.table.iloc[0, :2])
+
+
+def test_the_summary_names_an_edge_a_close_call_and_refusals():
+    x = load_iris().data
+    assert "K = 2 is at the edge of the range" in fit_select(x, [1, 2]).summary()
+    summary = fit_select(x, [1, 2, 3, 20], "VEV").summary()
+    assert "A close call: VEV with K = 3" in summary and "too many parameters" in summary
+    assert "edge" not in summary
+
+
+def test_a_long_run_can_show_progress(capsys):
+    fit_select(load_iris().data, 2, progress=True)
+    assert "Fitting" in capsys.readouterr().err
+    fit_select(load_iris().data, 2)
+    assert capsys.readouterr().err == ""
