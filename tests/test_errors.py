@@ -40,7 +40,7 @@ def test_bad_input(x, options, message):
 
 
 def test_the_wrong_width_at_predict():
-    with pytest.raises(ValueError, match=r"3 columns"):
+    with pytest.raises(ValueError, match=r"2 columns where 3 are expected\. Pass"):
         fit_select(X, 2, "EII").best.predict(X[:, :2])
 
 

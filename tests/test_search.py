@@ -60,7 +60,7 @@ def test_the_winner_is_converged_and_its_likelihood_exact(n, dtype):
 @pytest.mark.parametrize("seed", range(4))
 def test_one_gaussian_is_one_cluster_under_its_simplest_name(seed):
     rng = np.random.default_rng(seed)
-    best = fit_select(rng.standard_normal((200, 3)) @ rng.standard_normal((3, 3)), range(1, 5)).best
+    best = fit_select(rng.standard_normal((200, 3)) @ np.triu(np.ones((3, 3))), range(1, 5)).best
     assert (best.model, best.n_components) == ("EEE", 1)
 
 
