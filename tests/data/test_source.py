@@ -48,7 +48,7 @@ def test_weights_are_frequencies(standardize, either_way):
         (W - 1, "not negative"),
         (W * np.nan, "finite"),
         (W[1:], "one weight to each row"),
-        (W * 0, "weight 0"),
+        (W * 0, "zero weight"),
         (np.eye(500)[0] * 9, "only one row"),
         (1, "x is a table"),
     ],

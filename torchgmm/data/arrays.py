@@ -9,9 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 Names = tuple[str, ...] | None
+
+_LOADER_OPTIONS = (
+    "batch_size",
+    "collate_fn",
+    "num_workers",
+    "persistent_workers",
+    "prefetch_factor",
+    "multiprocessing_context",
+    "worker_init_fn",
+    "timeout",
+)
 
 
 def _is_pandas(x: Any, kind: str) -> bool:
@@ -188,6 +199,18 @@ def _unpack(batch: Any, key: int | str | None) -> tuple[Any, Any]:
         raise ValueError(f"A batch has no item {key!r}. Set sample_weight to its weights' index or key.") from None
 
 
+def unshuffled(x: Any) -> Any:
+    """A DataLoader with shuffle=True, as one that gives all its rows in the dataset's order; anything else as it is.
+
+    EM has no use for a shuffle, and labels, given or returned, could not be matched to the rows of one.
+    """
+    if type(x) is not DataLoader or type(x.sampler) is not RandomSampler or x.batch_size is None:
+        return x
+    if x.sampler.replacement or len(x.sampler) != len(x.dataset):  # type: ignore[arg-type]
+        return x
+    return DataLoader(x.dataset, **{option: getattr(x, option) for option in _LOADER_OPTIONS})
+
+
 def batch_items(x: Any, key: int | str | None = None) -> Iterator[tuple[Any, Any]]:
     """One pass over a stream: each batch's rows as they came, and its item `key`."""
     unbatched = isinstance(x, Dataset) or (isinstance(x, DataLoader) and x.batch_sampler is None)
@@ -204,4 +227,4 @@ def batch_items(x: Any, key: int | str | None = None) -> Iterator[tuple[Any, Any
 
 def batches(x: Any, names: Names = None, width: int | None = None) -> Iterator[Tensor]:
     """The rows of each batch of a stream, as `as_rows` gives them."""
-    return (as_rows(rows, names, width) for rows, _ in batch_items(x))
+    return (as_rows(rows, names, width) for rows, _ in batch_items(unshuffled(x)))

@@ -9,7 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.data.arrays import Names, as_numbers, as_rows, as_table, as_tensor, batch_items, column_names, is_stream
+from torchgmm.data.arrays import (
+    Names,
+    as_numbers,
+    as_rows,
+    as_table,
+    as_tensor,
+    batch_items,
+    column_names,
+    is_stream,
+    unshuffled,
+)
 from torchgmm.data.devices import CPU, Block, block_rows, moved
 
 
@@ -89,7 +99,7 @@ class Stream(Reader):
                 "A stream's weights must travel with its rows, which are the first item of each batch. "
                 "Yield (rows, weights) and pass sample_weight=1, the index or key of the weights."
             )
-        self.stream, self.names, self.width = x, names, width
+        self.stream, self.names, self.width = unshuffled(x), names, width
         self.key: Any = key
 
     def _batches(self) -> Iterator[Block]:

@@ -165,7 +165,9 @@ def survey(
     _check_shards([shard[1:3] for shard in shards])
     total = reduce(Tally.add, [shard[0] for shard in shards], Tally())
     if not total.counted_rows:
-        cause = "Every cell of x is missing" if total.empty_rows == total.rows else "Every row with values has weight 0"
+        cause = (
+            "Every cell of x is missing" if total.empty_rows == total.rows else "Every row with values has zero weight"
+        )
         raise ValueError(f"{cause}, so there is nothing to fit. Pass rows with values and positive weights.")
     width, names = shards[0][1], next((shard[2] for shard in shards if shard[2]), None)
     assert total.moments is not None and width is not None

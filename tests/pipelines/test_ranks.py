@@ -1,0 +1,124 @@
+"""Three real gloo processes on loopback run this file as a script; the tests compare what they saw."""
+
+import os
+import pickle
+import subprocess
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+from numpy.testing import assert_array_equal
+
+from tests.pipelines.cases import CASES, LABELS, SEARCH, START, STEPS, WEIGHTS, X, assert_same, digest, in_memory
+from torchgmm import fit_select
+from torchgmm.data import devices
+
+CUTS = {"two uneven": [0, 900, 1003], "three uneven": [0, 1, 600, 1003], "three, one empty": [0, 0, 800, 1003]}
+PATIENCE = 60  # seconds after which a collective gives up
+
+
+class Dying:
+    """A stream whose process ends in the middle of the fit."""
+
+    def __init__(self, x, passes):
+        self.x, self.passes = x, passes
+
+    def __iter__(self):
+        self.passes -= 1
+        if not self.passes:
+            os._exit(0)
+        yield self.x
+
+
+def fits_of_shard(own, group):
+    def fit(x, options):
+        result = fit_select(x, **options, process_group=group)
+        return digest(result), result.labels, result.sizes
+
+    seen = {"search": fit(X[own], SEARCH)}
+    for name, (x, options) in CASES.items():
+        seen[name] = fit(x[own], options | ({"init": LABELS[own]} if options["init"] is LABELS else {}))
+    seen["weights"] = fit(X[own], {"init": START, "sample_weight": WEIGHTS[own], **STEPS})
+    seen["stream"] = fit(np.array_split(X[own], 3), CASES["14 models"][1])
+    return seen
+
+
+def run_rank(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=PATIENCE), world_size=3, rank=rank)
+    groups, seen = {2: dist.new_group([0, 1]), 3: dist.group.WORLD}, {}
+    for name, cuts in CUTS.items():
+        if rank < len(cuts) - 1:
+            seen[name] = fits_of_shard(slice(cuts[rank], cuts[rank + 1]), groups[len(cuts) - 1])
+    (folder / str(rank)).write_bytes(pickle.dumps(seen))
+
+    devices.RESIDENT_BYTES, began = 0, time.monotonic()
+    with pytest.raises(RuntimeError):
+        fit_select(Dying(X, 8 if rank == 2 else -1), init=START, tol=0, max_iter=20, process_group=groups[3])
+    (folder / f"waited{rank}").write_text(str(time.monotonic() - began))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "OMP_NUM_THREADS": "1",
+    }
+    workers = [subprocess.Popen([sys.executable, __file__, str(rank), folder], env=environment) for rank in range(3)]
+    try:
+        assert [worker.wait(3 * PATIENCE) for worker in workers] == [0, 0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    return folder
+
+
+@pytest.fixture(params=CUTS)
+def ranks(request, folder):
+    size = len(CUTS[request.param]) - 1
+    return [pickle.loads((folder / str(rank)).read_bytes())[request.param] for rank in range(size)]
+
+
+def common_fit(ranks, name):
+    """The one fit that every rank holds, bit for bit, and all ranks' labels."""
+    (first, _, sizes), labels = ranks[0][name], np.concatenate([seen[name][1] for seen in ranks])
+    for seen in ranks:
+        for got, want in zip(seen[name][0], first, strict=True):
+            assert_array_equal(got, want)
+        assert seen[name][2] == sizes
+    return first, labels, sizes
+
+
+@pytest.mark.parametrize("name", [*CASES, "stream"])
+def test_shards_give_the_in_memory_fit(ranks, name):
+    want = in_memory("14 models" if name == "stream" else name)
+    fit, labels, sizes = common_fit(ranks, name)
+    assert_same(fit, digest(want))
+    assert_array_equal(labels, want.labels)
+    assert sizes == want.sizes
+
+
+def test_weights_are_sharded_with_their_rows(ranks):
+    assert_same(common_fit(ranks, "weights")[0], digest(fit_select(X.repeat(WEIGHTS, 0), init=START, **STEPS)))
+
+
+def test_the_default_search_gives_every_rank_the_in_memory_winner(ranks):
+    (figures, weights, *_), labels, _ = common_fit(ranks, "search")
+    want = in_memory("search")
+    assert len(weights) == 3
+    assert figures[:, 1].min() == pytest.approx(want.table.bic[0], abs=0.01)
+    assert_array_equal(labels, want.labels)
+
+
+def test_a_rank_that_dies_gives_the_others_an_error_not_a_timeout(folder):
+    assert not (folder / "waited2").exists()
+    assert all(float((folder / f"waited{rank}").read_text()) < PATIENCE for rank in (0, 1))
+
+
+if __name__ == "__main__":
+    run_rank(int(sys.argv[1]), Path(sys.argv[2]))

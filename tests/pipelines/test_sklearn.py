@@ -1,0 +1,58 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import multivariate_normal
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from tests.pipelines.cases import HOLED, SEARCH, X, in_memory
+from torchgmm import fit_select
+from torchgmm.sklearn import ModelBasedClustering
+
+
+def test_it_passes_scikit_learns_checks():
+    outcomes = check_estimator(ModelBasedClustering(models=("EII", "VVI", "VVV")), on_skip=None)
+    assert {outcome["status"] for outcome in outcomes} <= {"passed", "skipped"}
+
+
+def test_it_is_fit_select_and_its_scores_are_scipys():
+    fitted, want = ModelBasedClustering(**SEARCH).fit(X), in_memory("search")
+    assert (fitted.model_, fitted.n_components_, fitted.converged_) == ("VVV", 3, True)
+    assert_array_equal(fitted.labels_, want.labels)
+    parts = zip(fitted.weights_, fitted.means_, fitted.covariances_, strict=True)
+    joint = np.stack([weight * multivariate_normal(mean, covariance).pdf(X) for weight, mean, covariance in parts], 1)
+    assert_allclose(fitted.predict_proba(X), joint / joint.sum(1, keepdims=True), atol=1e-9)
+    assert fitted.score(X) == pytest.approx(np.log(joint.sum(1)).mean())
+    assert [fitted.bic(X), fitted.aic(X)] == pytest.approx([want.table.bic[0], want.table.aic[0]])
+
+
+def test_a_pipeline_clusters_the_scaled_rows():
+    pipeline = make_pipeline(StandardScaler(), ModelBasedClustering(3, "VII", random_state=7))
+    want = fit_select(HOLED, 3, "VII", standardize=True, seed=7).labels
+    assert_array_equal(pipeline.fit_predict(HOLED), want)
+    assert_array_equal(pipeline.predict(HOLED), want)
+
+
+def test_a_grid_search_finds_the_true_cell_by_held_out_likelihood():
+    grid = {"n_components": [1, 2, 3], "models": ["EII", "VVV"]}
+    search = GridSearchCV(ModelBasedClustering(), grid, cv=KFold(2, shuffle=True, random_state=0), error_score="raise")
+    assert search.fit(X).best_params_ == {"n_components": 3, "models": "VVV"}
+
+
+def test_column_names_reach_the_mixture():
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(flat=1.0)
+    fitted = ModelBasedClustering(3, "EEE").fit(frame)
+    assert fitted.mixture_.columns == list("abcd")
+    assert list(fitted.result_.left_out) == ["flat"]
+    assert_array_equal(fitted.predict(frame), fitted.labels_)
+
+
+def test_tensors_give_arrays_and_samples_follow_the_random_state():
+    rows = torch.tensor(X - 100, dtype=torch.bfloat16, requires_grad=True)
+    fitted = ModelBasedClustering(3, "EEE", random_state=1).fit(rows)
+    assert isinstance(fitted.predict(rows), np.ndarray)
+    assert_array_equal(fitted.sample(5)[0], fitted.sample(5)[0])

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.pipelines.cases import CASES, SEARCH, START, STEPS, TRUTH, WEIGHTS, X, assert_same, digest, in_memory
+from torchgmm import fit_select
+from torchgmm.data import devices
+
+
+@pytest.fixture(params=["copied", "read on every pass"])
+def either_way(request, monkeypatch):
+    def choose():
+        if request.param != "copied":
+            monkeypatch.setattr(devices, "RESIDENT_BYTES", 0)
+
+    return choose
+
+
+class Reshuffled:
+    """Another order and other batch sizes on every pass."""
+
+    def __init__(self, x):
+        self.x, self.rng, self.passes = x, np.random.default_rng(0), 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(np.split(self.rng.permutation(self.x), np.sort(self.rng.integers(0, len(self.x), 5))))
+
+
+def memmap(x, folder):
+    np.save(folder / "rows.npy", x)
+    return np.load(folder / "rows.npy", mmap_mode="r")
+
+
+FEEDS = {
+    "memmap": memmap,
+    "sorted loader": lambda x, _: DataLoader(TensorDataset(torch.tensor(x), torch.tensor(TRUTH)), batch_size=334),
+    "shuffled loader": lambda x, _: DataLoader(
+        torch.tensor(x), batch_size=256, shuffle=True, drop_last=True, generator=torch.Generator().manual_seed(0)
+    ),
+    "short batches": lambda x, _: np.split(x, [1, 1, 3, 700, 1002]),
+}
+
+
+@pytest.mark.parametrize("feed", FEEDS)
+@pytest.mark.parametrize("name", CASES)
+def test_any_feed_gives_the_in_memory_fit(name, feed, either_way, tmp_path):
+    (x, options), want = CASES[name], in_memory(name)
+    either_way()
+    result = fit_select(FEEDS[feed](x, tmp_path), **options)
+    assert_same(digest(result), digest(want))
+    assert_array_equal(result.labels, want.labels)
+
+
+@pytest.mark.parametrize("name", ["14 models", "converged", "missing"])
+def test_the_order_of_rows_may_change_on_every_pass(name, either_way):
+    (x, options), want = CASES[name], in_memory(name)
+    either_way()
+    assert_same(digest(fit_select(Reshuffled(x), **options)), digest(want))
+
+
+def test_weights_travel_with_their_rows(either_way):
+    want = fit_select(X.repeat(WEIGHTS, 0), init=START, **STEPS)
+    either_way()
+    loader = DataLoader(TensorDataset(torch.tensor(X), torch.tensor(WEIGHTS)), batch_size=300, shuffle=True)
+    assert_same(digest(fit_select(loader, init=START, sample_weight=1, **STEPS)), digest(want))
+
+
+def test_a_stream_is_read_once_an_iteration_for_the_whole_grid(monkeypatch):
+    monkeypatch.setattr(devices, "RESIDENT_BYTES", 0)
+
+    def passes(max_iter):
+        stream = Reshuffled(X)
+        assert len(fit_select(stream, init="kmeans++", tol=0, max_iter=max_iter).table) == 126
+        return stream.passes
+
+    assert passes(7) - passes(2) == 5
+
+
+def test_the_default_search_finds_the_truth_in_a_stream(either_way):
+    want = in_memory("search")
+    either_way()
+    result = fit_select(DataLoader(torch.tensor(X), batch_size=512, shuffle=True), **SEARCH)
+    assert (result.best.model, result.best.n_components) == ("VVV", 3)
+    assert result.table.bic[0] == pytest.approx(want.table.bic[0], abs=0.01)
+    assert_array_equal(result.labels, want.labels)
