@@ -127,6 +127,14 @@ def test_weights_and_labels_follow_their_rows_through_many_pieces(name, assignme
     assert_expected(totals, parts, x, own * shared, labels, assignment == "hard")
 
 
+@pytest.mark.parametrize("name", ["VVI", "VVV"])
+def test_float32_rounding_does_not_add_up_over_rows(name):
+    x = holed(np.random.default_rng(0).normal(size=(20_000, 6)) + 12, 0.1)
+    parts = [random_parameters(name, 1, 6, seed, 12) for seed in range(8)]
+    single, double = (one_pass(x, name, parts, dtype=dtype).log_likelihood for dtype in (torch.float32, torch.float64))
+    assert 0 < (single - double).abs().max() < 0.05
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_a_collapsed_fit_leaves_its_neighbours_alone(name):
     x, good = holed(np.random.default_rng(0).normal(size=(100, 6))), random_parameters(name, 2, 6)

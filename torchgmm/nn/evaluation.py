@@ -87,7 +87,7 @@ def _with_graph(
 def _graph_rows(p: Parameters, rows: Tensor) -> int:
     cells = _GRAPH_TILES * tile_cells(rows.device)
     if len(rows) > _FEW_INCOMPLETE_ROWS and rows.detach().sum().isnan():
-        return max(cells // cells_per_row(p, rows.isnan()), _FEW_INCOMPLETE_ROWS)
+        return max(cells // cells_per_row(p, int(rows.isnan().sum(1).max())), _FEW_INCOMPLETE_ROWS)
     return max(cells // p.mean.numel(), FEW_ROWS)
 
 

@@ -1,4 +1,4 @@
-"""Routes that work on each component's own view of the rows: the subspace models, and fits that would lose digits."""
+"""The subspace models' marginal densities, and moments of rows as each component completes them."""
 
 import numpy as np
 import torch
@@ -7,20 +7,10 @@ from torch import Tensor
 from torchgmm.core.layout import Segments
 from torchgmm.core.tensors import Parameters, each, take
 from torchgmm.passes.densities import LOG2_E
-from torchgmm.passes.missing.conditional import LOG_2PI, Completion, by_parts, cells_per_row, complete
+from torchgmm.passes.missing.conditional import LOG_2PI, Completion, complete
 from torchgmm.passes.missing.elimination import pivots
 from torchgmm.passes.moments import _NEGLIGIBLE, ListedMoments, _pack
 from torchgmm.passes.tiles import tile_cells
-
-
-class CentredMarginals:
-    """The reference formula: nothing cancels, however tight and distant a component is."""
-
-    def __init__(self, p: Parameters) -> None:
-        self.p = p
-
-    def __call__(self, x: Tensor, missing: Tensor, out: Tensor) -> None:
-        torch.mul(by_parts(lambda rows: rows.log_joint(self.p), self.p, x, missing).T, LOG2_E, out=out)
 
 
 class SubspaceMarginals:
@@ -65,15 +55,13 @@ class CompletedMoments(ListedMoments):
         super().__init__(p.mean, p.axes is not None, None if p.noise is None else p.axes)
         self.p = p
 
-    def add_incomplete(self, x: Tensor, missing: Tensor, r: Tensor, weight: Tensor | None) -> None:
-        p, cells = self.p._replace(mean=self.origin), 2 * tile_cells(x.device)
-        if p.noise is None:
-            step = max(cells // cells_per_row(p, missing), 16)
-            for part, gaps, share in zip(x.split(step), missing.split(step), r.split(step, 1), strict=True):
-                self.sums += self._sums(p, complete(p, part, gaps), share)
-            return
+    def add_completed(self, rows: Completion, r: Tensor) -> None:
+        self.sums += self._sums(self.p, rows, r)
+
+    def add_listed(self, x: Tensor, missing: Tensor, r: Tensor, weight: Tensor | None) -> None:
+        """For subspaces. In many dimensions a row belongs to few components, and only those pairs are completed."""
+        p, cells = self.p, 2 * tile_cells(x.device)
         assert p.axes is not None
-        # In many dimensions a row belongs to few components, and only those pairs are worth completing.
         owners, rows, roots = _pack(r, r > _NEGLIGIBLE[r.dtype] * (1 if weight is None else weight), x.shape[1])
         step = max(cells // (x.shape[1] * max(rows.shape[1], p.variance.shape[1] * p.axes.shape[2])), 1)
         for first in range(0, len(owners), step):

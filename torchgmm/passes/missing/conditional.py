@@ -54,7 +54,7 @@ def _full(p: Parameters, offset: Tensor, missing: Tensor) -> Completion:
         rows = (counts == m).nonzero()[:, 0]
         columns = missing[rows].nonzero()[:, 1].view(-1, m)
         patterns, pattern = distinct_rows(columns)
-        factor = torch.linalg.qr(root[:, patterns].mT)[1]
+        factor = torch.linalg.qr(root[:, patterns].mT, "reduced" if root.requires_grad else "r")[1]
         spread = torch.linalg.solve_triangular(factor, identity(factor), upper=True)
         log_volume[:, rows] = (m * LOG_2PI / 2 - factor.diagonal(dim1=2, dim2=3).abs().log().sum(2))[:, pattern]
         own = spread[:, pattern]
@@ -114,18 +114,18 @@ def complete(p: Parameters, x: Tensor, missing: Tensor) -> Completion:
     return (_diagonal if p.axes is None else _full if p.noise is None else _subspace)(p, offset, missing)
 
 
-def cells_per_row(p: Parameters, missing: Tensor) -> int:
-    """The size, for each row, of the largest tensor that `complete` makes."""
+def cells_per_row(p: Parameters, missing: int) -> int:
+    """For each row with that many missing cells, the size of the largest tensor that `complete` makes."""
     c, d = p.mean.shape
     if p.axes is None:
         return c * d
     if p.noise is None:
-        return c * d * max(int(missing.sum(1).max()), 1)
+        return c * d * max(missing, 1)
     return c * (d + p.variance.shape[1] * p.axes.shape[2])
 
 
 def by_parts(function: Callable[[Completion], Tensor], p: Parameters, x: Tensor, missing: Tensor) -> Tensor:
     """A result for each row, found in float64 and a few rows at a time."""
-    rows = max(4 * tile_cells(x.device) // cells_per_row(p, missing), 16)
+    rows = max(4 * tile_cells(x.device) // cells_per_row(p, int(missing.sum(1).max())), 16)
     parts = zip(x.split(rows), missing.split(rows), strict=True)
     return torch.cat([function(complete(p, part.double(), gaps)) for part, gaps in parts])

@@ -11,9 +11,10 @@ from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import Parameters, Statistics
 from torchgmm.data.source import Source
 from torchgmm.passes import routes
-from torchgmm.passes.densities import FeatureDensity
+from torchgmm.passes.densities import LOG2_E, FeatureDensity
 from torchgmm.passes.lane import Job
-from torchgmm.passes.missing.completed import CentredMarginals, CompletedMoments, SubspaceMarginals
+from torchgmm.passes.missing.completed import CompletedMoments, SubspaceMarginals
+from torchgmm.passes.missing.conditional import cells_per_row, complete
 from torchgmm.passes.missing.corrections import Correction, DiagonalCorrection, FullCorrection, corrected
 from torchgmm.passes.missing.rows import Piece, SortedRows, sorted_chunks
 from torchgmm.passes.moments import FeatureMoments, ListedMoments, Moments
@@ -127,14 +128,19 @@ class _CompletedLane(MissingLane):
     def __init__(self, source: Source, job: Job, route: Route) -> None:
         super().__init__(source, job, route)
         p = job.parameters
-        self.marginals = CentredMarginals(p) if route == Route.CENTRED else SubspaceMarginals(p, job.dtype)
         self.moments = CompletedMoments(p._replace(mean=p.mean.to(job.dtype).double()))
+
+    @abstractmethod
+    def _marginals(self, x: Tensor, missing: Tensor, joint: Tensor) -> None: ...
+
+    @abstractmethod
+    def _add_incomplete(self, x: Tensor, missing: Tensor, r: Tensor, weight: Tensor | None) -> None: ...
 
     def _densities(self, piece: Piece, tile: Tile, joint: Tensor) -> None:
         if piece.whole:
             self.density(Tile(tile.x[: piece.whole]), joint[:, : piece.whole])
         if len(piece.missing):
-            self.marginals(tile.x[piece.whole :], piece.missing, joint[:, piece.whole :])
+            self._marginals(tile.x[piece.whole :], piece.missing, joint[:, piece.whole :])
 
     def _add_moments(self, piece: Piece, tile: Tile, r: Tensor) -> None:
         sizes = [piece.whole, len(piece.missing)]
@@ -143,11 +149,44 @@ class _CompletedLane(MissingLane):
         if len(x):
             self.moments.add(Tile(x), own.contiguous(), weights[0])
         if len(rest):
-            self.moments.add_incomplete(rest, piece.missing, share.contiguous(), weights[1])
+            self._add_incomplete(rest, piece.missing, share.contiguous(), weights[1])
 
     def _statistics(self, source: Source, logs: Tensor) -> Statistics:
         self.moments.sums = source.total(self.moments.sums)
         return self.moments.statistics()
+
+
+class _SubspaceLane(_CompletedLane):
+    def __init__(self, source: Source, job: Job, route: Route) -> None:
+        super().__init__(source, job, route)
+        self.marginals = SubspaceMarginals(job.parameters, job.dtype)
+
+    def _marginals(self, x: Tensor, missing: Tensor, joint: Tensor) -> None:
+        self.marginals(x, missing, joint)
+
+    def _add_incomplete(self, x: Tensor, missing: Tensor, r: Tensor, weight: Tensor | None) -> None:
+        self.moments.add_listed(x, missing, r, weight)
+
+
+class _CentredLane(_CompletedLane):
+    """The reference formula: nothing cancels, however tight and distant a component is."""
+
+    def __init__(self, source: Source, job: Job, route: Route) -> None:
+        super().__init__(source, job, route)
+        p = job.parameters
+        self.rows = max(tile_cells(source.device) // cells_per_row(p, 1), 16)
+        if p.axes is not None and p.noise is None:
+            self.squares = 16 * self.rows
+
+    def _marginals(self, x: Tensor, missing: Tensor, joint: Tensor) -> None:
+        self.completion = complete(self.job.parameters, x, missing)
+        torch.mul(self.completion.log_joint(self.job.parameters).T, LOG2_E, out=joint)
+
+    def _add_incomplete(self, x: Tensor, missing: Tensor, r: Tensor, weight: Tensor | None) -> None:
+        self.moments.add_completed(self.completion, r)
+
+
+_OWN_LANES: dict[Route, type[MissingLane]] = {Route.SUBSPACE: _SubspaceLane, Route.CENTRED: _CentredLane}
 
 
 def chunks_for(source: Source, lanes: Sequence[MissingLane]) -> Iterator[SortedRows]:
@@ -156,4 +195,4 @@ def chunks_for(source: Source, lanes: Sequence[MissingLane]) -> Iterator[SortedR
 
 
 def lane(source: Source, job: Job, route: Route) -> MissingLane:
-    return (_CompletedLane if route in (Route.SUBSPACE, Route.CENTRED) else _CorrectedLane)(source, job, route)
+    return _OWN_LANES.get(route, _CorrectedLane)(source, job, route)

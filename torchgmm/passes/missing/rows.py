@@ -45,6 +45,7 @@ class SortedRows:
         self.tile = Tile(chunk.x[order].nan_to_num_(), None if chunk.weight is None else chunk.weight[order])
         self.squares = np.concatenate([[0], np.square(self.counts).cumsum()])
         self._pieces: dict[tuple[int, int], Piece] = {}
+        self._indices = 0  # about how many the kept pieces' patterns hold
 
     def pieces(self, rows: int, squares: float) -> Iterator[Piece]:
         """Pieces of at most `rows` rows, whose counts of missing cells have squares that add up to at most `squares`.
@@ -56,10 +57,14 @@ class SortedRows:
             start, stop = span = spans.pop()
             if stop - start > (1 if self.squares[stop] - self.squares[start] > squares else rows):
                 spans += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
-            elif self.squares[-1] > _KEPT_TILES * tile_cells(self.missing.device):
-                yield Piece(self, start, stop)
             else:
-                yield self._pieces.get(span) or self._pieces.setdefault(span, Piece(self, start, stop))
+                yield self._pieces.get(span) or self._new_piece(start, stop)
+
+    def _new_piece(self, start: int, stop: int) -> Piece:
+        if self._indices > _KEPT_TILES // 2 * tile_cells(self.missing.device):
+            self._pieces, self._indices = {}, 0
+        self._indices += self.squares[stop] - self.squares[start] + 3 * (stop - start)
+        return self._pieces.setdefault((start, stop), Piece(self, start, stop))
 
 
 def sorted_chunks(source: Source, width: int, dtype: torch.dtype) -> Iterator[SortedRows]:
