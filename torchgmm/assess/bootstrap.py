@@ -7,20 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchgmm.assess.rows import generator
 from torchgmm.core.layout import Layout
 from torchgmm.core.memory import working_budget
 from torchgmm.core.models import Fit
 from torchgmm.core.tensors import Parameters, each, take
 from torchgmm.data.source import Source
-from torchgmm.em.fits import Fits
+from torchgmm.em.degeneracy import verdicts
+from torchgmm.em.fits import Fits, Status, concatenate
 from torchgmm.em.m_step import orthonormalise
+from torchgmm.em.partitions import filled_rows, kmeans
 from torchgmm.em.resize import with_probes
-from torchgmm.em.starts import subspace_width
+from torchgmm.em.starts import from_partitions, subspace_width
 from torchgmm.em.trainer import Settings, train
 from torchgmm.passes.lane import Job
 from torchgmm.passes.run import run_pass
+from torchgmm.passes.scoring import Scorer
 
 _COPIES = 8  # of a slice's row weights and parameters that are alive at once
+_RIVALS = 4
 
 
 class Refits(NamedTuple):
@@ -34,11 +39,15 @@ def _resamples(source: Source, count: int, at_once: int, seed: int) -> Iterator[
     """Slices (F, rows) of what each resample multiplies the rows' own weights by."""
     chunks = source.chunks(2**16, torch.float64)
     own = torch.cat([x.new_ones(len(x)) if weight is None else weight for x, weight, _ in chunks]).cpu().numpy()
-    counted = own > 0
-    rng, chance = np.random.default_rng(seed), own[counted] / own.sum()
+    rng, n, counted = generator(seed), len(own), own > 0
     for start in range(0, count, at_once):
-        factors = np.zeros((min(at_once, count - start), len(own)))
-        factors[:, counted] = rng.multinomial(round(source.n), chance, len(factors)) / own[counted]
+        factors = np.zeros((min(at_once, count - start), n))
+        if (own == 1).all():  # the same law, several times as fast
+            drawn = rng.integers(n, size=factors.shape) + n * np.arange(len(factors))[:, None]
+            factors.ravel()[:] = np.bincount(drawn.ravel(), minlength=factors.size)
+        else:
+            times = rng.multinomial(round(source.n), own[counted] / own.sum(), len(factors))
+            factors[:, counted] = times / own[counted]
         yield torch.as_tensor(factors, device=source.device)
 
 
@@ -52,31 +61,44 @@ def _refitted(source: Source, fit: Fit, p: Parameters, weights: Tensor, settings
     return train(source, fits, settings)
 
 
-def _shared_rows(source: Source, fits: Fits, labels: Tensor, k: int) -> np.ndarray:
+def _challenged(source: Source, fits: Fits, settings: Settings, rng: np.random.Generator) -> Fits:
+    """Each refit, or one from a fresh k-means++ start where that is sound and fits its resample better."""
+    fit, count = fits.layout.fits[0], len(fits)
+    sample, ks = source.sample(max(1024, 50 * fit.k)), [fit.k] * count
+    rivals = from_partitions(sample, [fit], kmeans(*filled_rows(sample), ks, rng), ks)
+    if not len(rivals):  # starts with an empty group are dropped
+        return fits
+    rivals = rivals.select(np.arange(count) % len(rivals))
+    rivals.weights = fits.weights
+    rivals = train(source, rivals, settings)
+    better = (rivals.standing > fits.standing) & (verdicts(rivals, source) == Status.OK)
+    return concatenate([fits, rivals]).select(np.arange(count) + count * better)
+
+
+def _shared_rows(source: Source, p: Parameters, weights: Tensor, labels: Tensor) -> np.ndarray:
     """(F, K, K) the resampled rows in each original cluster (down) and refitted cluster (across)."""
-    assert fits.parameters is not None and fits.weights is not None
-    masses = []
-    for cluster in range(k):
-        job = Job(fits.layout, fits.parameters, source.dtype, hard=True, weights=fits.weights * (labels == cluster))
-        statistics = run_pass(source, [job])[0].statistics
-        assert statistics is not None
-        masses.append(statistics.mass.view(-1, k))
-    return torch.stack(masses, 1).cpu().numpy()
+    count, k = len(weights), len(p.weight) // len(weights)
+    scorer = Scorer(p._replace(weight=p.weight / count), torch.float64, source.n_rows)  # all refits as one mixture
+    shared = weights.new_zeros(count, k * k)
+    for x, own, start in source.chunks(scorer.rows, torch.float64):
+        rows = slice(start, start + len(x))
+        found = scorer(x).T.reshape(count, k, -1).max(1).indices
+        # Whole numbers add up to the same in any order.
+        times = weights[:, rows] if own is None else (weights[:, rows] * own).round_()
+        shared.scatter_add_(1, found.add_(k * labels[rows]), times)
+    return shared.view(count, k, k).cpu().numpy()
 
 
-def _matched(fits: Fits, shared: np.ndarray) -> Refits:
-    assert fits.parameters is not None
-    k, sizes = shared.shape[1], shared.sum(2, keepdims=True)
-    similarity = shared / np.maximum(sizes + shared.sum(1, keepdims=True) - shared, 1e-300)
-    order = np.tile(np.arange(k), (len(fits), 1))
-    best = similarity.max(2)
+def _matched(p: Parameters, shared: np.ndarray) -> Refits:
+    (count, k, _), sizes = shared.shape, shared.sum(2, keepdims=True)
+    similarity = shared / np.maximum(sizes + shared.sum(1, keepdims=True) - shared, 1)
+    best, order = similarity.max(2), np.arange(count * k).reshape(count, k)
     for refit in np.flatnonzero((similarity.diagonal(0, 1, 2) < best).any(1)):
         from scipy.optimize import linear_sum_assignment
 
-        order[refit] = linear_sum_assignment(similarity[refit] + 1e-9 * np.eye(k), maximize=True)[1]
-    components = fits.layout.tensor((order + fits.layout.bounds[:-1, None]).ravel())
-    parameters = take(orthonormalise(fits.layout, fits.parameters), components)
-    return Refits(parameters, np.where(sizes[:, :, 0] > 0, best, np.nan))
+        order[refit] = order[refit, linear_sum_assignment(similarity[refit] + 1e-9 * np.eye(k), maximize=True)[1]]
+    ordered = take(p, torch.as_tensor(order.ravel(), device=p.mean.device))
+    return Refits(ordered, np.where(sizes[:, :, 0] > 0, best, np.nan))
 
 
 def bootstrap(
@@ -87,8 +109,14 @@ def bootstrap(
         p = with_probes(p, width)
     numbers = source.n_rows + sum(field.numel() for field in p if field is not None)
     at_once = max(working_budget(source.device) // (8 * _COPIES * numbers), 1)
+    [rng] = generator(seed).spawn(1)
     for weights in _resamples(source, count, at_once, seed):
         fits = _refitted(source, fit, p, weights, settings)
+        # CEM stays near its start, however arbitrary that is: alone, it would call any split stable.
+        for _ in range(_RIVALS if settings.hard and fit.k > 1 else 0):
+            fits = _challenged(source, fits, settings, rng)
         if fits.usable.any():
             fits = fits.select(np.flatnonzero(fits.usable))
-            yield _matched(fits, _shared_rows(source, fits, labels, fit.k))
+            assert fits.parameters is not None and fits.weights is not None
+            found = orthonormalise(fits.layout, fits.parameters)
+            yield _matched(found, _shared_rows(source, found, fits.weights, labels))

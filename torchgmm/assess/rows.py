@@ -53,6 +53,11 @@ def logits(gmm: GaussianMixture, x: Any, sample_weight: Any = None) -> Iterator[
         raise ValueError(_NO_ROWS)
 
 
+def generator(seed: int) -> np.random.Generator:
+    """A stream of its own: with the plain seed, draws would follow any data that was simulated from that seed."""
+    return np.random.default_rng([seed, int.from_bytes(b"torchgmm")])
+
+
 class Sample(NamedTuple):
     """Some of the user's rows, in their order and on the mixture's device."""
 
@@ -67,7 +72,7 @@ def thinned(gmm: GaussianMixture, x: Any, most: int, seed: int = 0) -> Sample:
     n = reader.length if isinstance(reader, Table) else sum(len(rows) for rows, _ in reader.blocks(device))
     if not n:
         raise ValueError(_NO_ROWS)
-    positions = np.sort(np.random.default_rng(seed).choice(n, min(n, most), replace=False))
+    positions = np.sort(generator(seed).choice(n, min(n, most), replace=False))
     if isinstance(reader, Table):
         return Sample(reader.take(positions)[0].to(device, torch.float64), positions, n)
     parts, start = [], 0

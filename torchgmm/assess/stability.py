@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _TOLERANCE = 1e-3  # nats; a refit gains about half a nat for each parameter
+_SETTLED = 1e-9  # CEM runs until no row moves
 
 _QUANTITIES: dict[str, Callable[[Parameters, Transform], Tensor]] = {
     "weights": lambda p, _: p.weight,
@@ -46,7 +47,7 @@ class Stability:
     """Below, `name` is "weights", "means", "variances" or "covariances", in the mixture's order and units."""
 
     mixture: GaussianMixture
-    jaccard: np.ndarray  # (K,) each cluster's mean Jaccard index with its closest match; NaN if it has no rows
+    jaccard: np.ndarray  # (K,) each cluster's mean Jaccard index with its closest match; 0 if it has no rows
     n_refits: int  # that all figures rest on
     n_failed: int  # refits that collapsed, and are left out
     _parameters: Parameters
@@ -88,7 +89,7 @@ class Stability:
         return f"Jaccard index by cluster over {self.n_refits} bootstrap refits{failed}: {values}"
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def stability(
     gmm: GaussianMixture,
     x: Any,
@@ -101,7 +102,7 @@ def stability(
     """Refit the mixture to resamples of x, the rows that it was fitted to.
 
     Each refit starts from the mixture, and keeps its model, `equal_weights` and preprocessing. `method` is "em" or
-    "cem"; by default it is "cem" for a result of that method, and otherwise "em".
+    "cem"; by default it is "cem" for a result of that method, and otherwise "em". CEM also tries fresh starts.
     """
     hard = one_of("method", method, ("em", "cem")) == "cem" if method else getattr(gmm, "method", None) == "cem"
     gmm, n_refits, seed = as_mixture(gmm), whole_number("n_refits", n_refits, 2), whole_number("seed", seed, 0)
@@ -111,7 +112,8 @@ def stability(
     if source.n < 2:
         raise ValueError(f"x has {source.n:g} rows by weight, too few to resample. Pass the rows that were fitted.")
     labels = torch.as_tensor(gmm.predict(x), device=source.device)
-    settings = Settings(_TOLERANCE, dtype=source.dtype, hard=hard, equal_weights=gmm.equal_weights)
+    tolerance, dtype = (_SETTLED, torch.float64) if hard else (_TOLERANCE, source.dtype)
+    settings = Settings(tolerance, dtype=dtype, hard=hard, equal_weights=gmm.equal_weights)
     parts = list(bootstrap(source, gmm.fit_spec, parameters_of(gmm), labels, n_refits, settings, seed))
 
     if (done := sum(len(part.jaccard) for part in parts)) < 2:
@@ -119,5 +121,5 @@ def stability(
             f"{n_refits - done} of {n_refits} refits collapsed, because a resample leaves some component too few "
             f"distinct rows for model {gmm.model}. Use fewer components, or a model with fewer parameters."
         )
-    jaccard = np.ma.masked_invalid(np.concatenate([part.jaccard for part in parts])).mean(0).filled(np.nan)
+    jaccard = np.ma.masked_invalid(np.concatenate([part.jaccard for part in parts])).mean(0).filled(0.0)
     return Stability(gmm, jaccard, done, n_refits - done, join([part.parameters for part in parts]))

@@ -14,7 +14,8 @@ from torchgmm.assess.merging import Hierarchy
 from torchgmm.plot import draw, style
 from torchgmm.plot.view import Columns, View, view_of
 
-MOST_PAIRED = 6  # columns
+_MOST_PAIRED = 6  # columns
+_DIRECTIONS = 3
 _CONTOURS = [0.99, 0.95, 0.75, 0.5, 0.25]  # of the mixture's mass that each holds
 
 
@@ -47,15 +48,20 @@ def merged(
     return _clusters(ax, view_of(hierarchy.mixture, x, columns), hierarchy.components(n_clusters))
 
 
+def pairs_size(d: int) -> tuple[float, float]:
+    """In inches, for d columns."""
+    side = (d if d <= _MOST_PAIRED else _DIRECTIONS) - 1
+    return min(6 + 1.1 * side, 11), 4 + side
+
+
 def pairs(gmm: Any, x: Any, columns: Columns = None, *, figure: Figure | None = None) -> Figure:
     """`clusters` for every pair of up to six columns; for wider data, of three directions."""
-    view = view_of(gmm, x, columns, MOST_PAIRED, 3)
+    view = view_of(gmm, x, columns, _MOST_PAIRED, _DIRECTIONS)
     side, groups = len(view.names) - 1, draw.singletons(view)
+    figure = style.canvas(figure, pairs_size(side + 1))
     if side < 2:
-        figure = style.canvas(figure)
         _clusters(figure.add_subplot(), view, groups)
         return figure
-    figure = style.canvas(figure, (max(7.5, 2 * side), max(6, 1.7 * side)))
     cells, panels = figure.add_gridspec(side, side), dict[tuple[int, int], Axes]()
     for row in range(side):
         for column in range(row + 1):
@@ -85,7 +91,7 @@ def uncertainty(gmm: Any, x: Any, columns: Columns = None, *, ax: Axes | None = 
     else:
         draw.dots(ax, view, groups, draw.dot_area(view) * (0.25 + 14 * doubt))
         draw.ellipses(ax, view, groups, 0.6)
-        view = view._replace(remark=", ".join(filter(None, ["larger is less certain", view.remark])))
+        view = view._replace(remark=f"{view.remark}\nlarger is less certain".strip())
     draw.name_axes(ax, view, "uncertainty")
     _key(ax, groups)
     return ax

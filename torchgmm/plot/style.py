@@ -78,7 +78,7 @@ def legend(owner: Axes | Figure, handles: Sequence[Artist], title: str, **place:
         handles, title = handles[:_LEGEND_ENTRIES], f"{title} (first {_LEGEND_ENTRIES})"
     place = place or {"loc": "upper left", "bbox_to_anchor": (1, 1)}
     columns = math.ceil(len(handles) / _LEGEND_ROWS)
-    sizes = {"fontsize": "small", "title_fontsize": "small", "columnspacing": 1, "handletextpad": 0.5}
+    sizes: dict[str, Any] = {"fontsize": "small", "title_fontsize": "small", "columnspacing": 1, "handletextpad": 0.5}
     owner.legend(handles=handles, title=title, ncols=columns, frameon=False, **sizes, **place)
 
 

@@ -36,10 +36,19 @@ def criterion(result: Result, criterion: str | None = None, *, ax: Axes | None =
     for look, model in enumerate(sorted({row["model"] for row in rows}, key=list(MODELS).index)):
         ks, values = zip(*((row["n_components"], row[name]) for row in rows if row["model"] == model), strict=True)
         lines += ax.plot(ks, values, marker=style.marker(look), markersize=4, lw=1, label=model, **style.line(look))
-    best = result.rows[np.nanargmin([row[name] * (-1 if name == "elbo" else 1) for row in result.rows])]
+    sign = -1 if name == "elbo" else 1
+    losses = np.array([sign * row[name] for row in result.rows])
+    best, gaps = result.rows[np.nanargmin(losses)], losses - np.nanmin(losses)
     _ring(ax, best["n_components"], best[name])
+    remark = f"best: {best['model']} with K = {best['n_components']}"
+    # A few hopeless models, such as spherical ones on mixed units, would flatten all the others.
+    own = gaps[[row["model"] == best["model"] for row in result.rows]]
+    if (far := gaps > 5 * max(np.nanmedian(gaps), np.nanmax(own), 10)).any():
+        reach = sign * max(np.nanmax(gaps[~far]), 10)
+        ax.set_ylim(*sorted([best[name] - 0.05 * reach, best[name] + 1.05 * reach]))
+        remark += f"; fits off the scale: {far.sum()}"
     ax.set(xlabel="components", ylabel=f"{name.upper()} ({'higher' if name == 'elbo' else 'lower'} is better)")
-    style.note(ax, f"best: {best['model']} with K = {best['n_components']}")
+    style.note(ax, remark)
     style.legend(ax, lines, "model")
     return ax
 
@@ -80,14 +89,17 @@ def silhouette(gmm: Any, x: Any, *, ax: Axes | None = None) -> Axes:
     if np.isnan(found.mean):
         ax.text(0.5, 0.5, "One cluster has no silhouette.", ha="center", color=style.GREY, transform=ax.transAxes)
         return ax
-    top, keys = 0.0, []
+    top, keys, ticks = 0.0, [], {}
     for cluster in np.unique(found.labels).tolist():
         widths = -np.sort(-found.values[found.labels == cluster])
         edges, label = top - np.arange(len(widths) + 1), f"{cluster}: {found.by_cluster[cluster]:.2f}"
         keys.append(
             ax.stairs(widths, edges, orientation="horizontal", fill=True, color=style.colour(cluster), label=label)
         )
+        if len(widths) > 0.03 * len(found.values):
+            ticks[edges.mean()] = str(cluster)
         top = edges[-1] - 0.01 * len(found.values)
+    ax.set_yticks(list(ticks), list(ticks.values()), fontsize="small")
     ax.axvline(found.mean, color="black", linestyle="--", linewidth=1)
     ax.set_xlim(min(found.values.min(), 0) - 0.03, 1)
     style.note(ax, f"mean {found.mean:.2f} over {len(found.values):,} rows")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.assess.marginals import covariances_along, overall
-from torchgmm.assess.rows import as_mixture, completed, coordinate_names, parameters_of, thinned
+from torchgmm.assess.rows import as_mixture, completed, coordinate_names, generator, parameters_of, thinned
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.arrays import listed
 from torchgmm.nn import GaussianMixture, units
@@ -62,7 +62,7 @@ def _separating_directions(p: Parameters, rows: Tensor, count: int) -> Tensor:
     """(d, count) Fisher's discriminant directions of the mixture; where those run out, those of most variance."""
     centre, spread = overall(p)
     offsets, z = (p.mean - centre) / spread, (rows - centre) / spread
-    probes = torch.as_tensor(np.random.default_rng(0).standard_normal((len(spread), _PROBES))).to(z)
+    probes = torch.as_tensor(generator(0).standard_normal((len(spread), _PROBES))).to(z)
     for _ in range(2):
         probes = z.T @ (z @ probes) / len(z) + 1e-3 * probes
     basis = torch.linalg.qr(torch.cat([offsets.T, probes], 1))[0]

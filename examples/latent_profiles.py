@@ -1,0 +1,40 @@
+"""A latent profile analysis of simulated questionnaire scales.
+
+python examples/latent_profiles.py [PICTURE.png]
+"""
+
+import sys
+
+import numpy as np
+import pandas as pd
+
+import torchgmm
+from torchgmm import metrics
+
+# (variances, covariances) across profiles
+MODELS = {
+    "EEI": ("equal", "zero"),
+    "VVI": ("varying", "zero"),
+    "EEE": ("equal", "equal"),
+    "VVV": ("varying", "varying"),
+}
+
+rng = np.random.default_rng(0)
+profiles = np.array([[4.0, 3.9, 2.0, 3.8], [3.2, 2.6, 3.9, 2.5], [1.9, 2.0, 2.3, 2.9]])
+scores = profiles[rng.choice(3, 500, p=[0.5, 0.3, 0.2])] + rng.normal(0, 0.55, (500, 4))
+x = pd.DataFrame(scores, columns=["interest", "effort", "anxiety", "confidence"])
+
+result = torchgmm.fit_select(x, range(1, 5), list(MODELS))
+rows = []
+for model, k in result.table.dropna()[["model", "n_components"]].itertuples(index=False):
+    mixture = result[model, k]
+    choice = {"model": model, "variances": MODELS[model][0], "covariances": MODELS[model][1], "profiles": k}
+    rows.append(choice | metrics.fit_indices(mixture, x)._asdict() | {"smallest": float(mixture.weights.min())})
+print(pd.DataFrame(rows).drop(columns=["n", "deviance"]).round(2).to_string(index=False))
+
+stability = metrics.stability(result.best, x)
+print(f"\n{stability}\n")
+print(stability.summary().query("parameter != 'variance'").round(2).to_string(index=False))
+
+if len(sys.argv) > 1:
+    torchgmm.plot.profiles(result).figure.savefig(sys.argv[1])
