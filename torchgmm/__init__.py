@@ -7,15 +7,17 @@ from typing import Any
 _HOMES = {
     "fit_select": "selection",
     "Result": "result",
+    "Prior": "bayes.prior",
+    "compare": "comparison",
     "read_table": "data.files",
     "GaussianMixture": "nn",
     "embed": "nn.embed",
     "load": "storage",
     "merge_components": "assess.merging",
 }
-_SUBMODULES = ("metrics", "plot")
+_SUBMODULES = ("metrics", "plot", "sklearn")
 
-__all__ = [*_HOMES, *_SUBMODULES]
+__all__ = [name for name in (*_HOMES, *_SUBMODULES) if name != "sklearn"]  # a star import must not hide scikit-learn
 
 
 def __getattr__(name: str) -> Any:

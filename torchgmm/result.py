@@ -20,6 +20,7 @@ from torchgmm.core.tensors import each
 from torchgmm.data.source import Source
 from torchgmm.data.transform import Transform
 from torchgmm.nn import GaussianMixture
+from torchgmm.nn.posterior import Posterior
 from torchgmm.nn.preprocessing import pack_transform, unpack_transform
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Result:
         notes: list[str],
     ) -> "Result":
         if all(cell.parameters is None for cell in cells):
-            raise ValueError(summary.no_fit(Counter(cell.status for cell in cells), source.n, source.d))
+            raise NoFit(summary.no_fit(Counter(cell.status for cell in cells), source.n, source.d, method))
         result = cls(cells, source.transform, source.n, method, criterion, equal_weights, source.left_out, notes)
         result.labels = result.best.predict(x)
         counts = torch.as_tensor(result.labels).bincount(minlength=result.best.n_components)
@@ -75,6 +76,7 @@ class Result:
             "bic": bic,
             "icl": bic + 2 * cell.entropy,
             "aic": 2 * (penalty("aic", size, self.n) - fit),
+            **({"elbo": cell.elbo, "elbo_se": cell.elbo_se} if self.method == "vi" else {}),
             "n_iter": cell.n_iter,
             "status": cell.status,
         }
@@ -100,7 +102,7 @@ class Result:
 
     @cached_property
     def table(self) -> "pd.DataFrame":
-        """A row per cell, best first. Lower is better for bic, icl and aic."""
+        """A row per cell, best first. Lower is better for bic, icl and aic, and higher for elbo."""
         import pandas as pd
 
         return pd.DataFrame(self.rows)
@@ -114,13 +116,20 @@ class Result:
         return -table if sign else table
 
     @property
+    def winner(self) -> Cell:
+        return self.cells[next(iter(self._ranking))]
+
+    @property
     def best(self) -> GaussianMixture:
         return self._mixture(next(iter(self._ranking)))
 
     @property
     def history(self) -> np.ndarray:
-        """The winner's log-likelihood after each iteration on all rows; under CEM, its classification likelihood."""
-        return self.cells[next(iter(self._ranking))].history
+        """The winner's log-likelihood after each iteration on all rows.
+
+        Under CEM it is the classification likelihood, and under VI each step's noisy estimate of the ELBO.
+        """
+        return self.winner.history
 
     def __getitem__(self, key: str | tuple[str, int]) -> GaussianMixture:
         """A model at its best K, or the cell (model, K)."""
@@ -139,13 +148,15 @@ class Result:
             if p is None:
                 raise NoSuchCell(
                     f"{fit.model.name} with K = {fit.k} has no fit: {cell.status}. "
-                    'Use a simpler model or fewer components, or method="map".'
+                    f"Use a simpler model or fewer components, or {summary.firmer_prior(self.method)}."
                 )
             order = p.order()
             p = p._replace(axes=None) if fit.model.kind == "diagonal" else p
             fit = fit._replace(dims=tuple(fit.dims[c] for c in order.tolist()) if fit.dims else ())
             p = each(lambda field: field[order].contiguous(), p)
-            self._mixtures[place] = GaussianMixture.from_fit(fit, p, self.transform, self.equal_weights)
+            mixture = self._mixtures[place] = GaussianMixture.from_fit(fit, p, self.transform, self.equal_weights)
+            if cell.guide:
+                mixture.posterior = Posterior(mixture, cell.guide | {"order": order})
         return self._mixtures[place]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -178,6 +189,10 @@ class Result:
 
     def _repr_html_(self) -> str:
         return summary.as_html(self)
+
+
+class NoFit(ValueError):
+    """No cell of the table has a fit."""
 
 
 class NoSuchCell(ValueError, KeyError):

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from torchgmm import request
+from torchgmm import request, summary
+from torchgmm.bayes import checks
+from torchgmm.bayes.prior import Prior, checked_prior
 from torchgmm.core.models import WIDE, WIDE_MODEL, named_models, resolve_models
 from torchgmm.data.prepare import make_source
 from torchgmm.em.dims import DEFAULT_DIMS, Dims
@@ -31,7 +33,7 @@ def fit_select(
     equal_weights: bool = False,
     standardize: bool = False,
     reduce: int | float | None = None,
-    prior: Any = None,
+    prior: Prior | None = None,
     tol: float | None = None,
     max_iter: int | None = None,
     seed: int = 0,
@@ -59,7 +61,8 @@ def fit_select(
         prior: A `torchgmm.Prior`, for "map" and "vi".
         tol: Stop every cell when it has less than this many nats left to gain; 0 runs exactly `max_iter` iterations.
             By default the leaders run to 0.0003 nats, and other cells more loosely the further they trail.
-        max_iter: The most iterations for one fit.
+            Under "map" it is the log posterior that gains, and under "vi" the ELBO (see docs/bayes.md).
+        max_iter: The most iterations for one fit; under "map" and "vi", the most steps of SVI.
         seed: The same seed gives the same result. No global random state is used.
         device: By default a tensor's own device, and otherwise the GPU if there is one and the job is big enough.
         process_group: A torch.distributed group. `x` is then this rank's shard, and every rank gets the same result.
@@ -73,6 +76,9 @@ def fit_select(
         init = request.one_of("init", init, INITS)
     if prior is not None and method in ("em", "cem"):
         raise ValueError(f'method={method!r} uses no prior. Use method="map" or "vi", or drop prior.')
+    prior, bayesian = checked_prior(prior), method in ("map", "vi")
+    if bayesian:
+        checks.check_method(method, prior)
 
     def cope_with_any_column(width: int) -> bool:
         return width > WIDE if asked is None else all(m.kind == "subspace" or m.name[1:] == "II" for m in asked)
@@ -100,6 +106,10 @@ def fit_select(
             subspace = any(model.kind == "subspace" for model in resolve_models(asked, source.d))
             dims = start.mixture.fit_spec.dims if subspace and dims == DEFAULT_DIMS else dims
     grid = request.grid(source, resolve_models(asked, source.d), ks, dims)
+    if bayesian:
+        checks.check_models((cell.model for cell in grid), source.d)
+    if method == "vi":
+        checks.check_width(grid, source.d, equal_weights)
     request.check_memory(source, grid)
     notes = list(source.notes)
     if asked is None and source.d > WIDE:
@@ -110,5 +120,13 @@ def fit_select(
 
     with progress_bar(progress) as tick:
         options = Options(criterion, method == "cem", equal_weights, tol, max_iter, len(grid) > 1, seed, tick)
-        cells = fit_cells(source, grid, start, options, dims if isinstance(dims, str) else None)
-    return Result.of(cells, x, source, method, criterion, equal_weights, notes)
+        if bayesian:
+            from torchgmm.bayes.grid import fit_bayes_cells
+
+            cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi")
+        else:
+            cells = fit_cells(source, grid, start, options, dims if isinstance(dims, str) else None)
+    result = Result.of(cells, x, source, method, criterion, equal_weights, notes)
+    if bayesian:
+        result.notes += summary.pull_of_prior(result, optima)
+    return result

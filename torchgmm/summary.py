@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchgmm.core.cell import Cell
 from torchgmm.core.models import get_model
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 _CLOSE = 2.0  # in BIC: the data hardly tell such fits apart
 _RUNNERS_UP = 3
 _TINY = 3  # rows
+_POOR_SHORTFALL = 1.0  # nats
 
 
 def _name(row: dict[str, Any]) -> str:
@@ -24,12 +26,39 @@ def _counted(reasons: Counter[str]) -> str:
     return "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common())
 
 
-def no_fit(reasons: Counter[str], n: float, d: int) -> str:
+def firmer_prior(method: str) -> str:
+    remedy = "a Prior with a higher rate, which" if method in ("map", "vi") else 'method="map", whose prior'
+    return f"{remedy} keeps every covariance positive"
+
+
+def no_fit(reasons: Counter[str], n: float, d: int, method: str) -> str:
     return (
         f"No model could be fitted to {n:g} rows and {d} columns: {_counted(reasons)}. Try fewer components "
         '(n_components=1 upwards), simpler models (models="diagonal" or "spherical"), fewer columns (reduce=), '
-        'or method="map", whose prior keeps every covariance positive.'
+        f"or {firmer_prior(method)}."
     )
+
+
+def pull_of_prior(result: "Result", optima: list[Cell]) -> list[str]:
+    """Half a nat per parameter is a move of about a standard error in each."""
+    best, mle = result.rows[0], next(cell for cell in optima if cell.fit == result.winner.fit)
+    if not (loss := mle.log_likelihood - best["log_likelihood"]) > 1 + best["n_parameters"] / 2:
+        return []
+    return [
+        f"The prior shapes this fit: its log-likelihood is {loss:,.1f} nats below EM's for the same model. That guards "
+        "against overfitting on few rows. If clusters really are far narrower than the data, or columns nearly "
+        "collinear, try prior=torchgmm.Prior(rate=1e-4, shape_dof=0.2)."
+    ]
+
+
+def _approximation(result: "Result") -> list[str]:
+    if result.method != "vi" or (shortfall := float(result.winner.guide["importance_gap"])) <= _POOR_SHORTFALL:
+        return []
+    return [
+        f"The variational approximation is poor: importance sampling puts the log evidence at least {shortfall:.1f} "
+        "nats above the ELBO, so credible intervals may be too narrow. Try fewer components or columns, or check with "
+        "NUTS through best.posterior.to_pyro(x)."
+    ]
 
 
 def _fitted(result: "Result") -> list[dict[str, Any]]:
@@ -80,12 +109,14 @@ def remarks(result: "Result") -> list[str]:
     notes += [f"Left out {column}: {reason.rstrip('.')}." for column, reason in result.left_out.items()]
     if refused := Counter(row["status"] for row in result.rows if row["status"] not in ("ok", "max_iter")):
         notes.append(f"{refused.total()} of {len(result.rows)} cells were refused or have no fit: {_counted(refused)}.")
-    return notes + _tiny_clusters(result) + result.notes
+    return notes + _approximation(result) + _tiny_clusters(result) + result.notes
 
 
 def _lines(result: "Result") -> list[str]:
     best, criterion = result.rows[0], result.criterion
     figures = [f"{name.upper()} {best[name]:,.2f}" for name in dict.fromkeys([criterion, "bic", "icl"])]
+    if criterion == "elbo":
+        figures[0] += f" ± {best['elbo_se']:.2f}"
     transform = result.transform
     columns = f"{transform.d} {'column' if transform.d == 1 else 'columns'}"
     if transform.projection is not None:

@@ -1,0 +1,1 @@
+"""MAP and variational fits. Only `program`, and the modules that import it, need Pyro."""

@@ -1,0 +1,45 @@
+"""What MAP and VI refuse, before any fitting."""
+
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+
+from torchgmm.bayes.prior import Prior
+from torchgmm.core.models import Fit, Model
+
+MOST_PARAMETERS = 5000  # in one cell under VI
+
+
+def require_pyro(what: str) -> None:
+    if find_spec("pyro") is None:
+        raise MissingPyro(f"{what} needs Pyro, which is not installed. Run: pip install 'torchgmm[pyro]'")
+
+
+class MissingPyro(ImportError, ValueError):
+    pass
+
+
+def check_method(method: str, prior: Prior) -> None:
+    require_pyro(f"method={method!r}")
+    if method == "vi" and prior.is_flat:
+        raise ValueError(
+            'Under a flat prior a model has no evidence, and so no ELBO. Use method="map", or a proper torchgmm.Prior.'
+        )
+
+
+def check_models(models: Iterable[Model], d: int) -> None:
+    if subspace := [model.name for model in models if model.kind == "subspace"]:
+        raise ValueError(
+            f"Subspace models such as {subspace[0]}, the default for wide data, have no prior, so MAP and VI cannot "
+            f'fit them. Pass reduce= to bring the {d:,} columns down to 50 or fewer, or models="diagonal", '
+            "or fit them by EM."
+        )
+
+
+def check_width(cells: Sequence[Fit], d: int, equal_weights: bool) -> None:
+    size, name, k = max((cell.n_parameters(d, equal_weights), cell.model.name, cell.k) for cell in cells)
+    if size > MOST_PARAMETERS:
+        raise ValueError(
+            f"The grid is too wide for VI: on {d:,} columns, {name} with K = {k} has {size:,} parameters, and the "
+            f"limit is {MOST_PARAMETERS:,}. Pass reduce= for fewer columns, ask for simpler models or fewer "
+            'components, or use method="map".'
+        )

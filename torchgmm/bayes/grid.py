@@ -1,0 +1,88 @@
+"""MAP or VI for a whole grid of cells, and MAP for known groups."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.bayes import mode, starts
+from torchgmm.bayes.prior import Prior
+from torchgmm.bayes.target import Target
+from torchgmm.bayes.variational import find_posteriors
+from torchgmm.core.cell import Cell
+from torchgmm.core.models import Fit
+from torchgmm.core.tensors import Parameters, each
+from torchgmm.data.source import Source
+from torchgmm.em.fits import Status
+from torchgmm.em.grid import Start, canonical, fit_cells
+from torchgmm.em.starts import from_partitions
+from torchgmm.em.stopping import LEADER_TOLERANCE
+from torchgmm.em.table import Options
+
+
+@contextmanager
+def _with_gradients() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def _own(cell: Cell) -> Cell:
+    """With parameters that autograd may use, and no axes that the model does not have."""
+    if (p := cell.parameters) is None:
+        return cell
+    return replace(
+        cell, parameters=each(Tensor.clone, p._replace(axes=None) if cell.fit.model.kind == "diagonal" else p)
+    )
+
+
+def _polish(target: Target, cells: list[Cell], options: Options) -> None:
+    """With no prior, EM's fits are the modes, and its refusals stand. Cells that it left loose, as they trail, stay."""
+    if cells := mode.fitted(cells):
+        tight = mode.tolerances(target, cells, options) <= (options.tol or 2 * LEADER_TOLERANCE)
+        cells = [cell for cell, chosen in zip(cells, tight, strict=True) if chosen]
+        for cell in cells:
+            cell.n_iter, cell.history = 0, np.empty(0)
+        mode.find_modes(target, cells, options)
+
+
+def fit_bayes_cells(
+    source: Source, cells: Sequence[Fit], start: Start, options: Options, prior: Prior, variational: bool
+) -> tuple[list[Cell], list[Cell]]:
+    """One `Cell` for each of `cells`, in order, and EM's. `options.tol` and `max_iter` govern the last stage of SVI."""
+    fits = list(dict.fromkeys(map(canonical, cells)))
+    by_likelihood = replace(options, criterion="bic") if options.criterion == "elbo" else options
+    earlier = replace(by_likelihood, tol=None, max_iter=Options.max_iter)
+    optima = fit_cells(source, fits, start, by_likelihood if prior.is_flat else earlier)
+    with _with_gradients():
+        target, found = Target(source, prior, options.equal_weights), [_own(cell) for cell in optima]
+        if prior.is_flat:
+            _polish(target, found, options)
+        else:
+            candidates = [(cell.fit, cell.parameters) for cell in found if cell.parameters is not None]
+            best = dict(starts.best_starts(target, fits, candidates, start, options.seed))
+            found = [
+                Cell(fit, Status.OK.text, best[fit]) if fit in best else Cell(fit, Status.EMPTY.text) for fit in fits
+            ]
+            mode.score(target, mode.fitted(found))
+            mode.find_modes(target, found, earlier if variational else options)
+        if variational:
+            find_posteriors(target, found, options)
+    places = [(cell, fits.index(canonical(cell))) for cell in cells]
+    return [replace(found[f], fit=cell) for cell, f in places], [replace(optima[f], fit=cell) for cell, f in places]
+
+
+def fit_labelled_mode(source: Source, codes: Tensor, fit: Fit, prior: Prior, equal_weights: bool) -> Parameters:
+    with _with_gradients():
+        target = Target(source, prior, equal_weights, codes)
+        statistics = from_partitions(source, [canonical(fit)], codes[None], [fit.k])
+        if not len(statistics):
+            raise ValueError("A group has no rows with positive weight. Drop its label, or give its rows weight.")
+        [(fit, p)] = starts.from_statistics(target, statistics, steps=1)
+        cell = Cell(fit, Status.OK.text, p)
+        mode.find_modes(target, [cell], Options(tol=1e-9))
+    if cell.parameters is None:
+        raise ValueError(f"Model {fit.model.name} has a singular covariance under {prior}. Raise the prior's rate.")
+    return cell.parameters

@@ -1,0 +1,36 @@
+"""One cell as a plain Pyro model and guide, for users' own inference."""
+
+from collections.abc import Callable
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from torchgmm.bayes.chart import Chart
+from torchgmm.bayes.program import anywhere
+from torchgmm.bayes.target import Target
+from torchgmm.bayes.whitening import Colouring
+from torchgmm.core.tensors import Parameters
+
+
+def model(
+    target: Target, chart: Chart, colouring: Colouring, report: Callable[[Parameters], dict[str, Tensor]]
+) -> None:
+    """The log joint density in the input's units. Plates around it, as for vectorised particles, are more draws."""
+    u = pyro.sample("u", anywhere(chart.unit))
+    batch, z = u.shape[:-1], colouring(u.reshape(1, -1, chart.width))[0]
+    chart = chart if len(z) == 1 else chart.repeat(len(z))
+    terms = target.terms(chart, z, integrate=True)
+    terms["likelihood"] = terms["likelihood"] + target.source.log_offset
+    terms["jacobian"] = terms["jacobian"] + colouring.log_determinant
+    for name, term in terms.items():
+        pyro.factor(name, term.reshape(batch))
+    with torch.no_grad():
+        for name, value in report(chart(z).parameters()).items():
+            pyro.deterministic(name, value.reshape(batch + value.shape[1:]), event_dim=value.ndim - 1)
+
+
+def guide(loc: Tensor, scale: Tensor) -> None:
+    loc, scale = pyro.param("loc", loc.clone), pyro.param("scale", scale.clone, dist.constraints.positive)
+    pyro.sample("u", dist.Normal(loc, scale).to_event(1))

@@ -1,0 +1,101 @@
+"""The log joint density of a batch of fits. Its likelihood, and the likelihood's gradient, come from EM's pass."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.bayes.chart import Chart, Point, family
+from torchgmm.bayes.density import log_prior
+from torchgmm.bayes.prior import Prior
+from torchgmm.bayes.symmetry import log_symmetry
+from torchgmm.core.layout import Layout
+from torchgmm.core.memory import working_budget
+from torchgmm.core.models import Fit
+from torchgmm.core.tensors import Parameters, join
+from torchgmm.data.source import Source
+from torchgmm.passes.lane import Job
+from torchgmm.passes.run import Totals, run_pass
+
+_BYTES = 512  # that a step holds for each number in a covariance
+_PASS_ROWS = 256  # the pass holds at least this many densities per component
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """What every fit of one job has in common."""
+
+    source: Source
+    prior: Prior
+    equal_weights: bool = False
+    labels: Tensor | None = None  # (rows,), where the groups are known
+
+    @cached_property
+    def spread(self) -> Tensor:
+        return self.source.variance.clone()  # the source may have been made in inference mode
+
+    def chart(self, fits: Sequence[Fit], anchors: Sequence[Parameters]) -> Chart:
+        return Chart(Layout(fits, self.source.device), join(anchors), self.source.n, self.spread, self.equal_weights)
+
+    def load(self, fit: Fit) -> float:
+        """The share of the memory budget that one draw of `fit` takes."""
+        numbers = self.source.d * (4 if fit.model.kind == "diagonal" else self.source.d)
+        return fit.k * (numbers + _PASS_ROWS) * _BYTES / working_budget(self.source.device)
+
+    def batches(self, fits: Sequence[Fit], copies: int | np.ndarray = 1) -> Iterator[list[int]]:
+        """The places of `fits` in batches of one family, sorted by K, with room for `copies` draws of each."""
+        loads = np.array([self.load(fit) for fit in fits]) * copies
+        for name in dict.fromkeys(family(fit.model) for fit in fits):
+            places = np.array(
+                sorted((f for f, fit in enumerate(fits) if family(fit.model) == name), key=lambda f: fits[f].k)
+            )
+            slices = (loads[places].cumsum() - loads[places]).astype(int)
+            yield from (part.tolist() for part in np.split(places, np.flatnonzero(np.diff(slices)) + 1))
+
+    def totals(self, layout: Layout, p: Parameters, statistics: bool, dtype: torch.dtype = torch.float64) -> Totals:
+        labels = None if self.labels is None else self.labels.expand(len(layout), -1)
+        with torch.inference_mode():
+            return run_pass(self.source, [Job(layout, p, dtype, statistics, labels=labels)])[0]
+
+    def terms(self, chart: Chart, z: Tensor, integrate: bool, dtype: torch.dtype = torch.float64) -> dict[str, Tensor]:
+        """(F,) each, in working coordinates. With `integrate`, their sum is a density over z."""
+        point = chart(z)
+        terms = {"likelihood": self.log_likelihood(chart.layout, point, dtype)}
+        if not self.prior.is_flat:
+            terms["prior"] = log_prior(self.prior, chart, point)
+        if integrate:
+            terms |= {"jacobian": point.log_jacobian, "symmetry": log_symmetry(chart, point)}
+        return terms
+
+    def log_likelihood(self, layout: Layout, point: Point, dtype: torch.dtype = torch.float64) -> Tensor:
+        with torch.no_grad():
+            p = point.parameters()
+        totals = self.totals(layout, p, point.mean.requires_grad, dtype)
+        return _Fisher.apply(layout, p, totals, *point[:4])
+
+
+class _Fisher(torch.autograd.Function):
+    """By Fisher's identity, the gradient of log L is that of EM's objective, which the statistics give."""
+
+    @staticmethod
+    def forward(ctx: Any, layout: Layout, p: Parameters, totals: Totals, *inputs: Tensor | None) -> Tensor:
+        ctx.found = layout, p, totals.statistics
+        return totals.log_likelihood.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        layout, p, s = ctx.found
+        scale = layout.spread(upstream)[:, None]
+        mass, gap, precision = s.mass[:, None], s.mean - p.mean, scale / p.variance
+        if p.axes is None:
+            mean, along, axes = mass * gap * precision, (s.scatter + mass * gap.square()) * precision, None
+        else:
+            pull = mass * (gap[:, :, None] * p.axes).sum(1)
+            axes = -torch.addcmul(s.scatter @ p.axes, gap[:, :, None], pull[:, None]) * precision[:, None]
+            mean, along = (p.axes * (pull * precision)[:, None]).sum(2), -(axes * p.axes).sum(1)
+        return None, None, None, (scale * mass)[:, 0], mean, (along - scale * mass) / 2, axes

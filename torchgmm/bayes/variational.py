@@ -1,0 +1,171 @@
+"""VI: a diagonal Normal guide in whitened coordinates, which starts as Laplace's approximation. SVI runs in rounds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from torchgmm.bayes.chart import Chart
+from torchgmm.bayes.mode import fail, fitted, move, parameters_of
+from torchgmm.bayes.optimisers import NaturalSteps
+from torchgmm.bayes.program import Program
+from torchgmm.bayes.target import Target
+from torchgmm.bayes.whitening import Colouring, whiteners
+from torchgmm.core.cell import Cell
+from torchgmm.em.fits import Status
+from torchgmm.em.table import Options
+
+WHITENED_UP_TO = 1500  # parameters; the Hessian costs their cube
+_CHEAP = 2e7  # densities, weighted by their cost, for which any cell may have its Hessian
+_REACH = 50.0  # nats behind, beyond half a nat per parameter, from which a cell cannot catch up
+_TOLERANCE, _PER_NAT_BEHIND = 0.03, 0.03
+_STANDARD_ERROR, _ERROR_PER_NAT_BEHIND = 0.04, 0.02
+_STEP_DRAWS, _CHECK_DRAWS, _MOST_DRAWS = 4, 16, 1024
+_FIRST_ROUND, _LONGEST_ROUND = 10, 160  # steps
+_FIRST_RATE = 0.35
+_CHECK, _STEP, _REPORT = range(3)  # streams of noise
+
+
+class _Batch:
+    """Some cells whose parameters are their modes."""
+
+    def __init__(self, target: Target, cells: Sequence[Cell]) -> None:
+        self.target, self.cells = target, cells
+        self.chart: Chart = target.chart([cell.fit for cell in cells], parameters_of(cells))
+        self.colouring = Colouring([c.guide.get("whitener") for c in cells], self.chart.sizes, target.source.device)
+        self.state = torch.stack([pad_sequence([c.guide[name] for c in cells], True) for name in ("loc", "log_scale")])
+
+    def log_weights(self, state: Tensor, seed: list[int], draws: int) -> np.ndarray:
+        """(F, draws) log p - log q, in the input's units."""
+        room = 1 / sum(self.target.load(cell.fit) for cell in self.cells)
+        # Checks must draw alike in any batch, so only reports take more at a time.
+        size = min(draws, max(_CHECK_DRAWS, 2 ** int(math.log2(room))))
+        program = Program(self.target, self.chart, self.colouring, size)
+        parts = [program.log_weights(state, [*seed, part]) for part in range(draws // size)]
+        return torch.cat(parts, 1).cpu().numpy() + self.target.source.log_offset
+
+    def improve(self, steps: int, rate: float, seed: list[int]) -> Tensor:
+        source = self.target.source
+        dtype = torch.float32 if source.n_rows >= 1000 else torch.float64
+        program = Program(self.target, self.chart, self.colouring, _STEP_DRAWS, dtype)
+        optimiser, history = NaturalSteps(self.state, rate, _STEP_DRAWS, steps // 2), []
+        with program.svi(program.normal_guide, optimiser) as svi:
+            for step in range(steps):
+                svi.step(self.state, [*seed, step])
+                history.append(program.total().mean(1))
+        for cell, own in zip(self.cells, torch.stack(history, 1).cpu().numpy() + source.log_offset, strict=True):
+            cell.history, cell.n_iter = np.concatenate([cell.history, own]), cell.n_iter + steps
+        return optimiser.average
+
+
+def _batches(target: Target, cells: Sequence[Cell]) -> list[list[Cell]]:
+    return [[cells[c] for c in batch] for batch in target.batches([cell.fit for cell in cells], _CHECK_DRAWS)]
+
+
+def _mean_and_error(values: np.ndarray) -> tuple[float, float]:
+    pairs = values.reshape(-1, 2).mean(1)
+    return (pairs.mean(), pairs.std(ddof=1) / len(pairs) ** 0.5) if np.isfinite(pairs).all() else (-math.inf, math.inf)
+
+
+def _contenders(target: Target, cells: Sequence[Cell]) -> list[Cell]:
+    """Cells that are cheap, that might win, or that lead their model. The others keep their first guide."""
+    rough, d = {}, target.source.d
+    for part in _batches(target, cells):
+        chart = target.chart([cell.fit for cell in part], parameters_of(part))
+        peaks = torch.stack(list(target.terms(chart, torch.zeros_like(chart.unit), True).values())).sum(0).cpu().numpy()
+        rough |= dict(zip((cell.fit for cell in part), peaks + chart.sizes / 2 * math.log(2 * math.pi), strict=True))
+
+    def contends(cell: Cell) -> bool:
+        size, own = len(cell.guide["loc"]), rough[cell.fit]
+        work = cell.fit.k * size * (target.source.n_rows + 200 * d) * (1 + d**2 / 64)
+        leads = all(own >= other for fit, other in rough.items() if fit.model is cell.fit.model)
+        return work < _CHEAP or leads or own + _REACH + size / 2 > max(rough.values())
+
+    return [cell for cell in cells if contends(cell)]
+
+
+def _optimise(target: Target, cells: Sequence[Cell], options: Options) -> None:
+    """Each round ends with a check on the same draws as the last, and a cell stops once a round gains little."""
+    checks, active, done = {}, list(cells), 0
+    for turn in count():
+        steps = min(_FIRST_ROUND * 2**turn, _LONGEST_ROUND, options.max_iter - done)
+        if not (active and steps):
+            break
+        if options.tick is not None:
+            options.tick(len(active))
+        gains, done = {}, done + steps
+        for batch in (_Batch(target, part) for part in _batches(target, active)):
+            seed = [options.seed, _CHECK]
+            if not turn:
+                checks |= zip(
+                    (c.fit for c in batch.cells), batch.log_weights(batch.state, seed, _CHECK_DRAWS), strict=True
+                )
+            state = batch.improve(steps, _FIRST_RATE / (turn + 1) ** 0.75, [options.seed, _STEP, turn])
+            for f, (cell, after) in enumerate(
+                zip(batch.cells, batch.log_weights(state, seed, _CHECK_DRAWS), strict=True)
+            ):
+                (old, _), (new, _) = _mean_and_error(checks[cell.fit]), _mean_and_error(after)
+                gains[cell.fit] = math.inf if old == -math.inf < new else abs(new - old) if turn == 0 else new - old
+                if new > old:
+                    loc, log_scale = state[:, f, : batch.chart.sizes[f]]
+                    checks[cell.fit], cell.guide["loc"], cell.guide["log_scale"] = after, loc, log_scale
+                cell.elbo = max(old, new)
+        best = max(cell.elbo for cell in cells)
+        if options.tol is None:
+            slope = _PER_NAT_BEHIND * (steps / _FIRST_ROUND) ** 0.5
+            active = [cell for cell in active if gains[cell.fit] > _TOLERANCE + slope * (best - cell.elbo)]
+        elif options.tol:
+            active = [cell for cell in active if gains[cell.fit] > options.tol]
+    for cell in active:
+        cell.status = Status.MAX_ITER.text
+
+
+def _report(target: Target, cells: Sequence[Cell], seed: int) -> None:
+    """The ELBO on fresh draws, with more of them for the leaders."""
+    found, active, draws = {cell.fit: np.empty(0) for cell in cells}, list(cells), _CHECK_DRAWS
+    while active:
+        for batch in (_Batch(target, part) for part in _batches(target, active)):
+            fresh = batch.log_weights(batch.state, [seed, _REPORT, len(found[active[0].fit]), draws], draws)
+            for cell, own in zip(batch.cells, fresh, strict=True):
+                found[cell.fit] = np.concatenate([found[cell.fit], own])
+                cell.elbo, cell.elbo_se = map(float, _mean_and_error(found[cell.fit]))
+        best, draws = max(cell.elbo for cell in cells), len(found[active[0].fit])
+        wanted = (_STANDARD_ERROR + _ERROR_PER_NAT_BEHIND * (best - cell.elbo) for cell in active)
+        active = [
+            cell
+            for cell, error in zip(active, wanted, strict=True)
+            if draws < _MOST_DRAWS and (cell.elbo_se > error or (cell.elbo == best > -math.inf and draws < 128))
+        ]
+    for cell in cells:
+        weights = torch.as_tensor(found[cell.fit], device=target.source.device)
+        cell.guide["importance_gap"] = weights.logsumexp(0) - math.log(len(weights)) - cell.elbo
+
+
+def find_posteriors(target: Target, cells: Sequence[Cell], options: Options) -> None:
+    """From cells at their modes, to cells at the centres of their guides."""
+    spread, d = target.spread, target.source.d
+    if not (cells := fitted(cells)):
+        return
+    for cell in cells:
+        zeros = spread.new_zeros(cell.fit.n_parameters(d, target.equal_weights))
+        cell.guide = {"loc": zeros, "log_scale": zeros, "spread": spread, "n": spread.new_tensor(target.source.n)}
+        cell.guide["prior"] = spread.new_tensor(astuple(target.prior))
+        cell.status, cell.n_iter, cell.history = Status.OK.text, 0, np.empty(0)
+    contenders = _contenders(target, cells) if options.tol is None else cells
+    narrow = [cell for cell in contenders if len(cell.guide["loc"]) <= WHITENED_UP_TO]
+    for cell, whitener in zip(narrow, whiteners(target, [c.fit for c in narrow], parameters_of(narrow)), strict=True):
+        cell.guide["whitener"] = whitener
+    _optimise(target, contenders, options)
+    _report(target, cells, options.seed)
+    for batch in (_Batch(target, part) for part in _batches(target, cells)):
+        for cell, mode in zip(batch.cells, parameters_of(batch.cells), strict=True):
+            cell.guide |= {name: field for name, field in mode._asdict().items() if field is not None}
+        move(target, batch.cells, batch.chart, batch.colouring(batch.state[0, :, None])[:, 0])
+    for cell in cells:
+        if not math.isfinite(cell.elbo):
+            fail(cell, "no finite ELBO")

@@ -1,0 +1,99 @@
+"""The linear map under which a posterior is about a standard Normal: the inverse root of the Hessian at the mode."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.bayes.density import log_prior
+from torchgmm.bayes.target import Target
+from torchgmm.core.linalg import finite
+from torchgmm.core.models import Fit
+from torchgmm.core.tensors import Parameters
+
+_STEP = 1e-4
+_LEAST_CURVATURE = 0.02  # as a share of what known labels would give
+
+
+def paired_noise(seed: list[int], draws: int, width: int, device: torch.device) -> Tensor:
+    """(draws, width) in antithetic pairs. All fits share it, so none depends on which others are in its batch."""
+    noise = torch.as_tensor(np.random.default_rng(seed).standard_normal((width, draws // 2)), device=device).T
+    return torch.stack([noise, -noise], 1).flatten(0, 1)
+
+
+def _gradients(
+    target: Target, fits: Sequence[Fit], modes: Sequence[Parameters], axes: list[np.ndarray]
+) -> list[Tensor]:
+    """For each fit, the gradient after a step along each of its listed `axes`; -1 is no step."""
+    counts, chart = [len(own) for own in axes], target.chart(fits, modes)
+    sizes, chart = chart.sizes, chart.repeat(np.array(counts))
+    moved = chart.layout.tensor(np.concatenate(axes))[:, None] == torch.arange(chart.width, device=chart.layout.device)
+    z = (moved.double() * _STEP).requires_grad_()
+    point = chart(z)
+    density = target.log_likelihood(chart.layout, point) + log_prior(target.prior, chart, point) + point.log_jacobian
+    parts = torch.autograd.grad(density.sum(), z)[0].split(counts)
+    return [part[:, :size] for part, size in zip(parts, sizes.tolist(), strict=True)]
+
+
+def whiteners(target: Target, fits: Sequence[Fit], modes: Sequence[Parameters]) -> list[Tensor]:
+    """The lower triangle of each symmetric root, row by row, in float32: any matrix near it would serve as well."""
+    pieces = []
+    for f, fit in enumerate(fits):
+        axes = np.arange(-1, fit.n_parameters(target.source.d, target.equal_weights))
+        pieces += [(f, part) for part in np.array_split(axes, min(int(len(axes) * target.load(fit)) + 1, len(axes)))]
+    rows = defaultdict(list)
+    for batch in target.batches([fits[f] for f, _ in pieces], np.array([len(axes) for _, axes in pieces])):
+        owners, moves = zip(*(pieces[place] for place in batch), strict=True)
+        found = _gradients(target, [fits[f] for f in owners], [modes[f] for f in owners], list(moves))
+        for f, gradients in zip(owners, found, strict=True):
+            rows[f].append(gradients)
+    return [_inverse_root(torch.cat(rows.pop(f))) for f in range(len(fits))]
+
+
+def _inverse_root(gradients: Tensor) -> Tensor:
+    hessian = finite(gradients[0] - gradients[1:]) / _STEP
+    values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
+    root = (vectors * values.abs().clamp_min(_LEAST_CURVATURE).rsqrt()) @ vectors.T
+    return root[torch.ones_like(root, dtype=torch.bool).tril()].float()
+
+
+class Colouring:
+    """From whitened coordinates u (F, draws, width) to the chart's. A fit without a whitener keeps its own."""
+
+    def __init__(self, triangles: Sequence[Tensor | None], sizes: np.ndarray, device: torch.device) -> None:
+        self.log_determinant = torch.zeros(len(sizes), dtype=torch.float64, device=device)
+        self.groups: list[tuple[Tensor, Tensor]] = []
+        classes = np.where([triangle is None for triangle in triangles], -1, np.log2(sizes).astype(int))
+        for fits in (
+            np.flatnonzero(classes == c) for c in np.unique(classes[classes >= 0])
+        ):  # so that padding is small
+            width, index = int(sizes[fits].max()), torch.as_tensor(fits, device=device)
+            roots = torch.eye(width, dtype=torch.float64, device=device).repeat(len(fits), 1, 1)
+            lower = torch.tril_indices(width, width, device=device)
+            for root, triangle in zip(roots, (triangles[f] for f in fits), strict=True):
+                assert triangle is not None
+                rows, columns = lower[:, : len(triangle)]
+                root[rows, columns] = root[columns, rows] = triangle.double()
+            self.log_determinant[index] = 2 * torch.linalg.cholesky_ex(roots)[0].diagonal(0, 1, 2).log().sum(1)
+            self.groups.append((index, roots))
+
+    def __call__(self, u: Tensor) -> Tensor:
+        return _Symmetric.apply(u, self.groups)
+
+
+class _Symmetric(torch.autograd.Function):
+    """A symmetric map is its own adjoint, which spares autograd a copy of u for each group."""
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, groups: list[tuple[Tensor, Tensor]]) -> Tensor:
+        ctx.groups, z = groups, u.clone()
+        for fits, roots in groups:
+            z[fits, :, : roots.shape[1]] = u[fits, :, : roots.shape[1]] @ roots
+        return z
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _Symmetric.apply(upstream, ctx.groups), None

@@ -1,0 +1,158 @@
+"""`compare`: the same rows fitted by several methods, side by side."""
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from torchgmm import request
+from torchgmm.assess.external import ari, mismatch
+from torchgmm.bayes.checks import check_method
+from torchgmm.bayes.prior import checked_prior
+from torchgmm.data.arrays import as_numbers, as_rows, is_stream
+from torchgmm.em.labelled import label_codes
+from torchgmm.nn import GaussianMixture
+from torchgmm.result import NoFit, Result
+from torchgmm.selection import fit_select
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FOLDS = 5
+_ENOUGH_ROWS = 5000  # once this many have been held out, the other folds are skipped
+_BAYESIAN = ("map", "vi")
+_SHOWN = ("model", "n_components", "log_likelihood", "bic", "elbo")
+
+
+@dataclass(eq=False, repr=False)
+class Comparison:
+    """`table` has a row per method, and `results[method]` is what `fit_select` gave."""
+
+    table: "pd.DataFrame"
+    results: dict[str, Result]
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        formats = {name: "{:.3f}".format for name in ("held_out", "agreement", "ari")}
+        table = self.table.to_string(index=False, na_rep="-", float_format="{:,.2f}".format, formatters=formats)
+        return "\n".join([table, *(f"- {note}" for note in self.notes)])
+
+
+def compare(
+    x: Any, methods: Iterable[str] = ("em", "map", "vi"), *, labels: Any = None, held_out: Any = None, **options: Any
+) -> Comparison:
+    """Run `fit_select(x, **options)` with each method.
+
+    The table has each method's `model`, `n_components`, `log_likelihood`, `bic` and `elbo`; `held_out`, the mean log
+    density of rows that the fit has not seen; `agreement`, the adjusted Rand index with the first method's clusters;
+    and the `seconds` that `fit_select` took. A method that has no fit gets a row of NaN and a note.
+
+    Args:
+        labels: Known classes (n,), for the further columns `ari` and `mismatch`. No fit sees them.
+        held_out: Rows to score. Without them, each method's chosen model and K are cross-validated in five folds.
+        options: Those of `fit_select`. `prior` goes to "map" and "vi" alone, and `criterion="elbo"` to "vi".
+    """
+    import pandas as pd
+
+    plans = _plans(methods, options)
+    in_memory = not is_stream(x)
+    if labels is not None and in_memory:
+        label_codes(labels, len(x))
+    weight = options.get("sample_weight") if in_memory else None
+    can_split = in_memory and options.get("process_group") is None
+    results: dict[str, Result] = {}
+    rows, notes, failures = [], [], []
+    for method, own in plans.items():
+        started = time.perf_counter()
+        try:
+            result = results[method] = fit_select(x, method=method, **own)
+        except NoFit as error:
+            failures.append(error)
+            notes.append(f"{method}: {error}")
+            rows.append({"method": method, "seconds": time.perf_counter() - started})
+            continue
+        seconds, best = time.perf_counter() - started, result.rows[0]
+        row = {"method": method} | {name: best.get(name, math.nan) for name in _SHOWN} | {"held_out": math.nan}
+        if held_out is not None:
+            row["held_out"] = float(_log_density(result.best, held_out).mean())
+        elif can_split:
+            try:
+                row["held_out"] = _cross_validated(x, result, own)
+            except ValueError as error:
+                notes.append(f"{method} has no held_out figure, since a fold could not be refitted. {error}")
+        row["agreement"] = ari(result.labels, next(iter(results.values())).labels, sample_weight=weight)
+        if labels is not None:
+            row["ari"] = ari(result.labels, labels, sample_weight=weight)
+            row["mismatch"] = mismatch(result.labels, labels, sample_weight=weight)
+        rows.append(row | {"seconds": seconds})
+    if not results:
+        raise failures[0]
+    table = pd.DataFrame(rows, columns=list(max(rows, key=len))).astype({"n_components": "Int64" if failures else int})
+    return Comparison(table, results, [*_legend(next(iter(results)), held_out is not None, can_split), *notes])
+
+
+def _plans(methods: Iterable[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each method's options, checked before the first fit."""
+    names = [
+        request.one_of("method", name, request.METHODS) for name in ([methods] if isinstance(methods, str) else methods)
+    ]
+    if not names or len(set(names)) < len(names) or "method" in options:
+        raise ValueError('Name each method to compare once, as in methods=("em", "vi"), and leave method= out.')
+    plans = {name: dict(options) for name in names}
+    for name, own in plans.items():
+        if name in _BAYESIAN:
+            check_method(name, checked_prior(own.get("prior")))
+            import_module("torchgmm.bayes.grid")  # so that no method is timed for loading Pyro
+        elif set(names) & set(_BAYESIAN):
+            own.pop("prior", None)
+        if name != "vi" and "vi" in names and str(own.get("criterion")).lower() == "elbo":
+            del own["criterion"]
+    return plans
+
+
+def _legend(first: str, given: bool, can_split: bool) -> list[str]:
+    held_out = "held_out is the mean log density of " + (
+        "the held-out rows (higher is better)."
+        if given
+        else "unseen rows, with the chosen model and K refitted on four fifths of the data (higher is better)."
+    )
+    return [
+        "Lower is better for bic, and higher for elbo; the two cannot be compared with each other.",
+        held_out if given or can_split else "A stream or a shard cannot be split. For held_out, pass held_out= rows.",
+        f"agreement is the adjusted Rand index with the clusters of {first}.",
+    ]
+
+
+def _log_density(mixture: GaussianMixture, rows: Any) -> np.ndarray:
+    with torch.no_grad():
+        scores = mixture.log_prob(rows) if mixture.posterior is None else mixture.posterior.log_predictive(rows)
+    return torch.as_tensor(scores).double().numpy(force=True)
+
+
+def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
+    """Each fold searches afresh, since a start from the full fit would have seen the held-out rows."""
+    best, rows = result.best, as_rows(x)
+    columns = result.transform.columns.to(rows.device)
+    given = options.get("sample_weight")
+    weight = np.ones(len(rows)) if given is None else torch.as_tensor(as_numbers(given)).double().numpy(force=True)
+    weight = weight * (~rows.isnan()[:, columns].all(1)).numpy(force=True)
+    fixed = {"n_components": best.n_components, "models": best.model, "device": best.means.device, "progress": False}
+    fixed |= {"init": init if isinstance(init := options.get("init", "search"), str) else "search"}
+    if not best.dims:
+        options = {name: value for name, value in options.items() if name != "dims"}
+    folds = np.random.default_rng(options.get("seed", 0)).permutation(len(rows)) % _FOLDS
+    total = mass = 0.0
+    for fold in range(min(_FOLDS, len(rows), math.ceil(_ENOUGH_ROWS * _FOLDS / len(rows)))):
+        out = folds == fold
+        train, test = (rows[torch.as_tensor(part, device=rows.device)][:, columns] for part in (~out, out))
+        own = options | fixed | {"sample_weight": None if given is None else weight[~out]}
+        refitted = fit_select(train, method=result.method, **own)
+        if refitted.left_out:
+            raise ValueError("Without that fold, a column is constant, two-valued or a combination of others.")
+        total, mass = total + weight[out] @ _log_density(refitted.best, test), mass + weight[out].sum()
+    return float(total / mass)

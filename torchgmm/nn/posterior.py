@@ -1,0 +1,180 @@
+"""The variational posterior of a mixture's parameters."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.bayes.chart import Chart
+from torchgmm.bayes.checks import require_pyro
+from torchgmm.bayes.prior import Prior
+from torchgmm.bayes.target import Target
+from torchgmm.bayes.whitening import Colouring, paired_noise
+from torchgmm.core.layout import Layout
+from torchgmm.core.models import MODELS, Fit
+from torchgmm.core.tensors import Parameters, each
+from torchgmm.data.prepare import source_for
+from torchgmm.data.transform import Transform
+from torchgmm.em.grid import canonical
+from torchgmm.em.m_step import orthonormalise
+from torchgmm.nn import units
+from torchgmm.nn.evaluation import ScoringState
+from torchgmm.nn.measures import Measures
+from torchgmm.nn.parts import ExactBuffers
+from torchgmm.nn.starting import whole_number
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Posterior(ExactBuffers):
+    """A Normal distribution over a mixture's free coordinates, as `method="vi"` left it. Only `to_pyro` needs Pyro.
+
+    Draws keep the model's constraints, and come in the units and the component order of the mixture's own `weights`,
+    `means` and `covariances`. Training the mixture further does not change its posterior.
+    """
+
+    def __init__(self, mixture: ScoringState, guide: Mapping[str, Tensor]) -> None:
+        """docs/format.md lists the tensors of `guide`."""
+        super().__init__()
+        self.fit, self.equal_weights = canonical(mixture.fit_spec), mixture.equal_weights
+        self._preprocessing = (mixture.preprocessing,)  # in a tuple, since it is the mixture's own submodule
+        with torch.inference_mode(False):
+            for name, tensor in guide.items():
+                self.keep(name, tensor.to(mixture.mean_part.step.device))
+
+    @property
+    def shortfall(self) -> float:
+        """Nats by which importance sampling lifts the ELBO. Above 1, intervals may be too narrow."""
+        return float(self._guide["importance_gap"])
+
+    def sample(self, m: int, seed: int | None = None) -> dict[str, Tensor]:
+        """`weights` (m, K), `means` (m, K, d) and `covariances` (m, K, d, d). Without a seed, each call differs."""
+        rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
+        loc = self._guide["loc"]
+        noise = torch.as_tensor(rng.standard_normal((whole_number("m", m, 1), len(loc))), device=loc.device)
+        return self._reported(self._draws(noise)[1])
+
+    def summary(self, level: float = 0.9, draws: int = 4000, seed: int = 0) -> "pd.DataFrame":
+        """A row for each weight, mean and covariance entry, with its central credible interval at `level`.
+
+        The columns are parameter, component, column, other_column, mean, sd, lower and upper. Each pair of columns
+        stands once, and entries that the model holds at zero are left out.
+        """
+        import pandas as pd
+
+        if not isinstance(level, Real) or not 0 < level < 1:
+            raise ValueError(f"level={level!r} is not a probability. Give a number between 0 and 1, such as 0.95.")
+        p, transform, k = self._paired_draws(draws, seed)[1], self._transform, self.fit.k
+        names = np.array(_column_names(transform), object)
+        if p.axes is None:
+            rows = columns = np.arange(transform.d)
+            entries = p.variance * units.column_units(transform).square()
+        else:
+            rows, columns = np.triu_indices(transform.d)
+            entries = self._reported(p)["covariances"].flatten(0, 1)[:, rows, columns]
+        tables = []
+        for parameter, values, column, other in (
+            ("weight", p.weight, [None], [None]),
+            ("mean", units.means(p, transform), names, [None] * len(names)),
+            ("covariance", entries, names[rows], names[columns]),
+        ):
+            flat = values.reshape(-1, k * len(column)).cpu().numpy()
+            lower, upper = np.quantile(flat, [(1 - level) / 2, (1 + level) / 2], axis=0)
+            place = {
+                "column": pd.Series(list(column) * k, dtype=object),
+                "other_column": pd.Series(list(other) * k, dtype=object),
+            }
+            figures = {"mean": flat.mean(0), "sd": flat.std(0, ddof=1), "lower": lower, "upper": upper}
+            tables.append(
+                pd.DataFrame({"parameter": parameter, "component": np.arange(k).repeat(len(column))} | place | figures)
+            )
+        return pd.concat(tables, ignore_index=True)
+
+    def log_predictive(self, x: Any, draws: int = 256, seed: int = 0) -> Any:
+        """(n,) log density of new rows, averaged over the posterior."""
+        return self._pooled(draws, seed)._evaluate(Measures.log_prob, x, trains=False)
+
+    def predict_proba(self, x: Any, draws: int = 256, seed: int = 0) -> Any:
+        """(n, K) membership probabilities, averaged over the posterior: less sure than the mixture's own."""
+
+        def memberships(measures: Measures, rows: Tensor) -> Tensor:
+            return measures.joint(rows).T.unflatten(0, (-1, self.fit.k)).softmax(1).mean(0).T
+
+        return self._pooled(draws, seed)._evaluate(memberships, x, trains=False)
+
+    def to_pyro(self, x: Any, sample_weight: Any = None) -> tuple[Callable[[], None], Callable[[], None]]:
+        """This cell's Pyro `model` for the rows x, under the prior that it was fitted with, and its fitted `guide`.
+
+        Neither takes arguments. The one latent site, "u", is whitened, so NUTS needs little warm-up; "weights",
+        "means" and "covariances" are deterministic sites. The guide's parameters are "loc" and "scale".
+        """
+        require_pyro("to_pyro")
+        from torchgmm.bayes.single import guide, model
+
+        tensors, chart = self._guide, self._chart()
+        source = source_for(x, self._transform, sample_weight, tensors["loc"].device)
+        prior = Prior(**dict(zip(vars(Prior()), tensors["prior"].tolist(), strict=True)))
+        target = Target(source, prior, self.equal_weights)
+        return (
+            partial(model, target, chart, self._colouring(chart), lambda p: self._reported(self._ordered(p))),
+            partial(guide, tensors["loc"], tensors["log_scale"].exp()),
+        )
+
+    @property
+    def _guide(self) -> dict[str, Tensor]:
+        return dict(self.named_buffers())
+
+    @property
+    def _transform(self) -> Transform:
+        return self._preprocessing[0].forward()
+
+    def _chart(self) -> Chart:
+        guide = self._guide
+        mode = Parameters(guide["weight"], guide["mean"], guide["variance"], guide.get("axes"))
+        return Chart(Layout([self.fit], mode.mean.device), mode, float(guide["n"]), guide["spread"], self.equal_weights)
+
+    def _colouring(self, chart: Chart) -> Colouring:
+        return Colouring([self._guide.get("whitener")], chart.sizes, chart.layout.device)
+
+    def _ordered(self, p: Parameters) -> Parameters:
+        return each(lambda field: field.unflatten(0, (-1, self.fit.k))[:, self._guide["order"]].flatten(0, 1), p)
+
+    def _draws(self, noise: Tensor) -> tuple[Layout, Parameters]:
+        guide, chart = self._guide, self._chart()
+        z = self._colouring(chart)((guide["loc"] + guide["log_scale"].exp() * noise)[None])[0]
+        chart = chart.repeat(len(z))
+        return chart.layout, self._ordered(chart(z).parameters())
+
+    def _paired_draws(self, draws: int, seed: int) -> tuple[Layout, Parameters]:
+        loc = self._guide["loc"]
+        draws, seed = whole_number("draws", draws, 2), whole_number("seed", seed, 0)
+        return self._draws(paired_noise([seed], draws, len(loc), loc.device))
+
+    def _reported(self, p: Parameters) -> dict[str, Tensor]:
+        # These axes need not be orthonormal, so the covariance has their inverse.
+        p, transform = p if p.axes is None else p._replace(axes=torch.linalg.inv_ex(p.axes)[0].mT), self._transform
+        values = {
+            "weights": p.weight,
+            "means": units.means(p, transform),
+            "covariances": units.covariances(p, transform),
+        }
+        return {name: value.unflatten(0, (-1, self.fit.k)) for name, value in values.items()}
+
+    def _pooled(self, draws: int, seed: int) -> ScoringState:
+        """The predictive density is one large mixture, of the components of all draws."""
+        layout, p = self._paired_draws(draws, seed)
+        p = orthonormalise(layout, p)._replace(weight=p.weight / len(layout))
+        fit = Fit(MODELS["VVI" if p.axes is None else "VVV"], len(p.weight))
+        return ScoringState.from_fit(fit, p, self._transform).requires_grad_(False)
+
+
+def _column_names(transform: Transform) -> list[str] | list[int]:
+    if transform.projection is not None:
+        return [f"PC{j + 1}" for j in range(transform.d)]
+    kept, names = transform.columns.tolist(), transform.names
+    return kept if names is None else [names[column] for column in kept]
