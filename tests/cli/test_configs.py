@@ -23,13 +23,20 @@ def assert_papers_table(found):
         ("ukm_train.csv", []),
         ("as_saved/ukm_semicolon_side_notes.csv", []),
         ("as_saved/ukm_tab_no_header.csv", ["--labels", "6"]),
-        ("as_saved/ukm_numeric_label.xlsx", ["--labels", "CLASS", "--sheet", "Sheet1"]),
     ],
 )
 def test_the_papers_config_prints_the_papers_table(command, shared, root, name, flags):
     out = command("fit", shared.path(name), "--config", root / "configs/paper.toml", *flags).out
     rows = re.findall(r"^ *(\w{3}) +(\d) +\S+ +(\S+) +(\S+)$", out.split("mclust's sign")[-1], re.MULTILINE)
     assert_papers_table({model: (int(k), float(bic), float(mismatch)) for model, k, bic, mismatch in rows})
+
+
+def test_the_workbook_with_class_codes_gives_the_papers_fits(command, shared, root):
+    """Its codes do not follow the original classes row by row, so they cannot give the paper's mismatch."""
+    path, config = shared.path("as_saved/ukm_numeric_label.xlsx"), root / "configs/paper.toml"
+    rows = command("fit --sheet Sheet1 --labels CLASS --json", path, "--config", config).json["by_model"]
+    want = [(k, pytest.approx(bic, abs=0.03)) for k, bic, _ in PAPER.values()]
+    assert [(row["n_components"], -row["bic"]) for row in rows] == want
 
 
 def test_the_papers_example(shared, root, monkeypatch, capsys):

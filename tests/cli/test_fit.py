@@ -66,8 +66,11 @@ def test_a_weight_of_two_is_the_row_twice(command, blobs):
 
 def test_starts_from_labels_and_from_a_saved_model(command, blobs):
     line = "fit blobs.csv --models VVV --components 2 --labels kind --json"
-    first = command(line, "--init", "labels", "--out", "first").json["best"]
-    assert command(line, "--init", "first").json["best"]["bic"] == pytest.approx(first["bic"])
+    start = torchgmm.GaussianMixture.from_labels(blobs[["a", "b", "c"]], blobs["kind"])
+    start.save("start.safetensors")
+    for init in ("labels", "start.safetensors"):
+        best = command(line, "--init", init, "--max-iter", 1).json["best"]
+        assert best["log_likelihood"] == pytest.approx(start.log_prob(blobs).sum())
 
 
 def test_rows_without_a_label_are_fitted_but_not_scored(command, blobs):
@@ -125,6 +128,16 @@ def test_compare(command, blobs):
     assert pd.read_csv("run/comparison.csv")["method"].tolist() == ["em", "map"]
     assert torchgmm.load("run/map.safetensors").best.n_components == 2
     assert "EII" in command(line).out
+
+
+def test_a_prior_from_the_config(command, blobs):
+    pytest.importorskip("pyro")
+    line = "fit blobs.csv --models EII --components 2 --method map --config c.toml --json"
+    Path("c.toml").write_text("[prior]\nrate = 5")
+    want = torchgmm.fit_select(blobs[["a", "b", "c"]], 2, "EII", "map", prior=torchgmm.Prior(rate=5))
+    assert command(line).json["best"]["bic"] == pytest.approx(want.table["bic"][0])
+    Path("c.toml").write_text("[prior]\nrat = 5")
+    assert command(line).refused("'rat'")
 
 
 def test_demo(command):

@@ -35,6 +35,7 @@ def test_columns_are_matched_by_name(command, blobs, truth):
     assert_array_equal(printed(outcome)["cluster"], truth)
     assert printed(outcome)["id"].tolist() == blobs["id"].tolist()
     assert "extra (not in columns)" in outcome.err
+    assert "extra" in printed(outcome)  # it may be an id that only the user knows for one
 
 
 def test_out_holds_what_would_be_printed(command, truth):

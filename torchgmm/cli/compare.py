@@ -7,24 +7,28 @@ import torchgmm
 
 from .inputs import describe, fit_options, read_data
 from .options import Settings
-from .output import check_targets, print_json, say, write_csv, write_files
+from .output import Writers, check_targets, print_json, say, write_csv, write_files
+
+_TABLE_FILE = "comparison.csv"
 
 
 def run(settings: Settings) -> None:
     table = read_data(settings)
     methods = [method.lower() for method in settings.get("methods", ("em", "map", "vi"))]
-    names = ["comparison.csv", *(f"{method}.safetensors" for method in methods)]
-    paths = [Path(settings["out"], name) for name in names] if "out" in settings else []
-    check_targets(paths, settings)
+    folder = Path(settings.get("out", ""))
+    models = {method: folder / f"{method}.safetensors" for method in methods}
+    if "out" in settings:
+        check_targets([folder / _TABLE_FILE, *models.values()], settings)
     comparison = torchgmm.compare(table.features, methods=methods, labels=table.labels, **fit_options(settings, table))
 
     text = [describe(table, settings["data"]), str(comparison)]
-    if paths:
-        writers = [partial(write_csv, comparison.table), *(comparison.results[method].save for method in methods)]
-        write_files(dict(zip(paths, writers, strict=True)))
-        text.append(f"Wrote {', '.join(names)} in {settings['out']}")
+    if "out" in settings:
+        writers: Writers = {folder / _TABLE_FILE: partial(write_csv, comparison.table)}
+        writers |= {models[method]: result.save for method, result in comparison.results.items()}
+        write_files(writers)
+        text.append(f"Wrote {', '.join(path.name for path in writers)} in {folder}")
     if settings.get("json"):
         facts = {"n_rows": len(table.features), "columns": list(table.features), "left_out": table.left_out}
-        print_json(facts | {"notes": table.notes, "table": comparison.table})
+        print_json(facts | {"notes": table.notes + comparison.notes, "table": comparison.table})
     else:
         say("\n\n".join(text))

@@ -26,7 +26,7 @@ class Table:
     labels: pd.Series | None
     weights: pd.Series | None
     left_out: dict[str, str]  # column to reason
-    ids: pd.DataFrame  # the row names, ids, text and excluded columns, as written
+    ids: pd.DataFrame  # the left-out columns as written, but for empty ones and side notes
     rows: np.ndarray  # each row's number in the file or sheet, from 1
     notes: list[str]  # what else was skipped or assumed
 
@@ -95,7 +95,7 @@ class _Columns:
                 continue  # a stray separator
             if reason:
                 left_out[name] = reason
-                if reason not in ("empty", "notes beside the table", "not in columns"):
+                if reason not in ("empty", "notes beside the table"):
                     ids[name] = self._as_written(name)
         if not features:
             reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(left_out.items())[:10])
