@@ -54,6 +54,7 @@ def test_the_winner_is_converged_and_its_likelihood_exact(n, dtype):
     reported, best = result.rows[0]["log_likelihood"], result.best
     further = fit_select(x.astype(float), models=best.model, init=best, tol=1e-9)
     assert reported == pytest.approx(log_likelihood(best, x), abs=1e-6)
+    assert np.diff(result.history).min() > -1e-8 and result.history[-1] == pytest.approx(reported, abs=1e-6)
     assert -1e-6 < further.rows[0]["log_likelihood"] - reported < 0.01
 
 

@@ -49,6 +49,7 @@ _RECORD = np.dtype(
         ("n_iter", int),
         ("status", int),
         ("history", object),
+        ("rounded", bool),  # whether the last run was in float32
     ]
 )
 
@@ -66,7 +67,7 @@ class Fits:
 
     @classmethod
     def start(cls, layout: Layout, statistics: Statistics, parameters: Parameters | None = None) -> "Fits":
-        records = np.array([(-np.inf, 0.0, np.inf, 0, Status.OK, ())], _RECORD).repeat(len(layout))
+        records = np.array([(-np.inf, 0.0, np.inf, 0, Status.OK, (), False)], _RECORD).repeat(len(layout))
         return cls(layout, statistics, parameters, records)
 
     def __len__(self) -> int:

@@ -19,6 +19,7 @@ from torchgmm.passes.lane import Job
 from torchgmm.passes.run import Totals, run_pass
 
 _SUSPECT = 1e9  # cancellation from which a fit is checked for singularity while it runs
+_NARROW = 1e4  # and from which a search applies the degeneracy rules to it
 _REGROUPING = 4e5  # dropping finished fits costs about as much as this many densities
 _COPIES = 16  # of a batch's statistics that an iteration holds
 
@@ -31,7 +32,7 @@ class Settings:
     momentum: bool = True
     hard: bool = False
     equal_weights: bool = False
-    prune: bool = False  # give up on a fit as soon as a component has too few rows
+    prune: bool = False  # give up on a fit as soon as it looks degenerate
     rounds: int = 1  # of the M-step per pass
     tick: Callable[[int], None] | None = None  # told how many fits are running, once a pass
 
@@ -79,7 +80,9 @@ class _Run:
         if ((totals.cancellation > _SUSPECT) & self.running).any():
             broken |= degeneracy.singular(layout, parameters, statistics, self.source.variance)
         fell = (reached < records["log_likelihood"]) & (self.step > 0)
-        accepted = self.running & ~broken & ~(fell & self.boosted)
+        # A plain step falls only by rounding, so the fit has converged. A subspace below its noise is the exception.
+        stalled = fell & ~self.boosted & (not self.subspace) & (self.settings.tolerance != 0)
+        accepted = self.running & ~broken & ~(fell & self.boosted) & ~stalled
 
         self.previous = fits.statistics
         if not accepted.all():
@@ -94,8 +97,8 @@ class _Run:
 
         self._stop(broken & ~self.boosted, Status.SINGULAR)
         if self.settings.prune:
-            self._stop(degeneracy.too_few_rows(layout, statistics), Status.TOO_FEW_ROWS)
-        self._stop_converged(accepted, fell)
+            self._prune(totals.cancellation)
+        self._stop_converged(accepted | (stalled & self.running), stalled)
         self._stop(records["n_iter"] >= self.settings.max_iter, Status.MAX_ITER)
         self._regroup()
 
@@ -105,7 +108,16 @@ class _Run:
             self.running[stopped] = False
             self.fits.records["status"][stopped] = status
 
-    def _stop_converged(self, accepted: np.ndarray, fell: np.ndarray) -> None:
+    def _prune(self, cancellation: np.ndarray) -> None:
+        """Give up on degenerate fits now: they can take long to collapse, and on the slowest route."""
+        fits = self.fits
+        self._stop(degeneracy.too_few_rows(fits.layout, fits.statistics), Status.TOO_FEW_ROWS)
+        narrow = np.flatnonzero((cancellation > _NARROW) & self.running)
+        if len(narrow) and self.step % 4 == 3:
+            status = fits.records["status"][narrow] = degeneracy.verdicts(fits.select(narrow), self.source)
+            self.running[narrow] = status == Status.OK
+
+    def _stop_converged(self, judged: np.ndarray, stalled: np.ndarray) -> None:
         records, tolerance = self.fits.records, self.settings.tolerance
         if self.step == len(self.history):
             self.history = np.concatenate([self.history, np.empty_like(self.history)])
@@ -114,12 +126,11 @@ class _Run:
         if tolerance == 0:
             return
         remaining = remaining_gain(self.history[: self.step])
-        if not self.subspace:
-            remaining[fell] = 0  # a plain step falls only by rounding
-        np.copyto(records["remaining"], np.maximum(remaining, self.resolution), where=accepted)
+        remaining[stalled] = 0
+        np.copyto(records["remaining"], np.maximum(remaining, self.resolution), where=judged)
         if isinstance(tolerance, Standings):
             tolerance = tolerance.tolerance(tolerance.cells(self.fits.layout), self.fits.standing, records["entropy"])  # type: ignore[assignment]
-        self._stop(accepted & (remaining <= np.maximum(tolerance, self.resolution)), Status.OK)  # type: ignore[arg-type]
+        self._stop(judged & (remaining <= np.maximum(tolerance, self.resolution)), Status.OK)  # type: ignore[arg-type]
 
     def _regroup(self) -> None:
         """Drop finished fits once carrying them has cost as much as dropping them will."""
@@ -130,11 +141,15 @@ class _Run:
             return
         done, keep = np.flatnonzero(~self.running), np.flatnonzero(self.running)
         finished = fits.select(done)
-        histories = finished.records["history"]
+        histories, rounded = finished.records["history"], finished.records["rounded"]
         for place, (fit, n_iter) in enumerate(zip(done.tolist(), finished.records["n_iter"].tolist(), strict=True)):
             earlier = histories[place]
             steps = self.history[: n_iter - len(earlier), fit]
-            histories[place] = np.concatenate([earlier, steps]) if len(earlier) else steps
+            if len(earlier):
+                # float32 may have overstated what the earlier steps reached.
+                steps = np.concatenate([np.minimum(earlier, steps[0]) if rounded[place] else earlier, steps])
+            histories[place] = steps
+        finished.records["rounded"] = self.resolution > 0
         if isinstance(self.settings.tolerance, Standings):
             self.settings.tolerance.record(finished.layout, finished.standing)
         self.finished.append((self.ids[done], finished))
