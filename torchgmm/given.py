@@ -34,13 +34,13 @@ class GivenStart:
                     "Start from a mixture fitted to the same columns."
                 )
 
-    def __call__(self, cells: Sequence[Fit]) -> Fits:
+    def __call__(self, cells: Sequence[Fit], hard: bool = False) -> Fits:
         if self.mixture is None:
             return self._from_labels(cells, self.codes)
         p = self._converted(self.mixture, cells)
         if p is None:
             return self._from_labels(cells, torch.as_tensor(self.mixture.predict(self.x)))
-        starts = from_mixture(self.source, cells, p)
+        starts = from_mixture(self.source, cells, p, hard)
         # EVE and VVE cannot be rebuilt from statistics alone.
         rescaled = self.mixture.transform.standardized or self.source.transform.standardized
         if not rescaled and starts.layout.fits == [self.mixture.fit_spec]:

@@ -1,7 +1,8 @@
 """Fitting a whole grid of cells from any start, and scoring each on all rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -20,7 +21,13 @@ from torchgmm.em.trainer import kinds
 from torchgmm.passes.lane import Job
 from torchgmm.passes.run import run_pass
 
-Start = str | Callable[[Sequence[Fit]], Fits]  # the name of a method, or what makes the given start for some cells
+
+class Given(Protocol):
+    def __call__(self, cells: Sequence[Fit], hard: bool = False) -> Fits:
+        """The caller's own start for these cells; with `hard`, each row wholly in one component."""
+
+
+Start = str | Given  # a str names a method
 
 
 def canonical(cell: Fit) -> Fit:
@@ -38,7 +45,9 @@ def fit_table(source: Source, cells: Sequence[Fit], start: Start, options: Optio
         if not options.rules and not np.isfinite(table.standings.best).all():
             table = search(source, cells, options)
     else:
-        starts = single_starts(source, cells, start, options.seed) if isinstance(start, str) else start(cells)
+        starts = (
+            single_starts(source, cells, start, options.seed) if isinstance(start, str) else start(cells, options.hard)
+        )
         if options.tol is None and isinstance(start, str):
             table = from_single_starts(source, cells, starts, options)
         else:

@@ -68,9 +68,10 @@ def from_partitions(source: Source, cells: Sequence[Fit], labels: Tensor, ks: li
     return _shared_by(cells, statistics, ks, source.device)
 
 
-def from_mixture(source: Source, cells: Sequence[Fit], p: Parameters) -> Fits:
+def from_mixture(source: Source, cells: Sequence[Fit], p: Parameters, hard: bool) -> Fits:
     """One E-step with `p`, which is in the source's coordinates and holds the kind of axes that the cells need."""
     k = len(p.weight)
-    [totals] = run_pass(source, [Job(Layout([Fit(MODELS["VVV"], k)], source.device), p, source.dtype)])
+    layout = Layout([Fit(MODELS["VVV"], k)], source.device)
+    [totals] = run_pass(source, [Job(layout, p, torch.float64 if hard else source.dtype, hard=hard)])
     assert totals.statistics is not None
     return _shared_by(cells, totals.statistics, [k], source.device)

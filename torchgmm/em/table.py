@@ -126,7 +126,8 @@ class Table:
         """Run every cell to the caller's own tolerance, in the rows' own precision for as long as that can tell."""
         if self.fits is None or not self.fits.usable.any():
             return
-        settings = replace(self._settings(self.source.dtype), tolerance=tol, momentum=momentum and tol > 0)
+        dtype = torch.float64 if self.options.hard else self.source.dtype  # rounding would move rows near a border
+        settings = replace(self._settings(dtype), tolerance=tol, momentum=momentum and tol > 0)
         self._rerun(self.fits.usable, settings)
         unsure = (self.fits.records["status"] == Status.OK) & (self.fits.records["remaining"] > tol)
         if unsure.any():
