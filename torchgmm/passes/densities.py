@@ -13,7 +13,7 @@ from torchgmm.passes.products import product
 from torchgmm.passes.tiles import Tile, feature_index, tile_cells
 
 LOG2_E = math.log2(math.e)
-_HALF = 0.5 * LOG2_E  # a squared distance's share of a base-2 log density
+HALF = 0.5 * LOG2_E  # a squared distance's share of a base-2 log density
 
 
 class Density(Protocol):
@@ -21,12 +21,12 @@ class Density(Protocol):
 
 
 def _diagonal_coefficients(peak: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    square = variance.reciprocal().mul_(-_HALF)
+    square = variance.reciprocal().mul_(-HALF)
     linear = square * mean
     return torch.cat([(linear * mean).sum(1).add_(peak, alpha=LOG2_E)[:, None], linear.mul_(-2), square], 1)
 
 
-def _affine_root(p: Parameters, root: Tensor) -> Tensor:
+def affine_root(p: Parameters, root: Tensor) -> Tensor:
     """(C, d + 1, q): [1, x] times this is (x - mean) times `root`."""
     return torch.cat([torch.bmm(p.mean[:, None], root).neg_(), root], 1)
 
@@ -40,8 +40,8 @@ class FeatureDensity:
             self.exact = _diagonal_coefficients(reference.log_peak(p), p.mean, p.variance)
         else:
             d = p.mean.shape[1]
-            root = _affine_root(p, p.axes * p.variance.rsqrt()[:, None])
-            form = torch.bmm(root, root.mT).mul_(-2 * _HALF)
+            root = affine_root(p, p.axes * p.variance.rsqrt()[:, None])
+            form = torch.bmm(root, root.mT).mul_(-2 * HALF)
             form.diagonal(dim1=1, dim2=2).mul_(0.5)  # the other products stand twice in the matrix, once in φ
             self.exact = form.flatten(1).gather(1, feature_index(d, form.device)[0].expand(len(form), -1))
             self.exact[:, 0].add_(reference.log_peak(p), alpha=LOG2_E)
@@ -63,48 +63,14 @@ class RotatedDensity:
 
     def __call__(self, tile: Tile, out: Tensor) -> None:
         d = tile.x.shape[1]
-        rows = max(tile_cells(out.device) // len(self.rotations), 256)
+        rows = max(2 * tile_cells(out.device) // len(self.rotations), 256)
         sizes = [k * fits for k, fits in self.groups]
         for x, joint in zip(tile.x.split(rows), out.split(rows, 1), strict=True):
-            rotated = (self.rotations @ x.T).view(-1, d, len(x)).split([fits for _, fits in self.groups])
+            rotated = product(self.rotations, x.T).view(-1, d, len(x)).split([fits for _, fits in self.groups])
             for y, theta, part in zip(rotated, self.coefficients.split(sizes), joint.split(sizes), strict=True):
                 constant, linear, square = theta.view(len(y), -1, 2 * d + 1).split([1, d, d], 2)
-                part.copy_(torch.baddbmm(constant, linear, y).baddbmm_(square, y.square_()).flatten(0, 1))
-
-
-def _whitened_squares(x: Tensor, bands: list[tuple[Tensor, Tensor]], c: int) -> Tensor:
-    """(m, C) Σ (x root + shift)² over bands of columns; each band reads only as many inputs as it has rows."""
-    total = x.new_zeros(len(x), c)
-    for root, shift in bands:
-        length = torch.linalg.vector_norm(torch.addmm(shift, x[:, : len(root)], root).view(len(x), c, -1), dim=2)
-        total.addcmul_(length, length)
-    return total
-
-
-def _band(p: Parameters, root: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    shift = torch.bmm(p.mean[:, None, : root.shape[1]], root).neg_()
-    return root.transpose(0, 1).flatten(1).to(dtype), shift.flatten().to(dtype)
-
-
-class WhitenedDensity:
-    """Distances from products with each component's triangular factor, skipping most of its zeros."""
-
-    def __init__(self, p: Parameters, dtype: torch.dtype, n_rows: int) -> None:
-        assert p.axes is not None
-        d = p.mean.shape[1]
-        root = p.axes * (_HALF / p.variance).sqrt()[:, None]
-        width = d
-        if d >= 48 and n_rows >= 16 * d:
-            width = max(16, d // 6 // 16 * 16)
-            if root.tril(-1).any():
-                root = torch.linalg.qr(root.mT.flip(2), mode="r")[1].mT.flip(1, 2)
-        self.bands = [_band(p, root[:, : j + width, j : j + width], dtype) for j in range(0, d, width)]
-        self.peak = (reference.log_peak(p) * LOG2_E).to(dtype)[:, None]
-        self.rows = max(tile_cells(root.device) // (len(root) * width), 256)
-
-    def __call__(self, tile: Tile, out: Tensor) -> None:
-        for x, joint in zip(tile.x.split(self.rows), out.split(self.rows, 1), strict=True):
-            torch.sub(self.peak, _whitened_squares(x, self.bands, len(out)).T, out=joint)
+                lower = product(linear, y).add_(constant)
+                torch.add(lower, product(square, y.square_()), out=part.view_as(lower))
 
 
 class SubspaceDensity:
@@ -116,17 +82,17 @@ class SubspaceDensity:
         # The mean is one more axis, so that one product serves both terms.
         self.axes = torch.cat([p.axes[..., :q].mT, p.mean[:, None]], 1).flatten(0, 1).to(dtype)
         self.shift = torch.bmm(p.mean[:, None], p.axes[..., :q]).mT.to(dtype)
-        noise = _HALF / p.noise[:, None]
-        self.gain = (noise - _HALF / p.variance)[:, None].to(dtype)
+        noise = HALF / p.noise[:, None]
+        self.gain = (noise - HALF / p.variance)[:, :, None].to(dtype)
         peak = reference.log_peak(p)[:, None] * LOG2_E - noise * p.mean.square().sum(1, keepdim=True)
         self.peak, self.noise = peak.to(dtype), noise.to(dtype)
 
     def __call__(self, tile: Tile, out: Tensor) -> None:
-        rows = max(tile_cells(out.device) // len(self.axes), 256)
+        rows = max(2 * tile_cells(out.device) // len(self.axes), 256)
         for x, joint in zip(tile.x.split(rows), out.split(rows, 1), strict=True):
-            y = (self.axes @ x.T).view(len(out), -1, len(x))
-            inside = torch.bmm(self.gain, y[:, :-1].sub_(self.shift).square_())[:, 0]
-            outside = torch.add(x.square().sum(1), y[:, -1], alpha=-2)
+            y = product(self.axes, x.T).view(len(out), -1, len(x))
+            inside = y[:, :-1].sub_(self.shift).square_().mul_(self.gain).sum(1)
+            outside = torch.add(torch.linalg.vector_norm(x, dim=1).square_(), y[:, -1], alpha=-2)
             torch.addcmul(inside.add_(self.peak), self.noise, outside, value=-1, out=joint)
 
 
@@ -139,4 +105,4 @@ class CentredDensity:
     def __call__(self, tile: Tile, out: Tensor) -> None:
         rows = max(tile_cells(out.device) // self.p.mean.numel(), 16)
         for x, joint in zip(tile.x.split(rows), out.split(rows, 1), strict=True):
-            torch.mul(reference.log_joint(self.p, x).T, LOG2_E, out=joint)
+            torch.mul(reference.log_joint(self.p, x.double()).T, LOG2_E, out=joint)

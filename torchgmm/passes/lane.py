@@ -11,14 +11,12 @@ from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import Parameters, Statistics, take
 from torchgmm.data.source import Source
 from torchgmm.passes import routes
-from torchgmm.passes.densities import FeatureDensity
+from torchgmm.passes.densities import Density, FeatureDensity
 from torchgmm.passes.moments import FeatureMoments, ListedMoments, Moments
 from torchgmm.passes.posterior import Workspace
-from torchgmm.passes.products import prefers_onednn
 from torchgmm.passes.routes import Route
-from torchgmm.passes.tiles import Tile, n_features, tile_cells
-
-_LONGEST_SLAB = 2**13  # rows that one product adds up before float64 takes over
+from torchgmm.passes.tiles import LONGEST_SUM, Tile, n_features, slab_count, tile_cells
+from torchgmm.passes.whitened import ScreenedDensity, WhitenedMoments
 
 
 class Job(NamedTuple):
@@ -50,37 +48,35 @@ class Lane:
         p, layout = job.parameters, job.layout
         c, d = p.mean.shape
         self.job = job
-        self.density = routes.density(route, layout, p, job.dtype, source.local_rows)
+        self.density: Density
+        if route == Route.WHITENED and job.labels is None and routes.worth_screening(layout, p, job.dtype, source):
+            self.density = ScreenedDensity(layout, p, source.local_rows)
+        else:
+            self.density = routes.density(route, layout, p, job.dtype, source.local_rows)
         self.logs = p.mean.new_zeros(2, len(layout))
         self.moments: Moments | None = None
         key = Workspace, torch.is_inference_mode_enabled()
         self.workspace = source.cache.get(key) or source.cache.setdefault(key, Workspace(source.device))
         self.folded = route == Route.FEATURES
         self.width = n_features(d, p.axes is not None) if self.folded else d
-        cells = 32 * tile_cells(source.device) // job.dtype.itemsize
-        self.rows = max(cells // max(c + 2 * len(layout), self.width), 256)
-        self.rows -= self.rows % self._slabs(self.rows, source.device)
+        cells, like = 32 * tile_cells(source.device) // job.dtype.itemsize, p.mean.new_empty(0, dtype=job.dtype)
+        self.rows = max(cells // max(c + 2 * len(layout), (2 if self.folded else 1) * self.width), 256)
+        if self.folded and min(self.rows, LONGEST_SUM) < source.local_rows:
+            slabs = slab_count(self.rows, c, self.width, like)
+            # Whole vectors, but no power of two, whose strides would collide in the cache.
+            self.rows = slabs * ((min(self.rows // slabs, LONGEST_SUM) - 16) // 32 * 32 + 16)
         if job.statistics and self.folded:
             self.moments = FeatureMoments(p.mean, p.axes is not None)
+        elif job.statistics and route in (Route.WHITENED, Route.ROTATED):
+            self.moments = WhitenedMoments(p.mean)
         elif job.statistics:
             self.moments = ListedMoments(p.mean, p.axes is not None, None if p.noise is None else p.axes)
 
-    def _slabs(self, rows: int, device: torch.device) -> int:
-        """How many to fold a tile into."""
-        c, slabs = len(self.job.layout.owner), -(-rows // _LONGEST_SLAB)
-        if not self.folded:
-            return 1
-        if device.type != "cpu" or prefers_onednn(c, self.width, rows, self.job.dtype, device):
-            return slabs
-        threads = min(torch.get_num_threads(), max(rows // 64, 1))
-        # Odd rows make one more tile, which a small job does not repay.
-        if c * rows * (2 if rows % threads else 4) < tile_cells(device):
-            return slabs
-        return slabs + -slabs % threads
-
     def add(self, chunk: Tile) -> None:
         job = self.job
-        for tile in chunk.to(job.dtype).split(self.rows, self._slabs(min(self.rows, chunk.size), chunk.x.device)):
+        chunk, rows = chunk.to(job.dtype), min(self.rows, chunk.size)
+        slabs = slab_count(rows, len(job.layout.owner), self.width, chunk.x) if self.folded else 1
+        for tile in chunk.split(rows, slabs):
             posterior = self.workspace.posterior(job.layout, tile.x)
             self.density(tile, posterior.joint)
             weight = None if tile.weight is None else tile.weight.unsqueeze(-2)

@@ -5,12 +5,13 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from torchgmm.core.layout import Segments
 from torchgmm.core.linalg import low_rank_factor
 from torchgmm.core.tensors import Statistics
 from torchgmm.passes.products import product
-from torchgmm.passes.tiles import Tile, feature_index, n_features, tile_cells
+from torchgmm.passes.tiles import WIDE, Tile, feature_index, n_features, over_slabs, tile_cells
 
 _NEGLIGIBLE = {torch.float32: 1e-8, torch.float64: 1e-13}
 _EMPTY = 1e-300  # keeps the mean of an empty component finite
@@ -25,11 +26,25 @@ class Moments(Protocol):
     def statistics(self) -> Statistics: ...
 
 
+def felt(r: Tensor, weight: Tensor | None) -> Tensor:
+    """Where a responsibility, which includes its row's weight, is not negligible."""
+    return r > _NEGLIGIBLE[r.dtype] * (1 if weight is None else weight.unsqueeze(-2))
+
+
 def _centred(mass: Tensor, first: Tensor, second: Tensor) -> Statistics:
     mean = first / mass.clamp_min(_EMPTY)[:, None]
     if second.ndim == 2:
         return Statistics(mass, mean, torch.addcmul(second, mean, first, value=-1))
     return Statistics(mass, mean, torch.addcmul(second, mean[:, :, None], first[:, None], value=-1))
+
+
+def _listed_product(phi: Tensor, r: Tensor, cells: Tensor) -> Tensor:
+    """phi r' from the listed `cells` of r alone."""
+    c, m = r.shape[-2:]
+    starts = torch.searchsorted(cells, torch.arange(0, r.numel(), m, device=r.device))
+    rows = cells // (c * m) * m + cells % m
+    sums = embedding_bag(rows, phi.mT.flatten(0, -2), starts, mode="sum", per_sample_weights=r.take(cells))
+    return sums.view(*r.shape[:-1], -1).mT
 
 
 class FeatureMoments:
@@ -38,10 +53,19 @@ class FeatureMoments:
     def __init__(self, origin: Tensor, cross: bool) -> None:
         self.d, self.cross = origin.shape[1], cross
         self.sums = origin.new_zeros(n_features(self.d, cross), len(origin))
+        # Among many components in many columns, a row mostly belongs to few. This holds until a tile shows otherwise.
+        self.sparse = not cross and self.d >= WIDE and len(origin) >= 48 and origin.is_cpu
 
     def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
-        sums = product(tile.features(self.cross), r.mT)
-        self.sums += sums if sums.ndim == 2 else sums.sum(0, dtype=torch.float64)
+        phi = tile.features(self.cross)
+        if self.sparse:
+            cells = _places(felt(r, weight))
+            self.sparse = 24 * len(cells) < r.numel()
+        if self.sparse:
+            sums = _listed_product(phi, r, cells)
+        else:  # MKL is up to twice as quick with the shorter matrix first
+            sums = product(phi, r.mT) if phi.shape[-2] < r.shape[-2] else product(r, phi.mT).mT
+        self.sums += over_slabs(sums)
 
     def statistics(self) -> Statistics:
         d, sums = self.d, self.sums
@@ -68,24 +92,40 @@ class ListedMoments:
         self.sums = origin.new_zeros(c, sum(self.sizes))
 
     def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
-        x, d = tile.x, tile.x.shape[1]
-        owners, rows, roots = _pack(r, r > _NEGLIGIBLE[r.dtype] * (1 if weight is None else weight), d)
-        origin = self.origin.to(x.dtype)
-        self.origin = origin.double()  # the point that was really subtracted
+        self._add_listed(tile.x, r, felt(r, weight))
+
+    def _origin(self, dtype: torch.dtype) -> Tensor:
+        origin = self.origin.to(dtype)
+        self.origin = origin.double()  # the point that is really subtracted
+        return origin
+
+    def _add_listed(self, x: Tensor, r: Tensor, listed: Tensor) -> None:
+        d, origin = x.shape[1], self._origin(x.dtype)
+        probes = None if self.probes is None else self.probes.mT.to(x.dtype).contiguous()
+        if 16 * r.numel() * d <= tile_cells(x.device):  # too few cells to repay a list
+            root = r.where(listed, 0.0).sqrt_()
+            self.sums += self._block_sums(x - origin[:, None], root, probes)
+            return
+        owners, rows, roots = _pack(r, listed, d)
         step = max(2 * tile_cells(x.device) // max(rows.shape[1] * d, self.sums.shape[1]), 2)
         for first in range(0, len(owners), step):
             owner, root = owners[first : first + step], roots[first : first + step]
             runs = Segments(np.bincount(owner - owner[0]), x.device)
             span = slice(int(owner[0]), int(owner[-1]) + 1)
             z = x.index_select(0, rows[first : first + step].flatten()).view(*root.shape, d)
-            z.sub_(runs.spread(origin[span])[:, None]).mul_(root[:, :, None])
-            parts = [root.square().sum(1, keepdim=True), torch.bmm(root[:, None], z)[:, 0]]
-            if self.probes is not None:
-                along = torch.bmm(z, runs.spread(self.probes[span].to(x.dtype)))
-                parts += [torch.bmm(along.mT, z).flatten(1), z.square_().sum((1, 2))[:, None]]
-            else:
-                parts.append(torch.bmm(z.mT, z).flatten(1) if self.cross else z.square_().sum(1))
-            self.sums[span] += runs.total(torch.cat(parts, 1))
+            own = None if probes is None else runs.spread(probes[span])
+            self.sums[span] += runs.total(self._block_sums(z.sub_(runs.spread(origin[span])[:, None]), root, own))
+
+    def _block_sums(self, z: Tensor, root: Tensor, probes: Tensor | None) -> Tensor:
+        """From blocks of offsets z (B, L, d), which are overwritten, their √r (B, L), and their probes as rows."""
+        z.mul_(root[:, :, None])
+        mass = root.square().sum(1, keepdim=True)
+        if probes is not None:
+            along = product(probes, z.mT)
+            trace = torch.linalg.vector_norm(z, dim=2).square_().sum(1, keepdim=True)
+            return torch.cat([mass, product(torch.cat([root[:, None], along], 1), z).flatten(1), trace], 1)
+        first = product(root[:, None], z)[:, 0]
+        return torch.cat([mass, first, *(_gram(z) if self.cross else [z.square_().sum(1)])], 1)
 
     def statistics(self) -> Statistics:
         c, d = self.origin.shape
@@ -100,13 +140,27 @@ class ListedMoments:
         return Statistics(mass, self.origin + shift, low_rank_factor(along, self.probes), trace)
 
 
+def _places(listed: Tensor) -> Tensor:
+    """The flat indices of the true cells. NumPy finds them several times faster."""
+    return torch.from_numpy(np.flatnonzero(listed.numpy())) if listed.is_cpu else listed.flatten().nonzero()[:, 0]
+
+
+def _gram(z: Tensor) -> list[Tensor]:
+    """The rows of each z'z, flat and in stretches."""
+    half = z.shape[2] // 2
+    if half < 32 or not z.is_cpu:
+        return [product(z.mT, z).flatten(1)]
+    top, corner = product(z[..., :half].mT, z), product(z[..., half:].mT, z[..., half:])
+    return [top.flatten(1), torch.cat([top[..., half:].mT, corner], 2).flatten(1)]
+
+
 def _pack(r: Tensor, listed: Tensor, d: int) -> tuple[np.ndarray, Tensor, Tensor]:
     """Lay the listed cells out in equal blocks of one component each: its owner, its rows, and √r (0 as padding)."""
     c, m = r.shape
-    cells = listed.flatten().nonzero()[:, 0]
+    cells = _places(listed)
     bounds = torch.searchsorted(cells, torch.arange(c + 1, device=r.device) * m).cpu().numpy()
     counts = np.diff(bounds)
-    size = int(np.clip(len(cells) // (6 * c), max(16, d // 2), 1024))
+    size = int(np.clip((len(cells) / c * (24 + d / 2)) ** 0.5, 8, 1024))  # weighs padding against the cost of a block
     blocks = Segments(-(-counts // size), r.device)
     owner = blocks.owner
     starts = bounds[owner] + (np.arange(len(owner)) - blocks.bounds[owner]) * size

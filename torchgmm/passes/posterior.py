@@ -37,8 +37,9 @@ class Posterior:
         joints = [part.view(*slabs, fits, k, m) for part, (k, fits) in zip(parts, layout.groups, strict=True)]
         self.groups = list(zip(joints, *map(self._by_group, (self.top, self.mass, self.share)), strict=True))
         # A mass lies between 1 and K, so this many can be multiplied before one slow logarithm.
-        most = 120 // max(k for k, _ in layout.groups).bit_length()
-        self.factors = self.mass.unflatten(-1, (next(n for n in range(min(most, 16), 0, -1) if m % n == 0), -1))
+        most = min(120 // max(k for k, _ in layout.groups).bit_length(), 20, max(m // 16, 1))
+        self.terms, self.factors = self.logs.unflatten(-1, (next(n for n in range(most, 0, -1) if m % n == 0), -1))
+        self.axes = [1, 3] if slabs else [2]  # of rows, in `logs`
 
     def _by_group(self, values: Tensor) -> tuple[Tensor, ...]:
         return values.unsqueeze(-2).split_with_sizes(self.counts, -3)
@@ -80,13 +81,8 @@ class Posterior:
             self.soften(weight, normalise)
         else:
             self._exponentiate(weight, normalise)
-            logs = self.top, self.factors.prod(-2).log2_()
-            return _over_slabs(torch.stack([part.sum(-1, dtype=torch.float64) for part in logs]))
-        return _over_slabs((self.logs if weight is None else self.logs.mul_(weight)).sum(-1, dtype=torch.float64))
-
-
-def _over_slabs(sums: Tensor) -> Tensor:
-    return sums if sums.ndim == 2 else sums.sum(1)
+            return torch.stack([self.terms.sum(-2), self.factors.prod(-2).log2_()]).sum(self.axes, dtype=torch.float64)
+        return (self.logs if weight is None else self.logs.mul_(weight)).sum(self.axes, dtype=torch.float64)
 
 
 class Workspace:

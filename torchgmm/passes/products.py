@@ -8,6 +8,7 @@ from torch import Tensor
 
 # MKL leaves half of an AMD processor's AVX-512 unused. oneDNN does not, but has only float32.
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_THIN = 30  # a thinner product gains more from slabs, which it cannot take
 _ONEDNN_WORK = 2**21  # multiplications; it compiles a kernel for each new shape, which small products never repay
 
 
@@ -28,14 +29,20 @@ def _full_precision(device: torch.device) -> Iterator[None]:
         backend.fp32_precision = "none" if inherited else allowed
 
 
-def prefers_onednn(rows: int, inner: int, columns: int, dtype: torch.dtype, device: torch.device) -> bool:
-    large = rows * inner * columns >= _ONEDNN_WORK and min(inner, columns) >= 32
-    return large and _ONEDNN and dtype == torch.float32 and device.type == "cpu"
+def has_onednn(dtype: torch.dtype, device: torch.device) -> bool:
+    return _ONEDNN and dtype == torch.float32 and device.type == "cpu"
+
+
+def prefers_onednn(rows: int, inner: int, columns: int, like: Tensor) -> bool:
+    large = rows * inner * columns >= _ONEDNN_WORK and min(rows, inner, columns) >= _THIN
+    return large and has_onednn(like.dtype, like.device)
 
 
 def _onednn(a: Tensor, b: Tensor) -> Tensor:
-    # Strides that are neither row- nor column-major would send it to its slow reference code.
-    weight = b.T if b.T.is_contiguous() else b.contiguous().T
+    if a.stride(0) == 1 and a.stride(1) > 1:  # it would copy such an `a` to transpose it
+        return _onednn(b.T.contiguous(), a.T).T
+    # Strides with gaps would send it to its slow reference code.
+    weight = b.T.contiguous() if b.stride(0) == 1 else b.contiguous().T
     return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
 
 
@@ -48,10 +55,7 @@ def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     if a.dtype == torch.float64:
         return multiply(a, b, out=out)
     with _full_precision(a.device):
-        onednn = prefers_onednn(a.shape[-2], a.shape[-1], b.shape[-1], a.dtype, a.device)
-        if onednn and not stacked:
+        if not stacked and prefers_onednn(len(a), len(b), b.shape[1], a):
             return _onednn(a, b) if out is None else out.copy_(_onednn(a, b))
-        if onednn:
-            return torch.stack([_onednn(*pair) for pair in zip(a, b, strict=True)], out=out)
         # Autocast leaves an operation with `out` alone.
         return multiply(a, b, out=a.new_empty(*a.shape[:-1], b.shape[-1]) if out is None else out)

@@ -8,14 +8,16 @@ from torch import Tensor
 
 from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import Parameters
+from torchgmm.data.source import Source
 from torchgmm.passes.densities import (
     CentredDensity,
     Density,
     FeatureDensity,
     RotatedDensity,
     SubspaceDensity,
-    WhitenedDensity,
 )
+from torchgmm.passes.products import has_onednn
+from torchgmm.passes.whitened import WhitenedDensity
 
 
 class Route(IntEnum):
@@ -31,7 +33,7 @@ def _fastest(layout: Layout, p: Parameters, statistics: bool) -> np.ndarray:
     if p.noise is not None:
         return np.full(len(layout), Route.SUBSPACE)
     # Enough components must share φ(x) to repay making it.
-    if p.axes is None or d <= (12 if statistics else 4) or (d <= 40 and c >= (d / 2 if statistics else d)):
+    if p.axes is None or d <= (12 if statistics else 4) or (d <= 40 and c >= d / (3 if statistics else 2)):
         return np.full(len(layout), Route.FEATURES)
     shared = layout.where(lambda model: model.orientation != "V") & (layout.sizes > 1)
     return np.where(shared, Route.ROTATED, Route.WHITENED)
@@ -70,6 +72,15 @@ def choose(
         )
         for plan in distinct.tolist()
     ]
+
+
+def worth_screening(layout: Layout, p: Parameters, dtype: torch.dtype, source: Source) -> bool:
+    """Whether float32 is quick enough, and accurate enough, to rule out far components for a float64 pass."""
+    c, d = p.mean.shape
+    large = d >= 96 and c >= 4 * len(layout) and source.local_rows >= 4 * d
+    if not (large and dtype == torch.float64 and has_onednn(torch.float32, source.device)):
+        return False
+    return bool((cancellation(layout, p, source.variance) < 1e6).all())
 
 
 def density(route: Route, layout: Layout, p: Parameters, dtype: torch.dtype, n_rows: int) -> Density:

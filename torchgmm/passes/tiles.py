@@ -6,13 +6,33 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from torchgmm.passes.products import prefers_onednn
+
+LONGEST_SUM = 2**13  # rows that one product adds up before float64 takes over
 CELLS = {"cpu": 2**19, "gpu": 2**25}
-_WIDE = 24  # columns from which transposing the rows costs more than it saves
+WIDE = 24  # columns from which transposing the rows costs more than it saves
 
 
 def tile_cells(device: torch.device) -> int:
     """Numbers in one working matrix: a CPU wants them in its cache, a GPU wants few launches."""
     return CELLS["cpu" if device.type == "cpu" else "gpu"]
+
+
+def slab_count(rows: int, outputs: int, inputs: int, like: Tensor) -> int:
+    """How many slabs to fold `rows` into, for a product that makes `outputs` numbers from the `inputs` of each."""
+    if prefers_onednn(outputs, inputs, rows, like):
+        return 1
+    slabs = -(-rows // LONGEST_SUM)
+    threads = min(torch.get_num_threads(), max(rows // 64, 1)) if like.is_cpu else 1
+    # Odd rows make one more tile, which a small job does not repay.
+    if max(outputs, inputs) * rows * (2 if rows % threads else 4) < tile_cells(like.device):
+        return slabs
+    return slabs + -slabs % threads
+
+
+def over_slabs(sums: Tensor) -> Tensor:
+    """A matrix of sums over a tile's rows, from one for each slab if it is folded."""
+    return sums if sums.ndim == 2 else sums.sum(0, dtype=torch.float64)
 
 
 def n_features(d: int, cross: bool) -> int:
@@ -34,7 +54,7 @@ def feature_index(d: int, device: torch.device) -> tuple[Tensor, Tensor]:
 def _features(x: Tensor, cross: bool) -> Tensor:
     *slabs, m, d = x.shape
     width = n_features(d, cross)
-    phi = x.new_empty(*slabs, m, width).mT if d >= _WIDE and not cross else x.new_empty(*slabs, width, m)
+    phi = x.new_empty(*slabs, m, width).mT if d >= WIDE and not cross else x.new_empty(*slabs, width, m)
     whole = (d + 1) // 2
     one, linear, products = phi.split([1, d, width - d - 1], -2)
     one.fill_(1)
@@ -98,7 +118,7 @@ class Tile:
             return
         step = -(-self.size // -(-self.size // rows))
         step += -step % (16 * slabs)  # whole SIMD vectors
-        folded = self.size - self.size % slabs
+        folded = self.size - (self.size % (16 * slabs) if self.size % slabs else 0)
         for first in range(0, folded, step):
             size = min(step, folded - first)
             yield self._part(first, size) if slabs == 1 else self._part(first, slabs, size // slabs)

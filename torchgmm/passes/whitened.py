@@ -1,0 +1,123 @@
+"""Densities from each component's triangular factor, for many columns or few components."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchgmm.core.layout import Layout
+from torchgmm.core.tensors import Parameters
+from torchgmm.passes import reference
+from torchgmm.passes.densities import HALF, LOG2_E, affine_root
+from torchgmm.passes.moments import ListedMoments, felt
+from torchgmm.passes.products import has_onednn, product
+from torchgmm.passes.tiles import Tile, over_slabs, slab_count, tile_cells
+
+_FAR = 64.0  # bits below a row's likeliest component, from where a density cannot be felt in float64
+
+
+def whitening(p: Parameters, triangular: bool) -> Tensor:
+    """(C, d + 1, d): [1, x] times this has the squared length that x takes off the base-2 log density."""
+    assert p.axes is not None
+    root = p.axes * (HALF / p.variance).sqrt()[:, None]
+    if triangular and root.tril(-1).any():
+        root = torch.linalg.qr(root.mT.flip(2), mode="r")[1].mT.flip(1, 2)
+    return affine_root(p, root)
+
+
+def _band_width(d: int, dtype: torch.dtype, device: torch.device) -> int:
+    widest = 128 if device.type != "cpu" else 32 if d > 128 or has_onednn(dtype, device) else 16 if d > 40 else 8
+    return -(-d // -(-d // widest))
+
+
+def _affine_parts(tile: Tile, outputs: int) -> Iterator[tuple[Tile, Tensor]]:
+    """Parts of a tile, for which `outputs` numbers a row fit in the cache, each with its rows as columns [1, x]."""
+    x, d = tile.x, tile.x.shape[1]
+    rows = min(max(tile_cells(x.device) * 8 // x.itemsize // max(outputs, d // 4), 512), tile.size)
+    for part in tile.split(rows, slab_count(rows, outputs, d, x)):
+        z = x.new_empty(*part.x.shape[:-2], d + 1, part.x.shape[-2])
+        z[..., 0, :], z[..., 1:, :] = 1, part.x.mT
+        yield part, z
+
+
+class WhitenedDensity:
+    """One product for each band of the factors' columns, which leaves out the zeros below that band."""
+
+    def __init__(self, p: Parameters, dtype: torch.dtype, n_rows: int) -> None:
+        d = p.mean.shape[1]
+        width = _band_width(d, dtype, p.mean.device) if n_rows >= 16 * d else d
+        self.root = whitening(p, triangular=width < d)
+        self.bands = [
+            self.root[:, : 1 + j + width, j : j + width].mT.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            for j in range(0, d, width)
+        ]
+        self.peak = (reference.log_peak(p) * LOG2_E).to(dtype)[:, None]
+
+    def __call__(self, tile: Tile, out: Tensor) -> None:
+        c, width, _ = self.bands[0].shape
+        for part, z in _affine_parts(tile, c * width):
+            products = (
+                product(band.flatten(0, 1), z[..., : band.shape[2], :]).unflatten(-2, (c, -1)) for band in self.bands
+            )
+            squares = next(products).square_()
+            for y in products:
+                squares[..., : y.shape[-2], :].addcmul_(y, y)
+            torch.sub(self.peak, squares.sum(-2), out=part.columns(out, tile.start))
+
+
+class ScreenedDensity:
+    """float64 densities for the components near each row; float32, four times as quick, rules out the rest."""
+
+    def __init__(self, layout: Layout, p: Parameters, n_rows: int) -> None:
+        self.layout, self.p, self.n_rows = layout, p, n_rows
+        self.rough = WhitenedDensity(p, torch.float32, n_rows)
+        self.peak = reference.log_peak(p) * LOG2_E
+        self.exact: WhitenedDensity | None = None  # takes over where clusters overlap
+
+    def _near(self, tile: Tile) -> Tensor:
+        rough = tile.x.new_empty(len(self.peak), tile.size, dtype=torch.float32)
+        self.rough(tile.to(torch.float32), rough)
+        rough.masked_fill_(rough.isinf(), torch.nan)  # what float32 cannot hold is never ruled out
+        top = torch.cat([part.amax(0, keepdim=True) for part in rough.split(self.layout.sizes.tolist())])
+        return ~(rough < self.layout.spread(top - 1e-3 * top.abs() - _FAR))
+
+    def __call__(self, tile: Tile, out: Tensor) -> None:
+        if self.exact is None:
+            near = self._near(tile)
+            if near.count_nonzero() < 0.4 * near.numel():
+                out.fill_(-torch.inf)
+                for root, peak, listed, joint in zip(self.rough.root, self.peak, near, out, strict=True):
+                    rows = listed.nonzero()[:, 0]
+                    y = torch.addmm(root[0], tile.x.index_select(0, rows), root[1:])
+                    joint.index_copy_(0, rows, peak - y.square_().sum(1))
+                return
+            self.exact = WhitenedDensity(self.p, torch.float64, self.n_rows)
+        self.exact(tile, out)
+
+
+class WhitenedMoments(ListedMoments):
+    """Scatter matrices: from lists of rows, or from products over all rows where the clusters overlap."""
+
+    def __init__(self, origin: Tensor) -> None:
+        super().__init__(origin, cross=True)
+
+    def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
+        listed = felt(r, weight)
+        if listed.count_nonzero() < 0.4 * listed.numel():
+            self._add_listed(tile.x, r, listed)
+            return
+        # Centring one side of the product loses half the digits, as whitening does.
+        origin = self._origin(r.dtype)
+        (c, d), width = origin.shape, _band_width(origin.shape[1], r.dtype, r.device)
+        lower = self.sums.new_zeros(c, d, d + 1)
+        for part, z in _affine_parts(tile, c * width):
+            share = part.columns(r, tile.start).unsqueeze(-2)
+            for j in range(0, d, width):
+                band = slice(j, j + width)
+                left = torch.sub(z[..., None, 1:, :][..., band, :], origin[:, band, None]).mul_(share)
+                sums = product(left.flatten(-3, -2), z[..., : 1 + j + width, :].mT)
+                lower[:, band, : 1 + j + width] += over_slabs(sums).unflatten(0, (c, -1))
+        first = lower[:, :, 0]
+        second = torch.addcmul(lower[:, :, 1:], first[:, :, None], self.origin[:, None], value=-1).tril_()
+        second = second + second.tril(-1).mT
+        self.sums += torch.cat([r.sum(1, keepdim=True, dtype=torch.float64), first, second.flatten(1)], 1)
