@@ -107,7 +107,7 @@ def fit_select(
             dims = start.mixture.fit_spec.dims if subspace and dims == DEFAULT_DIMS else dims
     grid = request.grid(source, resolve_models(asked, source.d), ks, dims)
     if bayesian:
-        checks.check_models((cell.model for cell in grid), source.d)
+        checks.check_models(cell.model for cell in grid)
     if method == "vi":
         checks.check_width(grid, source.d, equal_weights)
     request.check_memory(source, grid)

@@ -44,7 +44,7 @@ def precisions(model, spread, base):
         logs = common + np.sqrt(LOG_SHAPE_VARIANCE) * shape[..., d, :d]
         q, r = np.linalg.qr(orientation[..., :d, :d])
         uniform = q * np.sign(r.diagonal(0, -2, -1))[..., None, :]
-        left, _, right = np.linalg.svd(np.sqrt(spread)[:, None] * uniform * np.exp(logs.mean(1) / 2)[:, None, None])
+        left, _, right = np.linalg.svd(np.sqrt(spread)[:, None] * uniform * np.exp(logs.mean(1))[:, None, None])
         axes = left @ right
         inverse = axes * np.exp(logs.mean(-1, keepdims=True) - logs)[..., None, :] @ axes.swapaxes(-1, -2)
     inverse = inverse / np.linalg.det(inverse)[..., None, None] ** (1 / d)

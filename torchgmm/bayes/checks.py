@@ -26,11 +26,11 @@ def check_method(method: str, prior: Prior) -> None:
         )
 
 
-def check_models(models: Iterable[Model], d: int) -> None:
+def check_models(models: Iterable[Model]) -> None:
     if subspace := [model.name for model in models if model.kind == "subspace"]:
         raise ValueError(
             f"Subspace models such as {subspace[0]}, the default for wide data, have no prior, so MAP and VI cannot "
-            f'fit them. Pass reduce= to bring the {d:,} columns down to 50 or fewer, or models="diagonal", '
+            'fit them. Pass reduce= to bring the columns down to 50 or fewer, or models="diagonal", '
             "or fit them by EM."
         )
 

@@ -68,13 +68,13 @@ def _shapes_and_axes(prior: Prior, chart: Chart, point: Point) -> Tensor:
 
 
 def log_axes_density(axes: Tensor, log_shape: Tensor, log_spread: Tensor) -> Tensor:
-    """Against Haar measure, of D = polar(S^½ U A^½) with U uniform: long axes lie along the columns that vary most.
+    """Against Haar measure, of D = polar(S^½ U A) with U uniform: long axes lie along the columns that vary most.
 
-    The inverse map is U = polar(Y) with Y = S^-½ D A^½. Its Jacobian is the product over pairs of
-    (q_i + q_j) / (h_i + h_j), where h are the eigenvalues of H = (Y'Y)^½ and q those of A^-½ H A^-½.
+    The inverse map is U = polar(Y) with Y = S^-½ D A. Its Jacobian is the product over pairs of
+    (q_i + q_j) / (h_i + h_j), where h are the eigenvalues of H = (Y'Y)^½ and q those of A⁻¹ H A⁻¹.
     """
-    root = (log_shape / 2).exp()
-    y = axes * root[:, None] * (log_spread / -2).exp()[:, None]
+    shape = log_shape.exp()
+    y = axes * shape[:, None] * (log_spread / -2).exp()[:, None]
     # With eigenvectors held fixed the first derivatives are still exact, and finite at repeated eigenvalues.
     with torch.no_grad():
         vectors = spectrum(y.mT @ y)[1]
@@ -83,7 +83,7 @@ def log_axes_density(axes: Tensor, log_shape: Tensor, log_spread: Tensor) -> Ten
     h = gram.diagonal(dim1=1, dim2=2).sqrt()
     fixed = h.detach()
     inner = (gram + torch.diag_embed(fixed.square())) / (fixed[:, :, None] + fixed[:, None])
-    basis = vectors / root[:, :, None]
+    basis = vectors / shape[:, :, None]
     product = basis @ inner @ basis.mT
     with torch.no_grad():
         vectors = spectrum(product)[1]

@@ -1,6 +1,5 @@
 """Where SVI starts: EM's optima, and for cells that EM leaves without one, partitions."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np

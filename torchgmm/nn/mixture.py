@@ -1,7 +1,7 @@
 """The public module."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, Self
 
@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributions import MixtureSameFamily
 
+from torchgmm.bayes import checks
+from torchgmm.bayes.prior import Prior, checked_prior
+from torchgmm.core.archive import unnest
 from torchgmm.core.models import MODELS, Fit, for_width, get_model, subspace_dims
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.prepare import make_source
@@ -19,6 +22,7 @@ from torchgmm.nn import sampling, units
 from torchgmm.nn.evaluation import ScoringState
 from torchgmm.nn.imputed import shaped_like
 from torchgmm.nn.measures import Measures
+from torchgmm.nn.posterior import Posterior
 from torchgmm.nn.starting import from_arrays, untrained, whole_number
 
 DEFAULT_DIMS = 5
@@ -48,7 +52,7 @@ class GaussianMixture(ScoringState):
     or whole numbers. An array, DataFrame, memmap or stream gives a NumPy array.
     """
 
-    posterior: Any = None
+    posterior: Posterior | None  # after method="vi"
 
     def __init__(
         self,
@@ -76,15 +80,23 @@ class GaussianMixture(ScoringState):
         model: str = "VVV",
         dims: int | Sequence[int] | str = DEFAULT_DIMS,
         reduce: int | float | None = None,
+        prior: Prior | None = None,
         *,
         sample_weight: Any = None,
         equal_weights: bool = False,
         standardize: bool = False,
         device: torch.device | str | None = None,
     ) -> Self:
-        """The exact MLE when the groups are known. Component k is the label `classes[k]`; the labels are sorted."""
+        """The exact MLE when the groups are known. Component k is the label `classes[k]`; the labels are sorted.
+
+        With a `prior` it is the MAP estimate, which exists however few rows a group has.
+        """
         _check_dims(model, dims)
         structure = get_model(model)
+        prior = None if prior is None or checked_prior(prior).is_flat else prior
+        if prior is not None:
+            checks.require_pyro("prior=")
+            checks.check_models([structure])
         source = make_source(
             x,
             sample_weight=sample_weight,
@@ -95,7 +107,12 @@ class GaussianMixture(ScoringState):
         )
         codes, classes = label_codes(labels, source.local_rows)
         fit = labelled_fit(source, codes, structure, dims)
-        parameters = fit_labelled(source, codes, fit, equal_weights)
+        if prior is None:
+            parameters = fit_labelled(source, codes, fit, equal_weights)
+        else:
+            from torchgmm.bayes.grid import fit_labelled_mode
+
+            parameters = fit_labelled_mode(source, codes, fit, prior, equal_weights)
         return cls.from_fit(fit, parameters, source.transform, equal_weights, classes)
 
     @classmethod
@@ -227,6 +244,14 @@ class GaussianMixture(ScoringState):
     def extra_repr(self) -> str:
         dims = f", dims={self.dims}" if self.dims else ""
         return f"n_components={self.n_components}, n_features={self.n_features}, model={self.model!r}{dims}"
+
+    def _build(self, *arguments: Any) -> None:
+        super()._build(*arguments)
+        self.posterior = None
+
+    def _make_room(self, tensors: Mapping[str, Tensor]) -> None:
+        super()._make_room(tensors)
+        self.posterior = Posterior(self, guide) if (guide := unnest("posterior", tensors)) else None
 
     def _reported(self, quantity: Callable[[Parameters, Transform], Tensor]) -> Tensor:
         values = quantity(self._reported_parameters(), self.transform)

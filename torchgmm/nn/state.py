@@ -110,10 +110,13 @@ class MixtureState(parts.ExactBuffers):
         """Take on the saved structure before torch copies the tensors in, which it does for the parts after this."""
         own = {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}
         if "description" in own:
-            header = json.loads(own["description"].cpu().numpy().tobytes())
-            if header != json.loads(json.dumps(self._header())) or _sizes(own) != _sizes(self.state_dict()):
-                self._restructure(own, header)
+            self._make_room(own)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _make_room(self, tensors: Mapping[str, Tensor]) -> None:
+        header = json.loads(tensors["description"].cpu().numpy().tobytes())
+        if header != json.loads(json.dumps(self._header())) or _sizes(tensors) != _sizes(self.state_dict()):
+            self._restructure(tensors, header)
 
     def _restructure(self, tensors: Mapping[str, Tensor], header: Header) -> None:
         fit, p, transform, equal_weights, classes = _blank(tensors, header)
