@@ -135,7 +135,7 @@ def as_table(x: Any, names: Names = None, width: int | None = None) -> Tensor | 
             "Flatten each observation with x.reshape(len(x), -1)."
         )
     flat = table.ndim == 1
-    table = table[:, None] if flat else table
+    table = table.reshape(len(table), 1 if len(table) else width or 1) if flat else table
     if width is not None and table.shape[1] != width:
         remedy = "For a single row, pass x[None]." if flat else "Pass the same columns, in the same order."
         raise ValueError(f"x has {table.shape[1]} columns where {width} are expected. {remedy}")

@@ -9,6 +9,9 @@ from torchgmm.data.dependence import dependent_columns
 from torchgmm.data.rounding import is_constant
 from torchgmm.data.survey import Survey
 
+_FAINT = 1e-36  # of the largest variance; float32 ends at 1e-38
+_FAINT_REASON = "its spread is under 1e-18 of another column's; standardize=True keeps it"
+
 
 def _three_values(x: Tensor) -> Tensor:
     """(3, d): each column's least value, its greatest, and one between them; NaN where there is none."""
@@ -44,7 +47,10 @@ def unusable_columns(found: Survey, keep: bool, standardize: bool) -> dict[int, 
     )
     reasons |= dict.fromkeys(np.flatnonzero(moments.mass == 0).tolist(), "every cell is missing")
     if not keep:
-        usable = np.flatnonzero(~constant)
+        # Columns share one scale, in which such a variance underflows. Some encoders have dead outputs of 1e-33.
+        faint = ~constant & (moments.variance < _FAINT * moments.variance[~constant].max(initial=0)) & (not standardize)
+        reasons |= dict.fromkeys(np.flatnonzero(faint).tolist(), _FAINT_REASON)
+        usable = np.flatnonzero(~constant & ~faint)
         two_valued = _two_valued(found, usable)
         reasons |= dict.fromkeys(two_valued.tolist(), "only two distinct values")
         for column, others in dependent_columns(found, np.setdiff1d(usable, two_valued, assume_unique=True)).items():
