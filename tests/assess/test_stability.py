@@ -34,6 +34,12 @@ def test_separated_clusters_are_stable_and_an_arbitrary_split_is_not(seed):
     assert stability(fit_select(x, 3, "EII", init="kmeans++"), x, 50).jaccard.min() < 0.75
 
 
+def test_an_arbitrary_split_of_wide_data_is_unstable():
+    x = np.random.default_rng(1).normal(size=(300, 384))
+    result = fit_select(x, 2, "EII", init="kmeans++")
+    assert stability(result, x, 8).jaccard.mean() < 0.6 < stability(result, x, 8, restarts=0).jaccard.mean()
+
+
 def test_standard_errors_match_the_spread_over_fresh_samples():
     fresh = [blobs(500, 3.5, seed) for seed in range(80)]
     fits = [fit_select(x, 2, "EEE", init=groups).best for x, groups in fresh]

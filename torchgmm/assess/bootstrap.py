@@ -25,7 +25,6 @@ from torchgmm.passes.run import run_pass
 from torchgmm.passes.scoring import Scorer
 
 _COPIES = 8  # of a slice's row weights and parameters that are alive at once
-_RIVALS = 4
 
 
 class Refits(NamedTuple):
@@ -102,7 +101,7 @@ def _matched(p: Parameters, shared: np.ndarray) -> Refits:
 
 
 def bootstrap(
-    source: Source, fit: Fit, p: Parameters, labels: Tensor, count: int, settings: Settings, seed: int
+    source: Source, fit: Fit, p: Parameters, labels: Tensor, count: int, restarts: int, settings: Settings, seed: int
 ) -> Iterator[Refits]:
     """`count` refits from `p`, in slices that fit the memory budget. `labels` are the rows' clusters under `p`."""
     if width := subspace_width([fit], source.d):
@@ -112,8 +111,7 @@ def bootstrap(
     [rng] = generator(seed).spawn(1)
     for weights in _resamples(source, count, at_once, seed):
         fits = _refitted(source, fit, p, weights, settings)
-        # CEM stays near its start, however arbitrary that is: alone, it would call any split stable.
-        for _ in range(_RIVALS if settings.hard and fit.k > 1 else 0):
+        for _ in range(restarts if fit.k > 1 else 0):
             fits = _challenged(source, fits, settings, rng)
         if fits.usable.any():
             fits = fits.select(np.flatnonzero(fits.usable))

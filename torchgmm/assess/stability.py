@@ -12,6 +12,7 @@ from torch import Tensor
 from torchgmm.assess.bootstrap import bootstrap
 from torchgmm.assess.marginals import column_variances
 from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of
+from torchgmm.core.models import WIDE
 from torchgmm.core.tensors import Parameters, join
 from torchgmm.data.arrays import is_stream
 from torchgmm.data.prepare import source_for
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _TOLERANCE = 1e-3  # nats; a refit gains about half a nat for each parameter
 _SETTLED = 1e-9  # CEM runs until no row moves
+_RESTARTS = 4
 
 _QUANTITIES: dict[str, Callable[[Parameters, Transform], Tensor]] = {
     "weights": lambda p, _: p.weight,
@@ -96,16 +98,24 @@ def stability(
     n_refits: int = 200,
     *,
     method: str | None = None,
+    restarts: int | None = None,
     sample_weight: Any = None,
     seed: int = 0,
 ) -> Stability:
     """Refit the mixture to resamples of x, the rows that it was fitted to.
 
     Each refit starts from the mixture, and keeps its model, `equal_weights` and preprocessing. `method` is "em" or
-    "cem"; by default it is "cem" for a result of that method, and otherwise "em". CEM also tries fresh starts.
+    "cem"; by default it is "cem" for a result of that method, and otherwise "em".
+
+    Each refit also tries `restarts` fresh k-means++ starts, and keeps the likeliest. The default is 4 under CEM and
+    for more than 50 columns, and otherwise 0.
     """
     hard = one_of("method", method, ("em", "cem")) == "cem" if method else getattr(gmm, "method", None) == "cem"
     gmm, n_refits, seed = as_mixture(gmm), whole_number("n_refits", n_refits, 2), whole_number("seed", seed, 0)
+    if restarts is None:
+        # Hard or all but hard memberships keep a refit near its start, so that any split would look stable.
+        restarts = _RESTARTS if hard or gmm.transform.d > WIDE else 0
+    restarts = whole_number("restarts", restarts, 0)
     if is_stream(x):
         raise ValueError("Resampling needs rows that keep their places, and x is a stream. Pass a table or a memmap.")
     source = source_for(x, gmm.transform, sample_weight, gmm.transform.centre.device)
@@ -114,7 +124,7 @@ def stability(
     labels = torch.as_tensor(gmm.predict(x), device=source.device)
     tolerance, dtype = (_SETTLED, torch.float64) if hard else (_TOLERANCE, source.dtype)
     settings = Settings(tolerance, dtype=dtype, hard=hard, equal_weights=gmm.equal_weights)
-    parts = list(bootstrap(source, gmm.fit_spec, parameters_of(gmm), labels, n_refits, settings, seed))
+    parts = list(bootstrap(source, gmm.fit_spec, parameters_of(gmm), labels, n_refits, restarts, settings, seed))
 
     if (done := sum(len(part.jaccard) for part in parts)) < 2:
         raise ValueError(

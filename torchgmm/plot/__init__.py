@@ -1,5 +1,6 @@
 """Figures and the HTML report. A plot of one panel takes `ax=`, and every plot returns what it drew on."""
 
+from torchgmm.plot.intervals import em_beside_vi
 from torchgmm.plot.page import report
 from torchgmm.plot.rows import clusters, density, merged, pairs, uncertainty
 from torchgmm.plot.summaries import criterion, entropy, profiles, silhouette
@@ -8,6 +9,7 @@ __all__ = [
     "clusters",
     "criterion",
     "density",
+    "em_beside_vi",
     "entropy",
     "merged",
     "pairs",

@@ -13,7 +13,7 @@ from torchgmm.plot import style
 
 Panel = tuple[Callable[..., Any], str]  # a plot that lacks only `ax`, and its caption
 
-_LINE = 76  # characters of figures that fit beside a table's first column
+_LINE = 96  # characters of figures that fit beside a table's first column
 _CSS = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; overflow-wrap: break-word }
 body { max-width: 68em; margin: 2em auto; padding: 0 1em }

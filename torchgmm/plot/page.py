@@ -22,7 +22,8 @@ from torchgmm.plot.markup import Panel, document, folded_table, panels, picture,
 from torchgmm.result import Result
 from torchgmm.summary import remarks
 
-_MOST_LISTED = 30  # columns of the data, or classes, that a table shows
+_MOST_MEANS = 16  # columns of the data that a table shows
+_MOST_CLASSES = 30
 _LEADERS = 10
 _HEADINGS = {
     "model": "model",
@@ -46,8 +47,8 @@ def _choice(result: Result) -> list[str]:
     why = "It is the only fit that was asked for."
     if several := len(result.rows) > 1:
         why = (
-            f"Of {len(result.rows)} combinations of model and K, it has the {'highest' if name == 'ELBO' else 'lowest'} "
-            f"{name}, which weighs how well a mixture fits against how complex it is."
+            f"Of {len(result.rows)} combinations of model and K, it has the best {name}, "
+            "which weighs how well a mixture fits against how complex it is."
         )
     header = [_HEADINGS.get(key, key.upper()) for key in best]
     cells = [[_cell(row[key]) for key in best] for row in result.rows]
@@ -67,7 +68,7 @@ def _choice(result: Result) -> list[str]:
 
 def _means(gmm: GaussianMixture, found: np.ndarray) -> str:
     names, k = coordinate_names(gmm), gmm.n_components
-    chosen = summaries.standard_means(gmm, None, _MOST_LISTED)[0]
+    chosen = summaries.standard_means(gmm, None, _MOST_MEANS)[0]
     p = parameters_of(gmm)
     means, spreads = units.means(p, gmm.transform).T, overall(p)[1] * units.column_units(gmm.transform)
     lines = [
@@ -77,7 +78,8 @@ def _means(gmm: GaussianMixture, found: np.ndarray) -> str:
     ]
     for axis in chosen:
         decimals = max(2 - math.floor(math.log10(spreads[axis])), 0)  # three digits of the column's spread
-        lines.append([names[axis], *(f"{mean:,.{decimals}f}" for mean in means[axis].tolist())])
+        form = f",.{decimals}f" if decimals <= 6 else ".3e"
+        lines.append([names[axis], *(format(mean, form) for mean in means[axis].tolist())])
     which = "" if len(chosen) == len(names) else f" on the {len(chosen)} of {len(names)} columns that differ most"
     return folded_table(f"Each cluster's size, and its means{which}.", lines)
 
@@ -132,11 +134,11 @@ def _agreement(found: np.ndarray, labels: Any, sample_weight: Any) -> list[str]:
         f"and classes are paired one to one. The adjusted Rand index is {external.ari_of(counts.to_numpy()):.3f}."
     ) + ("" if known.all() else f" Rows without a label are left out: {(~known).sum():,}.")
     caption, shown = "Rows by class and cluster.", counts
-    if counts.shape[1] > _MOST_LISTED:
-        caption = f"Rows by cluster, for the {_MOST_LISTED} largest of {counts.shape[1]:,} classes."
-        shown = counts.loc[:, counts.sum().nlargest(_MOST_LISTED).index]
+    if counts.shape[1] > _MOST_CLASSES:
+        caption = f"Rows by cluster, for the {_MOST_CLASSES} largest of {counts.shape[1]:,} classes."
+        shown = counts.loc[:, counts.sum().nlargest(_MOST_CLASSES).index]
     lines = [[str(name), *(f"{round(count, 2):,.12g}" for count in column)] for name, column in shown.items()]
-    header = ["cluster", *map(str, shown.index)]
+    header = ["class \\ cluster", *map(str, shown.index)]
     return [tag("h2", "Against the known labels"), tag("p", text), folded_table(caption, [header, *lines])]
 
 

@@ -1,0 +1,77 @@
+"""EM's estimates beside a variational posterior."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from torchgmm.assess.marginals import overall
+from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of
+from torchgmm.nn import GaussianMixture, units
+from torchgmm.plot import style
+from torchgmm.plot.summaries import standard_means
+from torchgmm.plot.view import Columns
+from torchgmm.result import Result
+
+_MOST_COLUMNS = 5
+_ACROSS = 3  # panels
+_APART = 0.18  # of a row, from its middle to each method's mark
+
+
+def _counterpart(em: Any, vi: GaussianMixture) -> tuple[GaussianMixture, np.ndarray]:
+    """The EM fit to draw, and its component for each of `vi`'s."""
+    from scipy.optimize import linear_sum_assignment
+
+    em = em[vi.model, vi.n_components] if isinstance(em, Result) else as_mixture(em)
+    if (em.n_components, coordinate_names(em)) != (vi.n_components, coordinate_names(vi)):
+        raise ValueError(
+            f"The EM fit has K = {em.n_components} on {em.transform.d} columns, and the VI fit K = {vi.n_components} "
+            f"on {vi.transform.d}. Pass fits with the same K and the same columns."
+        )
+    spread = overall(parameters_of(vi))[1] * units.column_units(vi.transform)
+    distances = torch.cdist(vi.means.detach() / spread, em.means.detach().to(spread) / spread)
+    return em, linear_sum_assignment(distances.square().cpu().numpy())[1]
+
+
+def em_beside_vi(
+    em: Any, vi: Any, columns: Columns = None, level: float = 0.9, *, figure: Figure | None = None
+) -> Figure:
+    """Each component's weight and means: EM's estimate beside VI's posterior mean and credible interval.
+
+    Of an EM result, the cell with VI's model and K is drawn. Components have VI's numbers and colours. The default
+    columns are the five on which they differ most.
+    """
+    vi = as_mixture(vi)
+    if vi.posterior is None:
+        raise ValueError('The second fit has no posterior. Pass the EM fit first, and then one from method="vi".')
+    em, order = _counterpart(em, vi)
+    k, names, chosen = vi.n_components, coordinate_names(vi), standard_means(vi, columns, _MOST_COLUMNS)[0]
+    table = vi.posterior.summary(level, draws=1000).set_index("parameter")[["mean", "lower", "upper"]]
+    weights, means = table.loc[["weight"]].to_numpy(), table.loc[["mean"]].to_numpy().reshape(k, -1, 3)
+    shown = [("weight", em.weights, weights)]
+    shown += [(f"mean of {style.literal(names[axis], 22)}", em.means[:, axis], means[:, axis]) for axis in chosen]
+
+    down = math.ceil(len(shown) / _ACROSS)
+    across = math.ceil(len(shown) / down)
+    figure = style.canvas(figure, (1 + 3 * across, 0.5 + down * min(1.3 + 0.2 * k, 5)))
+    for place, (name, estimates, posterior) in enumerate(shown):
+        ax = style.panel(figure.add_subplot(down, across, place + 1))
+        for row, (estimate, (mean, lower, upper)) in enumerate(zip(estimates[order].tolist(), posterior, strict=True)):
+            look: dict[str, Any] = {"color": style.colour(row), "markersize": 4.5}
+            ax.plot(estimate, row - _APART, "o", markerfacecolor="white", **look)
+            ax.plot([lower, mean, upper], [row + _APART] * 3, "-o", markevery=[1], **look)
+        ax.set(xlabel=name, ylabel="" if place % across else "cluster", ylim=(k - 0.4, -0.6))
+        ax.yaxis.set_major_locator(MaxNLocator(20, integer=True, min_n_ticks=1))
+        ax.locator_params("x", nbins=3)
+        ax.tick_params(labelsize="small")
+        ax.grid(axis="y", color="#EEEEEE")
+    keys = [
+        Line2D([], [], color=style.GREY, marker="o", markerfacecolor="white", linestyle="", label=f"EM, {em.model}"),
+        Line2D([], [], color=style.GREY, marker="o", label=f"VI, {vi.model}: {100 * level:g}% credible interval"),
+    ]
+    figure.legend(handles=keys, loc="outside upper center", ncols=2, frameon=False)
+    return figure
