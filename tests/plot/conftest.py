@@ -6,7 +6,7 @@ import pytest
 
 from torchgmm import fit_select
 
-NAMES = ["$x^$ <script>", "a rather long name for a column (mg/dL)", "income", "dose", "age"]
+NAMES = ["$x^$ <script>", "a rather long name for a column (mg/dL)", "income", "dose of the drug per kilogram", "age"]
 
 
 @cache

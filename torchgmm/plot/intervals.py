@@ -64,7 +64,8 @@ def em_beside_vi(
             look: dict[str, Any] = {"color": style.colour(row), "markersize": 4.5}
             ax.plot(estimate, row - _APART, "o", markerfacecolor="white", **look)
             ax.plot([lower, mean, upper], [row + _APART] * 3, "-o", markevery=[1], **look)
-        ax.set(xlabel=name, ylabel="" if place % across else "cluster", ylim=(k - 0.4, -0.6))
+        ax.set_title(name, fontsize="medium")
+        ax.set(ylabel="" if place % across else "cluster", ylim=(k - 0.4, -0.6))
         ax.yaxis.set_major_locator(MaxNLocator(20, integer=True, min_n_ticks=1))
         ax.locator_params("x", nbins=3)
         ax.tick_params(labelsize="small")

@@ -70,7 +70,7 @@ def pairs(gmm: Any, x: Any, columns: Columns = None, *, figure: Figure | None = 
             pair = view.only(column, row + 1)
             draw.dots(ax, pair, groups, draw.dot_area(pair) / side**0.5)
             draw.ellipses(ax, pair, groups, 1.0)
-            ax.set_xlabel(style.literal(pair.names[0], 20), fontsize="small")
+            ax.set_xlabel(style.literal(pair.names[0], 20), fontsize="small", labelpad=14)  # clear of any offset
             ax.set_ylabel(style.literal(pair.names[1], 20), fontsize="small")
             ax.locator_params(nbins=3)
             ax.tick_params(labelsize="small")
