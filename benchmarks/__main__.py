@@ -52,6 +52,7 @@ def main() -> int:
     if not 0 < args.scale <= 1:
         parser.error("--scale is a share of the full size: give a number above 0 and at most 1")
 
+    os.environ.pop("TORCHGMM_KERNELS", None)  # only the worker that is meant to use them may see it
     began = time.perf_counter()
     with TemporaryDirectory() as folder, Bench(Path(folder), args.scale, args.device) as bench:
         rows = list(dict.fromkeys(row for name in args.rows or ROWS for row in SETS.get(name, [name])))

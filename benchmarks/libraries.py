@@ -123,7 +123,7 @@ def _difference(run: Run, warm_up: bool, budget: float = 0.6) -> tuple[float, An
     long, answer = timed(run(LONG), budget)
     step = (long - short) / (LONG - SHORT)
     if long - short < max(budget / 2, short / 2):  # too small a difference to trust
-        extra = int(np.clip(max(budget, short) / max(step, 1e-9), 4, 40))
+        extra = int(np.clip(max(budget, short) / max(step, 1e-9), 4, 40 if short > budget else 100))
         step = (timed(run(SHORT + extra), 2 * budget)[0] - short) / extra
     return step, answer
 

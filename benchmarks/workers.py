@@ -13,7 +13,7 @@ from typing import Any
 
 OURS, OURS_WITH_KERNELS = "torchgmm", "torchgmm+kernels"
 ENVIRONMENTS = {
-    OURS: {"TORCHGMM_KERNELS": "0"},
+    OURS: {},
     OURS_WITH_KERNELS: {"TORCHGMM_KERNELS": "1"},
     "gmmx": {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},  # or JAX takes the GPU's memory from the others
 }
