@@ -61,5 +61,9 @@ def subspace_step(layout: Layout, s: Statistics, weight: Tensor, old: Parameters
 
     noise = average(s.trace[:, None] - kept, mass * (d - rules.dims), rules.own_noise)
     signal = torch.where(rules.per_axis, values, average(kept, mass * rules.dims, rules.own_signal))
+    if old is not None and old.axes is not None and width < d:
+        # The weakest axis may lie in flat noise, where power steps crawl. With its last position among the probes,
+        # the next step can carry on along its change.
+        turned = torch.cat([turned[..., :-1], old.axes.take_along_dim(rules.dims[:, None] - 1, 2)], 2)
     axes = torch.linalg.qr(finite(turned))[0].contiguous()
     return Parameters(weight, s.mean, torch.where(inside, signal, noise), axes, noise[:, 0])
