@@ -22,6 +22,7 @@ class Case(NamedTuple):
     n: int = 257
     ks: tuple[int, ...] = (1, 3, 3, 2, 17)
     spread: float = 2.0  # how far the means lie from the origin; clusters overlap at 2
+    copies: int = 1  # of the rows, for a large pass with a small reference
 
     def __str__(self):
         return f"{self.route.name}-{self.model}-{self.n}x{self.d}-{self.spread:g}"
@@ -32,6 +33,7 @@ CASES = [
     *(Case(Route.FEATURES, "VVI", d) for d in (1, 3, 100)),
     *(Case(Route.FEATURES, "VVV", d) for d in (1, 2, 3, 4, 17)),
     Case(Route.FEATURES, "VVI", 100, 1023, (65,), spread=20),
+    Case(Route.FEATURES, "VVI", 33, 1023, (65,)),
     Case(Route.FEATURES, "VVV", 17, 1025),
     *(Case(Route.ROTATED, "VVE", d) for d in (3, 17, 100)),
     *(Case(Route.WHITENED, "VVV", d) for d in (1, 3, 17, 100)),
@@ -105,8 +107,8 @@ def check(case, variant, dtype, device):
         options["weights"] = torch.randint(3, (len(fits), n), generator=generator).double().to(device)
     if variant == "labels":
         options["labels"] = torch.stack([torch.randint(k, (n,), generator=generator) for k in case.ks]).to(device)
-    source = make_source(x.to(device), sample_weight=weight, keep_columns=True)
-    x, layout, p = source.rows().x, Layout(fits, source.device), each(lambda field: field.to(device), p)
+    source = make_source(x.to(device).repeat(case.copies, 1), sample_weight=weight, keep_columns=True)
+    x, layout, p = source.rows().x[:n], Layout(fits, source.device), each(lambda field: field.to(device), p)
     broken = len(fits) // 2 if variant == "NaN neighbour" else None
     if broken is not None:
         p.variance[layout.bounds[broken + 1] - 1] = torch.nan
@@ -125,7 +127,9 @@ def check(case, variant, dtype, device):
             assert whole[f].isnan()
             continue
         components = torch.arange(*layout.bounds[f : f + 2], device=device)
-        rows = (x.new_ones(n) if weight is None else weight) * (1 if job.weights is None else job.weights[f])
+        rows = (x.new_full((n,), case.copies) if weight is None else weight) * (
+            1 if job.weights is None else job.weights[f]
+        )
         labels = None if job.labels is None else job.labels[f]
         total, classification, *moments = expected(take(p, components), x, rows, job.hard, labels)
         assert_close(whole[f], total, rtol=1e-6 if single else 1e-13, atol=0)

@@ -3,12 +3,13 @@ import torch
 
 from torchgmm.passes import tiles
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
-
-@pytest.fixture(params=DEVICES)
-def device(request):
-    return torch.device(request.param)
+@pytest.fixture(params=["cpu", "cuda", "kernels"] if torch.cuda.is_available() else ["cpu"])
+def device(request, monkeypatch):
+    if request.param == "kernels":
+        pytest.importorskip("triton")
+    monkeypatch.setenv("TORCHGMM_KERNELS", "1" if request.param == "kernels" else "0")
+    return torch.device("cpu" if request.param == "cpu" else "cuda")
 
 
 @pytest.fixture

@@ -12,11 +12,10 @@ from torchgmm.core.tensors import Parameters, Statistics, take
 from torchgmm.data.source import Source
 from torchgmm.passes import routes
 from torchgmm.passes.densities import Density, FeatureDensity
-from torchgmm.passes.moments import FeatureMoments, ListedMoments, Moments
 from torchgmm.passes.posterior import Workspace
 from torchgmm.passes.routes import Route
 from torchgmm.passes.tiles import LONGEST_SUM, Tile, n_features, slab_count, tile_cells
-from torchgmm.passes.whitened import ScreenedDensity, WhitenedMoments
+from torchgmm.passes.whitened import ScreenedDensity
 
 
 class Job(NamedTuple):
@@ -32,13 +31,20 @@ class Job(NamedTuple):
 
     def select(self, fits: np.ndarray) -> "Job":
         layout, components = self.layout.select(fits)
-        index = self.layout.tensor(fits)
         return self._replace(
             layout=layout,
             parameters=take(self.parameters, components),
-            labels=None if self.labels is None else self.labels[index],
-            weights=None if self.weights is None else self.weights[index],
+            labels=None if self.labels is None else self.labels[fits],
+            weights=None if self.weights is None else self.weights[fits],
         )
+
+
+def _workspace(source: Source) -> Workspace:
+    # What is made in inference mode cannot be written to outside it.
+    key = Workspace, torch.is_inference_mode_enabled()
+    if key not in source.cache:
+        source.cache[key] = Workspace(source.device, routes.posterior(source.device))
+    return source.cache[key]
 
 
 class Lane:
@@ -47,30 +53,22 @@ class Lane:
     def __init__(self, source: Source, job: Job, route: Route) -> None:
         p, layout = job.parameters, job.layout
         c, d = p.mean.shape
-        self.job = job
+        self.job, self.logs = job, p.mean.new_zeros(2, len(layout))
         self.density: Density
         if route == Route.WHITENED and job.labels is None and routes.worth_screening(layout, p, job.dtype, source):
             self.density = ScreenedDensity(layout, p, source.local_rows)
         else:
             self.density = routes.density(route, layout, p, job.dtype, source.local_rows)
-        self.logs = p.mean.new_zeros(2, len(layout))
-        self.moments: Moments | None = None
-        key = Workspace, torch.is_inference_mode_enabled()
-        self.workspace = source.cache.get(key) or source.cache.setdefault(key, Workspace(source.device))
+        self.moments = routes.moments(route, p, job.dtype) if job.statistics else None
+        self.workspace = _workspace(source)
         self.folded = route == Route.FEATURES
         self.width = n_features(d, p.axes is not None) if self.folded else d
-        cells, like = 32 * tile_cells(source.device) // job.dtype.itemsize, p.mean.new_empty(0, dtype=job.dtype)
-        self.rows = max(cells // max(c + 2 * len(layout), (2 if self.folded else 1) * self.width), 256)
+        per_row = max(c + 2 * len(layout), 2 * self.width if self.folded else d) * job.dtype.itemsize
+        self.rows = max(32 * tile_cells(source.device) // per_row, 256)
         if self.folded and min(self.rows, LONGEST_SUM) < source.local_rows:
-            slabs = slab_count(self.rows, c, self.width, like)
+            slabs = slab_count(self.rows, c, self.width, self.logs.new_empty(0, dtype=job.dtype))
             # Whole vectors, but no power of two, whose strides would collide in the cache.
             self.rows = slabs * ((min(self.rows // slabs, LONGEST_SUM) - 16) // 32 * 32 + 16)
-        if job.statistics and self.folded:
-            self.moments = FeatureMoments(p.mean, p.axes is not None)
-        elif job.statistics and route in (Route.WHITENED, Route.ROTATED):
-            self.moments = WhitenedMoments(p.mean)
-        elif job.statistics:
-            self.moments = ListedMoments(p.mean, p.axes is not None, None if p.noise is None else p.axes)
 
     def add(self, chunk: Tile) -> None:
         job = self.job

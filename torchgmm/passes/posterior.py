@@ -8,7 +8,7 @@ from torch import Tensor
 from torchgmm.core.layout import Layout
 
 # Denormal numbers are very slow, so responsibilities stop at a floor that no statistic can feel.
-FLOOR = {torch.float32: -64.0, torch.float64: -200.0}
+_FLOOR = {torch.float32: -64.0, torch.float64: -200.0}
 _KEPT = 16  # posteriors in a workspace
 
 
@@ -47,7 +47,7 @@ class Posterior:
     def _exponentiate(self, weight: Tensor | None, normalise: bool) -> None:
         for joint, top, _, _ in self.groups:
             joint.sub_(torch.amax(joint, -2, keepdim=True, out=top))
-        self.joint.clamp_min_(FLOOR[self.joint.dtype]).exp2_()
+        self.joint.clamp_min_(_FLOOR[self.joint.dtype]).exp2_()
         for joint, _, mass, _ in self.groups:
             torch.sum(joint, -2, keepdim=True, out=mass)
         if not normalise:
@@ -91,7 +91,8 @@ class Workspace:
     Fresh memory would cost a page fault for every thousand densities.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, kind: type[Posterior]) -> None:
+        self.kind = kind
         self.memory = torch.empty(0, dtype=torch.float64, device=device)
         self.posteriors: dict[tuple[object, ...], Posterior] = {}
 
@@ -105,5 +106,5 @@ class Workspace:
                 self.posteriors.clear()
             if size > len(self.memory):
                 self.memory = self.memory.new_empty(size + size // 4)
-            self.posteriors[key] = Posterior(layout, m, x.dtype, slabs, self.memory)
+            self.posteriors[key] = self.kind(layout, m, x.dtype, slabs, self.memory)
         return self.posteriors[key]

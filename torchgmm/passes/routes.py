@@ -1,6 +1,8 @@
 """Which route serves which fits: the fastest for the shapes, unless rounding would spoil it."""
 
 from enum import IntEnum
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.source import Source
+from torchgmm.passes import kernels
 from torchgmm.passes.densities import (
     CentredDensity,
     Density,
@@ -16,8 +19,10 @@ from torchgmm.passes.densities import (
     RotatedDensity,
     SubspaceDensity,
 )
+from torchgmm.passes.moments import FeatureMoments, ListedMoments, Moments
+from torchgmm.passes.posterior import Posterior
 from torchgmm.passes.products import has_onednn
-from torchgmm.passes.whitened import WhitenedDensity
+from torchgmm.passes.whitened import WhitenedDensity, WhitenedMoments
 
 
 class Route(IntEnum):
@@ -28,12 +33,17 @@ class Route(IntEnum):
     CENTRED = 4
 
 
+def _fused() -> ModuleType:
+    return import_module("torchgmm.passes.kernels.fused")
+
+
 def _fastest(layout: Layout, p: Parameters, statistics: bool) -> np.ndarray:
     c, d = p.mean.shape
     if p.noise is not None:
         return np.full(len(layout), Route.SUBSPACE)
     # Enough components must share φ(x) to repay making it.
-    if p.axes is None or d <= (12 if statistics else 4) or (d <= 40 and c >= d / (3 if statistics else 2)):
+    enough = 4 * d if kernels.enabled(p.mean.device) else d / (3 if statistics else 2)
+    if p.axes is None or d <= (12 if statistics else 4) or (d <= 40 and c >= enough):
         return np.full(len(layout), Route.FEATURES)
     shared = layout.where(lambda model: model.orientation != "V") & (layout.sizes > 1)
     return np.where(shared, Route.ROTATED, Route.WHITENED)
@@ -80,7 +90,7 @@ def worth_screening(layout: Layout, p: Parameters, dtype: torch.dtype, source: S
     large = d >= 96 and c >= 4 * len(layout) and source.local_rows >= 4 * d
     if not (large and dtype == torch.float64 and has_onednn(torch.float32, source.device)):
         return False
-    return bool((cancellation(layout, p, source.variance) < 1e6).all())
+    return not kernels.enabled(source.device) and bool((cancellation(layout, p, source.variance) < 1e6).all())
 
 
 def density(route: Route, layout: Layout, p: Parameters, dtype: torch.dtype, n_rows: int) -> Density:
@@ -89,9 +99,24 @@ def density(route: Route, layout: Layout, p: Parameters, dtype: torch.dtype, n_r
             return FeatureDensity(p, dtype)
         case Route.ROTATED:
             return RotatedDensity(layout, p, dtype)
+        case Route.WHITENED if kernels.enabled(p.mean.device):
+            return _fused().FusedDensity(p, dtype)
         case Route.WHITENED:
             return WhitenedDensity(p, dtype, n_rows)
         case Route.SUBSPACE:
             return SubspaceDensity(p, dtype)
         case Route.CENTRED:
             return CentredDensity(p)
+
+
+def moments(route: Route, p: Parameters, dtype: torch.dtype) -> Moments:
+    if route == Route.FEATURES:
+        return FeatureMoments(p.mean, p.axes is not None)
+    origin = p.mean.to(dtype).double()  # as ranks with rows will round it, even on a rank without
+    if route in (Route.WHITENED, Route.ROTATED):
+        return (_fused().FusedMoments if kernels.enabled(origin.device) else WhitenedMoments)(origin)
+    return ListedMoments(origin, p.axes is not None, None if p.noise is None else p.axes)
+
+
+def posterior(device: torch.device) -> type[Posterior]:
+    return _fused().FusedPosterior if kernels.enabled(device) else Posterior

@@ -1,0 +1,65 @@
+"""The choice among routes, through `run_pass`."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.passes.cases import SUBSPACE, Case, assert_statistics, expected, mixtures
+from torchgmm.core.layout import Layout
+from torchgmm.core.tensors import each, take
+from torchgmm.data.prepare import make_source
+from torchgmm.passes.lane import Job
+from torchgmm.passes.run import run_pass
+
+
+def assert_reference(source, job, tolerance):
+    [totals] = run_pass(source, [job])
+    x = source.rows().x
+    for f in range(len(job.layout)):
+        components = torch.arange(*job.layout.bounds[f : f + 2], device=x.device)
+        p = take(job.parameters, components)
+        total, _, *moments = expected(p, x, x.new_ones(len(x)), False, None)
+        assert_close(totals.log_likelihood[f], total, rtol=tolerance, atol=0)
+        for c in range(len(components)):  # one at a time, so that a wide component hides no error in a tight one
+            own = components[c : c + 1]
+            found, wanted = take(totals.statistics, own), [moment[c : c + 1] for moment in moments]
+            assert_statistics(found, take(job.parameters, own), *wanted, 30 * tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-5)], ids=["64", "32"])
+@pytest.mark.parametrize("tightness", [1e-2, 1e-4, 1e-7])
+@pytest.mark.parametrize(("model", "d"), [("VVI", 3), ("VVV", 3), ("VVV", 50), ("VVE", 50), (SUBSPACE, 50)])
+def test_tight_distant_cluster_beside_ordinary_fits(model, d, tightness, dtype, tolerance, device):
+    generator = torch.Generator().manual_seed(0)
+    fits, p, x = mixtures(Case(None, model, d, ks=(2, 2, 3)), generator)
+    x[:100] = 3 + tightness * x[:100]
+    source = make_source(x.to(device), keep_columns=True)
+    p = each(lambda field: field.to(device), p)
+    p.mean[3] = source.rows().x[:100].mean(0)
+    p.variance[3] *= tightness**2
+    if p.noise is not None:
+        p.noise[3] *= tightness**2
+    assert_reference(source, Job(Layout(fits, source.device), p, dtype), tolerance)
+
+
+@pytest.mark.parametrize("scale", [1e-45, 1e-39, 1.0, 1e38, 1e60])
+def test_ruling_out_far_components_holds_beyond_the_range_of_float32(scale, device):
+    fits, p, x = mixtures(Case(None, "VVV", 96, 400, (4,), spread=20), torch.Generator().manual_seed(0))
+    source = make_source((x * scale).to(device), keep_columns=True)
+    rows = source.rows().x.cpu()
+    scale = rows.std() / (x - x.mean(0)).std()
+    p = p._replace(mean=(p.mean - x.mean(0)) * scale, variance=p.variance * scale**2)
+    layout = Layout(fits, source.device)
+    [totals] = run_pass(source, [Job(layout, each(lambda field: field.to(device), p))])
+    total, _, mass, _, _ = expected(p, rows, rows.new_ones(len(x)), False, None)
+    assert_close(totals.log_likelihood.cpu()[0], total, rtol=1e-13, atol=0)
+    assert_close(totals.statistics.mass.cpu(), mass)
+
+
+def test_one_source_serves_inside_and_outside_inference_mode(device):
+    fits, p, x = mixtures(Case(None, "VVV", 3), torch.Generator().manual_seed(0))
+    source = make_source(x.to(device))
+    job = Job(Layout(fits, source.device), each(lambda field: field.to(device), p))
+    with torch.inference_mode():
+        [inside] = run_pass(source, [job])
+    assert torch.equal(run_pass(source, [job])[0].log_likelihood, inside.log_likelihood)
