@@ -91,7 +91,7 @@ class Workspace:
     Fresh memory would cost a page fault for every thousand densities.
     """
 
-    def __init__(self, device: torch.device, kind: type[Posterior]) -> None:
+    def __init__(self, device: torch.device, kind: type[Posterior] = Posterior) -> None:
         self.kind = kind
         self.memory = torch.empty(0, dtype=torch.float64, device=device)
         self.posteriors: dict[tuple[object, ...], Posterior] = {}
