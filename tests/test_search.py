@@ -65,6 +65,14 @@ def test_one_gaussian_is_one_cluster_under_its_simplest_name(seed):
     assert (best.model, best.n_components) == ("EEE", 1)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_single_requested_cell_is_never_refused_as_degenerate(seed):
+    x = np.random.default_rng(seed).standard_normal((300, 2))
+    result = fit_select(x, 2, "VVV")
+    assert result.rows[0]["status"] == "ok"
+    assert result.rows[0]["log_likelihood"] == pytest.approx(log_likelihood(result.best, x), abs=1e-6)
+
+
 def test_a_cluster_of_ten_rows_in_a_thousand():
     x = np.random.default_rng(0).standard_normal((1000, 2))
     x[:10] = x[:10] * 0.3 + 7

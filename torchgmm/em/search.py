@@ -26,6 +26,7 @@ _WARD_UP_TO = 100  # components; with more, a 2,000-row tree has too few rows fo
 _SAMPLE_LOOSENESS = 0.1
 
 EVERY_CELL = Effort()
+_WIDE_CELLS = Effort(scout_splits=4, scout_thin_splits=0, scout_merges=2, scout_births=1)
 _LAST_WAVE = Effort(waves=1, strangers=0, splits=1, merges=1, scout_splits=3, scout_merges=1)
 LEADERS = Effort(waves=12, strangers=0, scout_merges=1, scout_thin_splits=0, leaders=2, news=2.0)
 
@@ -123,7 +124,8 @@ def search(source: Source, cells: Sequence[Fit], options: Options) -> Table:
     table.offer(_first_wave(rungs[0], grid, rng), EVERY_CELL.looseness, _FIRST_HASTE)
     explorer = Explorer(table, rng)
     affordable = len(rungs) > 1 and source.n_rows <= _AFFORDABLE_ROWS
-    explorer.explore(EVERY_CELL._replace(waves=EVERY_CELL.waves - affordable))
+    effort = _WIDE_CELLS if source.d > WIDE else EVERY_CELL
+    explorer.explore(effort._replace(waves=effort.waves - affordable))
     explorer.explore(LEADERS)
     for rung in rungs[1:]:
         table = _climb(table, rung, cells if rung is source else grid, options, source.n)

@@ -11,7 +11,7 @@ from torchgmm.core.models import MODELS, Fit
 LEADER_TOLERANCE = 3e-4  # nats
 _PER_NAT_BEHIND = 3e-3  # how the tolerance grows with a cell's distance from the best
 _MODEL_LEADER = 0.02  # each model's best K is quoted too, so its distance counts for this share only
-_LOOSEST, _LOOSEST_PER_ROW = 0.3, 3e-5  # however far behind it is
+_LOOSEST, _LOOSEST_PER_NUMBER = 0.3, 8e-6  # however far behind it is
 _LONGEST_LAG = 10
 _LARGEST_FACTOR = 20.0
 
@@ -35,12 +35,12 @@ class Standings:
     """The best log-likelihood so far in each cell of a table, and from that each fit's tolerance."""
 
     def __init__(
-        self, cells: Sequence[Fit], penalty: np.ndarray, with_entropy: bool, tightest: float, n: float
+        self, cells: Sequence[Fit], penalty: np.ndarray, with_entropy: bool, tightest: float, size: float
     ) -> None:
-        """`penalty` is in nats, per cell."""
+        """`penalty` is in nats, per cell, and `size` is the data's rows times its columns."""
         self.penalty, self.with_entropy, self.tightest = penalty, with_entropy, tightest
         self.best = np.full(len(cells), -np.inf)
-        self.loosest, self.haste = _LOOSEST + _LOOSEST_PER_ROW * n, 0.0
+        self.loosest, self.haste = _LOOSEST + _LOOSEST_PER_NUMBER * size, 0.0
         self.entropy = np.zeros(len(cells))
         self.models = np.array([cell.model.code for cell in cells])
         self._ids = np.full((len(MODELS), max(cell.k for cell in cells) + 2), -1)

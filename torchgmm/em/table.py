@@ -15,7 +15,7 @@ from torchgmm.em.stopping import LEADER_TOLERANCE, Standings
 from torchgmm.em.trainer import Settings, train
 
 _SINGLE_FROM = 1000  # rows from which float32 repays its bookkeeping
-_ROUNDS = 5  # of settling: each can change who leads, and so who must run on
+_ROUNDS = 20  # of settling: each can change who leads, and so who must run on
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Table:
         # On a sample, a fit flatters itself by about a nat per parameter.
         penalties = share * penalty(options.criterion, sizes, population or source.n) + (1 - share) * sizes
         tightest = 1e-9 if options.hard else LEADER_TOLERANCE
-        self.standings = Standings(cells, penalties, options.criterion == "icl", tightest, source.n)
+        self.standings = Standings(cells, penalties, options.criterion == "icl", tightest, source.n_rows * source.d)
         self.fits: Fits | None = None
         self.place = np.full(len(cells), -1)  # of each cell in `fits`
         self.fastest = torch.float32 if source.n_rows >= _SINGLE_FROM and not options.hard else torch.float64
@@ -67,8 +67,9 @@ class Table:
         o = self.options
         return Settings(self.standings, o.max_iter, dtype, True, o.hard, o.equal_weights, prune, tick=o.tick)
 
-    def _train(self, fits: Fits, settings: Settings) -> Fits:
-        fits = train(self.source, fits, settings)
+    def _train(self, fits: Fits, settings: Settings, looseness: float, haste: float = 0.0) -> Fits:
+        with self.standings.loosened(looseness, haste):
+            fits = train(self.source, fits, settings)
         if self.options.rules:
             verdicts = degeneracy.verdicts(fits, self.source)
             refused = (verdicts != Status.OK) & (fits.usable | (verdicts == Status.TOO_FEW_ROWS))
@@ -92,34 +93,27 @@ class Table:
     def offer(self, starts: Fits, looseness: float, haste: float = 0.0) -> None:
         """Run these starts to `looseness` nats or worse, and keep those that beat their cell."""
         if len(starts):
-            with self.standings.loosened(looseness, haste):
-                trained = self._train(starts, self._settings(self.fastest, haste > 0 and self.options.rules))
+            settings = self._settings(self.fastest, haste > 0 and self.options.rules)
+            trained = self._train(starts, settings, looseness, haste)
             self.adopt(trained if self.fits is None else concatenate([self.fits, trained]))
 
     def _rerun(self, chosen: np.ndarray, settings: Settings) -> None:
         assert self.fits is not None
-        trained = self._train(self.fits.select(np.flatnonzero(chosen)), settings)
+        trained = self._train(self.fits.select(np.flatnonzero(chosen)), settings, 0.0)
         self.adopt(trained if chosen.all() else concatenate([self.fits.select(np.flatnonzero(~chosen)), trained]))
 
     @np.errstate(invalid="ignore")
-    def _unsettled(self, looseness: float) -> np.ndarray:
-        assert self.fits is not None
-        records, cells = self.fits.records, self.standings.cells(self.fits.layout)
-        wanted = self.standings.tolerance(cells, self.standings.best[cells], records["entropy"])
-        return (records["status"] == Status.OK) & ~(records["remaining"] <= np.maximum(wanted, looseness))
-
-    def settle(self, looseness: float = 0.0, dtype: torch.dtype | None = None) -> None:
+    def settle(self) -> None:
         """Run each cell on until it is as converged as its standing calls for, the last of it in float64."""
-        if self.fits is None:
-            return
-        dtype = dtype or self.fastest
+        dtype = self.fastest
         for _ in range(_ROUNDS):
-            if not (chosen := self._unsettled(looseness)).any():
-                break
-            with self.standings.loosened(looseness):
-                self._rerun(chosen, self._settings(dtype))
-            if looseness:
-                break
+            if self.fits is None:
+                return
+            records, cells = self.fits.records, self.standings.cells(self.fits.layout)
+            wanted = self.standings.tolerance(cells, self.fits.standing, records["entropy"])
+            if not (chosen := (records["status"] == Status.OK) & ~(records["remaining"] <= wanted)).any():
+                return
+            self._rerun(chosen, self._settings(dtype))
             dtype = torch.float64
 
     def converge(self, tol: float, momentum: bool) -> None:
