@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from tests.passes.cases import CASES, VARIANTS, Case, check
-from torchgmm.passes import tiles
-from torchgmm.passes.products import product
+from torchgmm.passes import products, tiles
 from torchgmm.passes.routes import Route
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["64", "32"])
@@ -16,6 +15,13 @@ every_case = pytest.mark.parametrize("case", CASES, ids=str)
 @every_case
 def test_whole_tiles(case, dtype, device):
     check(case, "plain", dtype, device)
+
+
+@every_case
+def test_onednn_at_every_size(case, monkeypatch):
+    monkeypatch.setattr(products, "_ONEDNN_WORK", 0)
+    monkeypatch.setattr(products, "_THIN", 1)
+    check(case, "weights", torch.float32, torch.device("cpu"))
 
 
 @every_dtype
@@ -61,5 +67,5 @@ def test_products_are_asked_for_at_full_precision(loose_products, monkeypatch):
     """Processors without bfloat16 matrix units ignore the setting, so the test above cannot fail on them."""
     seen = []
     monkeypatch.setattr(torch, "mm", lambda *_, out: seen.append(torch.backends.mkldnn.matmul.fp32_precision))
-    product(torch.ones(2, 2), torch.ones(2, 2))
+    products.product(torch.ones(2, 2), torch.ones(2, 2))
     assert seen == ["ieee"]

@@ -9,7 +9,7 @@ from torch import Tensor
 # MKL leaves half of an AMD processor's AVX-512 unused. oneDNN does not, but has only float32.
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _THIN = 30  # a thinner product gains more from slabs, which it cannot take
-_ONEDNN_WORK = 2**21  # multiplications; it compiles a kernel for each new shape, which small products never repay
+_ONEDNN_WORK = 2**24  # multiplications; it compiles a kernel for each new shape, which small products never repay
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torchgmm.passes.products import prefers_onednn
 
 LONGEST_SUM = 2**13  # rows that one product adds up before float64 takes over
 CELLS = {"cpu": 2**19, "gpu": 2**25}
+_SLAB_CELLS = 160_000
 WIDE = 24  # columns from which transposing the rows costs more than it saves
 
 
@@ -22,7 +23,8 @@ def slab_count(rows: int, outputs: int, inputs: int, like: Tensor) -> int:
     """How many slabs to fold `rows` into, for a product that makes `outputs` numbers from the `inputs` of each."""
     if prefers_onednn(outputs, inputs, rows, like):
         return 1
-    slabs = -(-rows // LONGEST_SUM)
+    thin = like.is_cpu and outputs < inputs  # then the product is fastest from slabs that fit one core's cache
+    slabs = -(-rows // (min(max(_SLAB_CELLS // inputs, 1024), LONGEST_SUM) if thin else LONGEST_SUM))
     threads = min(torch.get_num_threads(), max(rows // 64, 1)) if like.is_cpu else 1
     # Odd rows make one more tile, which a small job does not repay.
     if max(outputs, inputs) * rows * (2 if rows % threads else 4) < tile_cells(like.device):

@@ -1,4 +1,4 @@
-"""Densities from each component's triangular factor, for many columns or few components."""
+"""Densities and moments of full covariances without φ(x), for many columns or few components."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,9 @@ def whitening(p: Parameters, triangular: bool) -> Tensor:
 
 
 def _band_width(d: int, dtype: torch.dtype, device: torch.device) -> int:
-    widest = 128 if device.type != "cpu" else 32 if d > 128 or has_onednn(dtype, device) else 16 if d > 40 else 8
+    """Narrow bands skip more zeros, and wide ones make for faster products."""
+    on_cpu = 32 if d > 192 or has_onednn(dtype, device) else 16 if d > 80 else 8
+    widest = on_cpu if device.type == "cpu" else 128
     return -(-d // -(-d // widest))
 
 
