@@ -35,6 +35,7 @@ CASES = [
     Case(Route.FEATURES, "VVI", 100, 1023, (65,), spread=20),
     Case(Route.FEATURES, "VVI", 33, 1023, (65,)),
     Case(Route.FEATURES, "VVV", 17, 1025),
+    Case(Route.FEATURES, "VVV", 64, ks=(2, 3)),
     *(Case(Route.ROTATED, "VVE", d) for d in (3, 17, 100)),
     *(Case(Route.WHITENED, "VVV", d) for d in (1, 3, 17, 100)),
     Case(Route.WHITENED, "VVV", 17, spread=20),

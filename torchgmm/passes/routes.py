@@ -43,7 +43,9 @@ def _fastest(layout: Layout, p: Parameters, statistics: bool) -> np.ndarray:
         return np.full(len(layout), Route.SUBSPACE)
     # Enough components must share φ(x) to repay making it.
     enough = 4 * d if kernels.enabled(p.mean.device) else d / (3 if statistics else 2)
-    if p.axes is None or d <= (12 if statistics else 4) or (d <= 40 and c >= enough):
+    # With few components to a fit, lists of rows leave out too little to win before 64 columns.
+    widest = 64 if 2 * enough <= c <= 12 * len(layout) else 40
+    if p.axes is None or d <= (12 if statistics else 4) or (d <= widest and c >= enough):
         return np.full(len(layout), Route.FEATURES)
     shared = layout.where(lambda model: model.orientation != "V") & (layout.sizes > 1)
     return np.where(shared, Route.ROTATED, Route.WHITENED)

@@ -35,7 +35,7 @@ def _band_width(d: int, dtype: torch.dtype, device: torch.device) -> int:
 def _affine_parts(tile: Tile, outputs: int) -> Iterator[tuple[Tile, Tensor]]:
     """Parts of a tile, for which `outputs` numbers a row fit in the cache, each with its rows as columns [1, x]."""
     x, d = tile.x, tile.x.shape[1]
-    rows = min(max(tile_cells(x.device) * 8 // x.itemsize // max(outputs, d // 4), 512), tile.size)
+    rows = min(max(tile_cells(x.device) * 8 // x.itemsize // max(outputs, d // 4), 256), tile.size)
     for part in tile.split(rows, slab_count(rows, outputs, d, x)):
         z = x.new_empty(*part.x.shape[:-2], d + 1, part.x.shape[-2])
         z[..., 0, :], z[..., 1:, :] = 1, part.x.mT
