@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 _FOLDS = 5
 _ENOUGH_ROWS = 5000  # once this many have been held out, the other folds are skipped
 _BAYESIAN = ("map", "vi")
-_SHOWN = ("model", "n_components", "log_likelihood", "bic", "elbo")
+_COLUMNS = ("method", "model", "n_components", "log_likelihood", "bic", "elbo", "held_out", "agreement")
 
 
 @dataclass(eq=False, repr=False)
@@ -65,35 +64,46 @@ def compare(
         label_codes(labels, len(x))
     weight = options.get("sample_weight") if in_memory else None
     can_split = in_memory and options.get("process_group") is None
-    results: dict[str, Result] = {}
-    rows, notes, failures = [], [], []
-    for method, own in plans.items():
-        started = time.perf_counter()
-        try:
-            result = results[method] = fit_select(x, method=method, **own)
-        except NoFit as error:
-            failures.append(error)
-            notes.append(f"{method}: {error}")
-            rows.append({"method": method, "seconds": time.perf_counter() - started})
+    outcomes = _fit_each(x, plans)
+    results = {method: found for method, (found, _) in outcomes.items() if isinstance(found, Result)}
+    if not results:
+        raise NoFit(str(next(iter(outcomes.values()))[0]))
+    first = next(iter(results))
+    rows: list[dict[str, Any]] = []
+    notes = _legend(first, held_out is not None, can_split)
+    for method, (result, seconds) in outcomes.items():
+        rows.append(row := {"method": method, "seconds": seconds})
+        if isinstance(result, NoFit):
+            notes.append(f"{method}: {result}")
             continue
-        seconds, best = time.perf_counter() - started, result.rows[0]
-        row = {"method": method} | {name: best.get(name, math.nan) for name in _SHOWN} | {"held_out": math.nan}
+        row |= result.rows[0] | {"agreement": ari(result.labels, results[first].labels, sample_weight=weight)}
+        if labels is not None:
+            row["ari"] = ari(result.labels, labels, sample_weight=weight)
+            row["mismatch"] = mismatch(result.labels, labels, sample_weight=weight)
         if held_out is not None:
             row["held_out"] = float(_log_density(result.best, held_out).mean())
         elif can_split:
             try:
-                row["held_out"] = _cross_validated(x, result, own)
+                row["held_out"] = _cross_validated(x, result, plans[method])
             except ValueError as error:
                 notes.append(f"{method} has no held_out figure, since a fold could not be refitted. {error}")
-        row["agreement"] = ari(result.labels, next(iter(results.values())).labels, sample_weight=weight)
-        if labels is not None:
-            row["ari"] = ari(result.labels, labels, sample_weight=weight)
-            row["mismatch"] = mismatch(result.labels, labels, sample_weight=weight)
-        rows.append(row | {"seconds": seconds})
-    if not results:
-        raise failures[0]
-    table = pd.DataFrame(rows, columns=list(max(rows, key=len))).astype({"n_components": "Int64" if failures else int})
-    return Comparison(table, results, [*_legend(next(iter(results)), held_out is not None, can_split), *notes])
+    table = pd.DataFrame(rows, columns=[*_COLUMNS, *(() if labels is None else ("ari", "mismatch")), "seconds"])
+    return Comparison(table.astype({"n_components": int if len(results) == len(rows) else "Int64"}), results, notes)
+
+
+def _fit_each(x: Any, plans: dict[str, dict[str, Any]]) -> dict[str, tuple[Result | NoFit, float]]:
+    """Each method's result and seconds. The methods that refuse more go first, so that a refusal comes at once."""
+    order = sorted(plans, key=request.METHODS.index, reverse=True)
+    # A first fit loads libraries, which no method should be timed for.
+    fit_select(np.arange(8.0) ** 2, 2, "E", order[0], max_iter=1, device="cpu", progress=False)
+    outcomes: dict[str, tuple[Result | NoFit, float]] = {}
+    for method in order:
+        started = time.perf_counter()
+        try:
+            outcomes[method] = fit_select(x, method=method, **plans[method]), time.perf_counter() - started
+        except NoFit as error:
+            outcomes[method] = error, time.perf_counter() - started
+    return {method: outcomes[method] for method in plans}
 
 
 def _plans(methods: Iterable[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -107,7 +117,6 @@ def _plans(methods: Iterable[str], options: dict[str, Any]) -> dict[str, dict[st
     for name, own in plans.items():
         if name in _BAYESIAN:
             check_method(name, checked_prior(own.get("prior")))
-            import_module("torchgmm.bayes.grid")  # so that no method is timed for loading Pyro
         elif set(names) & set(_BAYESIAN):
             own.pop("prior", None)
         if name != "vi" and "vi" in names and str(own.get("criterion")).lower() == "elbo":
@@ -141,7 +150,12 @@ def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
     given = options.get("sample_weight")
     weight = np.ones(len(rows)) if given is None else torch.as_tensor(as_numbers(given)).double().numpy(force=True)
     weight = weight * (~rows.isnan()[:, columns].all(1)).numpy(force=True)
-    fixed = {"n_components": best.n_components, "models": best.model, "device": best.means.device, "progress": False}
+    fixed: dict[str, Any] = {
+        "n_components": best.n_components,
+        "models": best.model,
+        "device": best.means.device,
+        "progress": False,
+    }
     fixed |= {"init": init if isinstance(init := options.get("init", "search"), str) else "search"}
     if not best.dims:
         options = {name: value for name, value in options.items() if name != "dims"}

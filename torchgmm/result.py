@@ -87,13 +87,20 @@ class Result:
 
     @cached_property
     def _ranking(self) -> dict[int, dict[str, Any]]:
-        """Each cell's place in `cells` and its table row, best first; ties go to the simplest."""
+        """Each cell's place in `cells` and its table row, best first; ties go to the simplest.
+
+        BIC, ICL and AIC flatter a fit with nearly a parameter per number in the data. EM refuses such cells. Under a
+        prior they have fits, and any that would beat all trusted cells go after the other fits.
+        """
         rows = [self._row(cell) for cell in self.cells]
         losses = np.nan_to_num([self.loss(row) for row in rows], nan=np.finfo(float).max)
         order = losses.argsort(kind="stable")
         ranks = np.cumsum(np.diff(losses[order], prepend=-math.inf) > _TIE * (abs(losses[order]) + self.n))
         simplicity = [(self.cells[c].fit.k, self.cells[c].fit.model.code) for c in order]
-        return {c: rows[c] for _, _, c in sorted(zip(ranks.tolist(), simplicity, order.tolist(), strict=True))}
+        places = [c for _, _, c in sorted(zip(ranks.tolist(), simplicity, order.tolist(), strict=True))]
+        fitted = [c for c in places if self.cells[c].parameters is not None]
+        first = next((rank for rank, c in enumerate(fitted) if self.cells[c].trusted), 0)
+        return {c: rows[c] for c in (*fitted[first:], *fitted[:first], *places[len(fitted) :])}
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -135,10 +142,14 @@ class Result:
         """A model at its best K, or the cell (model, K)."""
         name, k = key if isinstance(key, tuple) else (key, None)
         model = for_width(get_model(name), self.transform.d)
-        for place, row in self._ranking.items():
+        for place, row in sorted(self._ranking.items(), key=lambda item: self._doubts(self.cells[item[0]])):
             if row["model"] == model.name and k in (None, row["n_components"]):
                 return self._mixture(place)
         raise NoSuchCell(f"{key!r} was not fitted. See result.table, or ask for it in models= and n_components=.")
+
+    @staticmethod
+    def _doubts(cell: Cell) -> tuple[bool, bool]:
+        return cell.parameters is None, not cell.trusted
 
     def _mixture(self, place: int) -> GaussianMixture:
         """Modules are built on first use: most of a table is never looked at."""

@@ -47,8 +47,18 @@ def pull_of_prior(result: "Result", optima: list[Cell]) -> list[str]:
     return [
         f"The prior shapes this fit: its log-likelihood is {loss:,.1f} nats below EM's for the same model. That guards "
         "against overfitting on few rows. If clusters really are far narrower than the data, or columns nearly "
-        "collinear, try prior=torchgmm.Prior(rate=1e-4, shape_dof=0.2)."
+        "collinear, weaken it, as in prior=torchgmm.Prior(rate=1e-4, shape_dof=0.2)."
     ]
+
+
+def _passed_over(result: "Result") -> list[str]:
+    criterion, best = result.criterion.upper(), result.rows[0]
+    if better := [row for row in _fitted(result) if result.loss(row) < result.loss(best) - _CLOSE]:
+        return [
+            f"{len(better)} cells with a lower {criterion}, such as {_name(better[0])}, were passed over: they have "
+            f'too many parameters for the rows, where {criterion} rewards noise. method="vi" can weigh them fairly.'
+        ]
+    return []
 
 
 def _approximation(result: "Result") -> list[str]:
@@ -69,6 +79,8 @@ def _runners_up(result: "Result") -> list[dict[str, Any]]:
     """Cells after the winner, without those that are the same fit under another name."""
     distinct: dict[tuple[Any, ...], dict[str, Any]] = {}
     for row in _fitted(result):
+        if result.loss(row) < result.loss(result.rows[0]) - _CLOSE:
+            break  # passed over
         distinct.setdefault((row["n_components"], row["n_parameters"], row["log_likelihood"]), row)
     return list(distinct.values())[1 : _RUNNERS_UP + 1]
 
@@ -109,7 +121,7 @@ def remarks(result: "Result") -> list[str]:
     notes += [f"Left out {column}: {reason.rstrip('.')}." for column, reason in result.left_out.items()]
     if refused := Counter(row["status"] for row in result.rows if row["status"] not in ("ok", "max_iter")):
         notes.append(f"{refused.total()} of {len(result.rows)} cells were refused or have no fit: {_counted(refused)}.")
-    return notes + _approximation(result) + _tiny_clusters(result) + result.notes
+    return notes + _passed_over(result) + _approximation(result) + _tiny_clusters(result) + result.notes
 
 
 def _lines(result: "Result") -> list[str]:

@@ -24,6 +24,14 @@ def simulate(model, n, d, k, seed, distance=12.0, contrast=1.0):
     return means[labels] + noise[..., 0], labels, means, np.array(covariances)
 
 
+def covariance_scale(x):
+    """S, for columns with no ties."""
+    gaps = np.diff(np.sort(x, 0), axis=0)
+    ordinary = np.sort(gaps, 0)[::-1][min(20, len(gaps) // 4) :].sum(0)
+    closed = np.r_[np.zeros_like(x[:1]), np.minimum(gaps, ordinary).cumsum(0)]
+    return np.minimum(x.var(0), 2 * closed.var(0))
+
+
 def _exponential(normal):
     return -log_ndtr(normal)
 
@@ -63,8 +71,10 @@ def separated_evidence(model, x, labels, particles=1000, moves=25, seed=0):
     k, sizes, centres = len(groups), np.array([len(g) for g in groups]), np.array([g.mean(0) for g in groups])
     scatters = np.array([np.cov(g.T, ddof=0).reshape(d, d) * len(g) for g in groups])
 
+    scale = covariance_scale(x)
+
     def log_likelihood(base):
-        precision = precisions(model, spread, base)
+        precision = precisions(model, scale, base)
         total = np.linalg.inv(precision) / sizes[:, None, None] + MEAN_SD**2 * np.diag(spread)
         squares = (precision * scatters).sum((2, 3)) + (
             centres * np.linalg.solve(total, centres[..., None])[..., 0]
@@ -98,7 +108,7 @@ def sampled_evidence(model, x, k, draws, seed=0, equal_weights=False):
     rng, spread, d = np.random.default_rng(seed), x.var(0), x.shape[1]
     logs = []
     for _ in range(draws // 20_000):
-        precision = precisions(model, spread, rng.standard_normal((20_000, k + 1, d + 2, d + 1)))
+        precision = precisions(model, covariance_scale(x), rng.standard_normal((20_000, k + 1, d + 2, d + 1)))
         gaps = x - x.mean(0) - MEAN_SD * np.sqrt(spread) * rng.standard_normal((20_000, k, 1, d))
         weights = 1 / k if equal_weights else rng.dirichlet(np.ones(k), 20_000)
         peaks = np.log(weights) + np.linalg.slogdet(precision / (2 * np.pi))[1] / 2

@@ -10,7 +10,7 @@ from scipy.optimize import minimize
 from scipy.stats import norm
 
 import torchgmm
-from tests.bayes.evidence import simulate
+from tests.bayes.evidence import covariance_scale, simulate
 from tests.oracles import MODELS, clusters, log_likelihood
 from torchgmm import GaussianMixture, Prior, fit_select
 from torchgmm.bayes import mode
@@ -47,7 +47,7 @@ def test_svi_alone_climbs_to_the_mle_and_a_failed_cell_spoils_no_other():
     for cell in cells:
         if cell.fit.model.name in broken:
             cell.parameters = cell.parameters._replace(variance=cell.parameters.variance * torch.nan)
-    mode.find_modes(Target(make_source(X), Prior.flat()), cells, Options(tol=1e-6))
+    mode.find_modes(Target.of(make_source(X), Prior.flat()), cells, Options(tol=1e-6))
     em = column(fit_select(X, init=LABELS, tol=1e-8), "log_likelihood")
     for cell in cells:
         if cell.fit.model.name in broken:
@@ -63,7 +63,7 @@ def test_map_is_a_generic_optimisers_mode():
 
     def loss(v):
         weights, means, variances = np.exp([0, v[0]]) / (1 + np.exp(v[0])), v[1:3], np.exp(v[3:])
-        u = prior.rate * x.var() / variances
+        u = prior.rate * covariance_scale(x) / variances
         density = 3 * np.log(weights) + norm.logpdf(means, x.mean(), 0.7 * x.std()) + np.log(u) - u
         return -np.log(norm.pdf(x[:, None], means, variances**0.5) @ weights).sum() - density.sum()
 
@@ -87,6 +87,14 @@ def test_every_cell_is_finite_where_em_has_no_fit(case):
 def test_one_gaussian_with_a_collinear_column_is_one_cluster(method):
     x = np.random.default_rng(3).standard_normal((200, 2))
     assert fit_select(np.c_[x, x @ [1, 2]], [1, 2, 3], ["EII", "EEE", "VVV"], method).best.n_components == 1
+
+
+def test_map_does_not_choose_a_fit_to_noise(tmp_path):
+    result = fit_select(np.random.default_rng(0).standard_normal((10, 2)), [1, 5], ["EII", "EEV"], "map")
+    assert result.table["bic"].min() < result.rows[0]["bic"] and "passed over" in result.summary()
+    assert result.best.n_components == result["EEV"].n_components == 1 and result["EEV", 5].n_components == 5
+    result.save(tmp_path / "result")
+    assert torchgmm.load(tmp_path / "result").rows == result.rows
 
 
 def test_the_elbo_picks_the_true_model():
@@ -118,7 +126,7 @@ def test_known_groups_with_a_prior():
     with pytest.raises(ValueError, match="prior="):
         GaussianMixture.from_labels(x, labels, "V")
     mixture = GaussianMixture.from_labels(x, labels, "V", prior=Prior(mean_sd=1e6))
-    want = (np.array([6 * x[:6].var(), 0]) + 0.1 * x.var()) / [8, 3]
+    want = (np.array([6 * x[:6].var(), 0]) + 0.1 * covariance_scale(x)) / [8, 3]
     np.testing.assert_allclose(mixture.volume, want, rtol=1e-4)
     np.testing.assert_allclose(mixture.weights, [7 / 9, 2 / 9], rtol=1e-4)
     assert mixture.classes.tolist() == ["a", "b"]
@@ -128,9 +136,15 @@ def test_known_groups_with_a_prior():
 
 def test_the_summary_warns_of_a_poor_approximation_and_of_a_strong_prior():
     assert "approximation is poor" in fit_select(X[:40], 6, "VVV", "vi", max_iter=10).summary()
-    far = np.r_[X, X + 1000]
-    assert "prior shapes this fit" in fit_select(far, 2, "VVV", "map").summary()
-    assert "prior shapes this fit" not in fit_select(far, 2, "VVV", "map", prior=Prior(rate=1e-8)).summary()
+    assert "prior shapes this fit" in fit_select(X, 2, "VVV", "map", prior=Prior(rate=50)).summary()
+
+
+@pytest.mark.parametrize("rows", [10, 150])
+def test_a_distant_cluster_does_not_widen_the_others(rows):
+    x, labels = np.r_[X, X[:rows] + np.array([1e5, 0, -1e3])], np.r_[LABELS, [2] * rows]
+    em, found = (fit_select(x, models="VVV", method=method, init=labels) for method in ("em", "map"))
+    ratios = found.best.covariances.diagonal(0, 1, 2) / em.best.covariances.diagonal(0, 1, 2)
+    np.testing.assert_allclose(ratios[em.best.weights * len(x) > 20], 1, atol=0.15)
 
 
 def test_global_state_is_left_alone_and_the_seed_decides():

@@ -73,9 +73,9 @@ def test_predictions_average_over_draws():
         [log_joint(*draw, new) for draw in zip(*best.posterior.sample(1500, seed=1).values(), strict=True)]
     )
     predictive = logsumexp(joint, (0, 2)) - np.log(len(joint))
-    np.testing.assert_allclose(best.posterior.log_predictive(new, draws=4000), predictive, atol=0.1)
+    np.testing.assert_allclose(best.posterior.log_predictive(new, draws=4000), predictive, atol=0.05)
     np.testing.assert_allclose(best.posterior.predict_proba(new, draws=4000), softmax(joint, 2).mean(0), atol=0.03)
-    assert abs(best.log_prob(new) - predictive).max() > 0.2
+    assert abs(best.log_prob(new) - predictive).max() > 0.1
     assert best.posterior.log_predictive(torch.tensor([[torch.nan, 0.0]])).isfinite().all()
 
 

@@ -18,26 +18,21 @@ def _own_volume(layout: Layout) -> Tensor:
     return layout.mask(lambda model: model.volume == "V")[:, 0]
 
 
-def relative_precision(chart: Chart, point: Point) -> Tensor:
-    """(C,) tr(S Σ⁻¹)."""
-    along = chart.spread if point.axes is None else (point.axes.square() * chart.spread[:, None]).sum(1)
-    return (along * (-point.log_variance).exp()).sum(1)
-
-
-def log_prior(prior: Prior, chart: Chart, point: Point) -> Tensor:
-    """(F,). Under a symmetry of the likelihood, it does not change."""
-    layout, d, k, spread = chart.layout, chart.d, chart.k, chart.spread
-    trace = relative_precision(chart, point)
+def log_prior(prior: Prior, scale: Tensor, chart: Chart, point: Point) -> Tensor:
+    """(F,), where `scale` is the diagonal of S. Under a symmetry of the likelihood, it does not change."""
+    layout, d, k = chart.layout, chart.d, chart.k
+    along = scale if point.axes is None else (point.axes.square() * scale[:, None]).sum(1)
+    trace = (along * (-point.log_variance).exp()).sum(1)  # tr(S Σ⁻¹)
     u = prior.rate / d * trace
     u = u.where(layout.derived(_own_volume), layout.spread(layout.total(u) / k))
-    variance = prior.mean_sd**2 * spread
+    variance = prior.mean_sd**2 * chart.spread
     each = chart.shares[0] * (u.log() - u) - (point.mean.square() @ (0.5 / variance))
     constant = -0.5 * k * (2 * math.pi * variance).log().sum()
     if not chart.equal_weights:
         each = each + prior.concentration * point.log_weight
         constant = constant + (prior.concentration * k).lgamma() - k * math.lgamma(prior.concentration)
     if chart.family == "rotated":
-        return layout.total(each) + constant + _shapes_and_axes(prior, chart, point)
+        return layout.total(each) + constant + _shapes_and_axes(prior, scale.log(), chart, point)
 
     # An inverse Wishart matrix about S, or its diagonal counterpart, scaled to determinant 1.
     rank = d if chart.family == "triangular" else 1
@@ -45,36 +40,36 @@ def log_prior(prior: Prior, chart: Chart, point: Point) -> Tensor:
     gamma = (
         d / rank * (rank * (rank - 1) / 4 * math.log(math.pi) + sum(math.lgamma((dof - j) / 2) for j in range(rank)))
     )
-    size = trace.log() + point.log_variance.mean(1) - spread.log().mean()
+    size = trace.log() + point.log_variance.mean(1) - scale.log().mean()
     shape = math.log(d) / 2 + math.lgamma(dof * d / 2) - gamma - dof * d / 2 * size
     return layout.total(each + chart.shares[1] * shape) + constant
 
 
-def _shapes_and_axes(prior: Prior, chart: Chart, point: Point) -> Tensor:
+def _shapes_and_axes(prior: Prior, log_scale: Tensor, chart: Chart, point: Point) -> Tensor:
     """For EVE, VVE, EEV and VEV. Log shapes are Normal about a common one, which is as uneven as S may be."""
     assert point.axes is not None
-    layout, k, log_spread = chart.layout, chart.k, chart.spread.log()
+    layout, k = chart.layout, chart.k
     within = torch.special.polygamma(1, k.new_tensor(prior.shape_dof / 2))  # as for the diagonal models
     copies = layout.total(chart.shares[1])
-    between = within + copies * (within + log_spread.var(correction=0))
+    between = within + copies * (within + log_scale.var(correction=0))
     log_shape = point.log_shape
     common = layout.total(log_shape) / k[:, None]
     centres = layout.spread(common)
     squares = layout.total((log_shape - centres).square().sum(1)) / within + copies * common.square().sum(1) / between
-    scale = copies * math.log(2 * math.pi) + (copies - 1) * within.log() + between.log()
+    normaliser = copies * math.log(2 * math.pi) + (copies - 1) * within.log() + between.log()
     leaders = chart.frames.offsets[:-1]
-    axes = chart.frames.spread(log_axes_density(point.axes[leaders], centres[leaders], log_spread))
-    return layout.total(chart.shares[2] * axes) - (squares + (chart.d - 1) * scale) / 2
+    axes = chart.frames.spread(log_axes_density(point.axes[leaders], centres[leaders], log_scale))
+    return layout.total(chart.shares[2] * axes) - (squares + (chart.d - 1) * normaliser) / 2
 
 
-def log_axes_density(axes: Tensor, log_shape: Tensor, log_spread: Tensor) -> Tensor:
+def log_axes_density(axes: Tensor, log_shape: Tensor, log_scale: Tensor) -> Tensor:
     """Against Haar measure, of D = polar(S^½ U A) with U uniform: long axes lie along the columns that vary most.
 
     The inverse map is U = polar(Y) with Y = S^-½ D A. Its Jacobian is the product over pairs of
     (q_i + q_j) / (h_i + h_j), where h are the eigenvalues of H = (Y'Y)^½ and q those of A⁻¹ H A⁻¹.
     """
     shape = log_shape.exp()
-    y = axes * shape[:, None] * (log_spread / -2).exp()[:, None]
+    y = axes * shape[:, None] * (log_scale / -2).exp()[:, None]
     # With eigenvectors held fixed the first derivatives are still exact, and finite at repeated eigenvalues.
     with torch.no_grad():
         vectors = spectrum(y.mT @ y)[1]

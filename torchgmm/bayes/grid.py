@@ -16,6 +16,7 @@ from torchgmm.core.cell import Cell
 from torchgmm.core.models import Fit
 from torchgmm.core.tensors import Parameters, each
 from torchgmm.data.source import Source
+from torchgmm.em.degeneracy import too_many_parameters
 from torchgmm.em.fits import Status
 from torchgmm.em.grid import Start, canonical, fit_cells
 from torchgmm.em.starts import from_partitions
@@ -57,7 +58,7 @@ def fit_bayes_cells(
     earlier = replace(by_likelihood, tol=None, max_iter=Options.max_iter)
     optima = fit_cells(source, fits, start, by_likelihood if prior.is_flat else earlier)
     with _with_gradients():
-        target, found = Target(source, prior, options.equal_weights), [_own(cell) for cell in optima]
+        target, found = Target.of(source, prior, options.equal_weights), [_own(cell) for cell in optima]
         if prior.is_flat:
             _polish(target, found, options)
         else:
@@ -66,6 +67,8 @@ def fit_bayes_cells(
             found = [
                 Cell(fit, Status.OK.text, best[fit]) if fit in best else Cell(fit, Status.EMPTY.text) for fit in fits
             ]
+            for cell in found:
+                cell.trusted = options.criterion == "elbo" or not too_many_parameters(cell.fit, source)
             mode.score(target, mode.fitted(found))
             mode.find_modes(target, found, earlier if variational else options)
         if variational:
@@ -76,7 +79,7 @@ def fit_bayes_cells(
 
 def fit_labelled_mode(source: Source, codes: Tensor, fit: Fit, prior: Prior, equal_weights: bool) -> Parameters:
     with _with_gradients():
-        target = Target(source, prior, equal_weights, codes)
+        target = Target.of(source, prior, equal_weights, codes.to(source.device))
         statistics = from_partitions(source, [canonical(fit)], codes[None], [fit.k])
         if not len(statistics):
             raise ValueError("A group has no rows with positive weight. Drop its label, or give its rows weight.")

@@ -66,7 +66,8 @@ def tolerances(target: Target, cells: Sequence[Cell], options: Options) -> np.nd
     sizes = np.array([fit.n_parameters(source.d, target.equal_weights) for fit in fits])
     scores = np.array([cell.log_likelihood - cell.entropy * (options.criterion == "icl") for cell in cells])
     scores -= penalty(options.criterion, sizes, source.n)
-    return LEADER_TOLERANCE + _PER_NAT_BEHIND * (scores.max() - scores)
+    best = max((own for own, cell in zip(scores, cells, strict=True) if cell.trusted), default=scores.max())
+    return LEADER_TOLERANCE + _PER_NAT_BEHIND * (best - scores).clip(min=0)
 
 
 def _climb(target: Target, cells: Sequence[Cell], tolerance: np.ndarray, steps: int, options: Options) -> np.ndarray:

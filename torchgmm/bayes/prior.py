@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Prior:
-    """A weak prior, scaled to the data: S is the diagonal matrix of the columns' variances.
+    """A weak prior, scaled to the data: S is diagonal, with the columns' variances less any huge gaps.
 
     Args:
         concentration: The weights are Dirichlet with this concentration. More makes them more nearly equal.

@@ -17,7 +17,7 @@ from torchgmm.bayes.target import Target
 from torchgmm.bayes.whitening import Colouring, paired_noise
 
 
-def anywhere(like: Tensor) -> dist.Distribution:
+def anywhere(like: Tensor) -> dist.TorchDistribution:
     """A site with no density of its own, since the factors hold it all."""
     return dist.Normal(like.new_zeros(like.shape[-1]), 1.0, validate_args=False).mask(False).to_event(1)
 

@@ -25,7 +25,7 @@ def model(
     terms["likelihood"] = terms["likelihood"] + target.source.log_offset
     terms["jacobian"] = terms["jacobian"] + colouring.log_determinant
     for name, term in terms.items():
-        pyro.factor(name, term.reshape(batch))
+        pyro.factor(name, term.where(term.isfinite(), -torch.inf).reshape(batch))
     with torch.no_grad():
         for name, value in report(chart(z).parameters()).items():
             pyro.deterministic(name, value.reshape(batch + value.shape[1:]), event_dim=value.ndim - 1)

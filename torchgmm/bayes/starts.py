@@ -30,7 +30,7 @@ def split(layout: Layout, p: Parameters) -> list[Parameters]:
 
 def _ridge_step(target: Target, layout: Layout, s: Statistics, old: Parameters | None) -> Parameters:
     """An M-step with one small pseudo-row in each component, so that nothing is singular."""
-    ridge = 2 * target.prior.rate * (target.spread if s.scatter.ndim == 2 else target.spread.diag())
+    ridge = 2 * target.prior.rate * (target.scale if s.scatter.ndim == 2 else target.scale.diag())
     return m_step(layout, s._replace(mass=s.mass + 1, scatter=s.scatter + ridge), old, target.equal_weights)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 from torchgmm.bayes.chart import Chart, Point, family
 from torchgmm.bayes.density import log_prior
 from torchgmm.bayes.prior import Prior
+from torchgmm.bayes.scale import covariance_scale
 from torchgmm.bayes.symmetry import log_symmetry
 from torchgmm.core.layout import Layout
 from torchgmm.core.memory import working_budget
@@ -31,12 +31,18 @@ class Target:
 
     source: Source
     prior: Prior
-    equal_weights: bool = False
+    spread: Tensor  # (d,) the columns' variances, which scale the prior on means
+    scale: Tensor  # (d,) what scales the prior on covariances
+    equal_weights: bool
     labels: Tensor | None = None  # (rows,), where the groups are known
 
-    @cached_property
-    def spread(self) -> Tensor:
-        return self.source.variance.clone()  # the source may have been made in inference mode
+    @classmethod
+    def of(cls, source: Source, prior: Prior, equal_weights: bool = False, labels: Tensor | None = None) -> "Target":
+        spread = source.variance.clone()  # the source may have been made in inference mode
+        return cls(source, prior, spread, covariance_scale(source), equal_weights, labels)
+
+    def log_prior(self, chart: Chart, point: Point) -> Tensor:
+        return log_prior(self.prior, self.scale, chart, point)
 
     def chart(self, fits: Sequence[Fit], anchors: Sequence[Parameters]) -> Chart:
         return Chart(Layout(fits, self.source.device), join(anchors), self.source.n, self.spread, self.equal_weights)
@@ -66,7 +72,7 @@ class Target:
         point = chart(z)
         terms = {"likelihood": self.log_likelihood(chart.layout, point, dtype)}
         if not self.prior.is_flat:
-            terms["prior"] = log_prior(self.prior, chart, point)
+            terms["prior"] = self.log_prior(chart, point)
         if integrate:
             terms |= {"jacobian": point.log_jacobian, "symmetry": log_symmetry(chart, point)}
         return terms

@@ -17,17 +17,21 @@ from torchgmm.bayes.program import Program
 from torchgmm.bayes.target import Target
 from torchgmm.bayes.whitening import Colouring, whiteners
 from torchgmm.core.cell import Cell
+from torchgmm.core.models import Fit
 from torchgmm.em.fits import Status
 from torchgmm.em.table import Options
 
-WHITENED_UP_TO = 1500  # parameters; the Hessian costs their cube
+_WHITENED_UP_TO = 1500  # parameters; the Hessian costs their cube
 _CHEAP = 2e7  # densities, weighted by their cost, for which any cell may have its Hessian
 _REACH = 50.0  # nats behind, beyond half a nat per parameter, from which a cell cannot catch up
-_TOLERANCE, _PER_NAT_BEHIND = 0.03, 0.03
-_STANDARD_ERROR, _ERROR_PER_NAT_BEHIND = 0.04, 0.02
-_STEP_DRAWS, _CHECK_DRAWS, _MOST_DRAWS = 4, 16, 1024
+_TOLERANCE, _PER_NAT_BEHIND = 0.03, 0.03  # the gain in a round below which a cell stops
+_CLOSE, _LEADER_STEPS = 3.0, 70  # a cell within this many nats of the best takes at least this many steps
+_EXACT = 0.01  # variance of the log weights
+_STANDARD_ERROR, _ERROR_PER_NAT_BEHIND, _LARGEST_ERROR = 0.04, 0.02, 0.8
+_STEP_DRAWS, _CHECK_DRAWS, _WINNER_DRAWS, _MOST_DRAWS = 4, 16, 128, 1024
 _FIRST_ROUND, _LONGEST_ROUND = 10, 160  # steps
 _FIRST_RATE = 0.35
+_SINGLE_FROM = 1000  # rows from which the steps' pass runs in float32
 _CHECK, _STEP, _REPORT = range(3)  # streams of noise
 
 
@@ -46,12 +50,12 @@ class _Batch:
         # Checks must draw alike in any batch, so only reports take more at a time.
         size = min(draws, max(_CHECK_DRAWS, 2 ** int(math.log2(room))))
         program = Program(self.target, self.chart, self.colouring, size)
-        parts = [program.log_weights(state, [*seed, part]) for part in range(draws // size)]
+        parts = [program.log_weights(state, [*seed, part]) for part in range(-(-draws // size))]
         return torch.cat(parts, 1).cpu().numpy() + self.target.source.log_offset
 
     def improve(self, steps: int, rate: float, seed: list[int]) -> Tensor:
         source = self.target.source
-        dtype = torch.float32 if source.n_rows >= 1000 else torch.float64
+        dtype = torch.float32 if source.n_rows >= _SINGLE_FROM else torch.float64
         program = Program(self.target, self.chart, self.colouring, _STEP_DRAWS, dtype)
         optimiser, history = NaturalSteps(self.state, rate, _STEP_DRAWS, steps // 2), []
         with program.svi(program.normal_guide, optimiser) as svi:
@@ -74,7 +78,8 @@ def _mean_and_error(values: np.ndarray) -> tuple[float, float]:
 
 def _contenders(target: Target, cells: Sequence[Cell]) -> list[Cell]:
     """Cells that are cheap, that might win, or that lead their model. The others keep their first guide."""
-    rough, d = {}, target.source.d
+    rough: dict[Fit, float] = {}  # Laplace's estimate, with the chart's own scales
+    d = target.source.d
     for part in _batches(target, cells):
         chart = target.chart([cell.fit for cell in part], parameters_of(part))
         peaks = torch.stack(list(target.terms(chart, torch.zeros_like(chart.unit), True).values())).sum(0).cpu().numpy()
@@ -89,58 +94,72 @@ def _contenders(target: Target, cells: Sequence[Cell]) -> list[Cell]:
     return [cell for cell in cells if contends(cell)]
 
 
+def _round(batch: _Batch, turn: int, steps: int, seed: int, checks: dict[Fit, np.ndarray]) -> dict[Fit, float]:
+    """Some steps of SVI, and each cell's gain on the draws of `checks`. A clearly worse guide is not kept."""
+    fits = [cell.fit for cell in batch.cells]
+    if not turn:
+        checks |= zip(fits, batch.log_weights(batch.state, [seed, _CHECK], _CHECK_DRAWS), strict=True)
+    state, gains = batch.improve(steps, _FIRST_RATE / (turn + 1) ** 0.75, [seed, _STEP, turn]), {}
+    for f, (cell, after) in enumerate(
+        zip(batch.cells, batch.log_weights(state, [seed, _CHECK], _CHECK_DRAWS), strict=True)
+    ):
+        gain, error = _mean_and_error(after - checks[cell.fit])
+        if np.isfinite(after).all() and not gain + 3 * error < 0:
+            checks[cell.fit] = after
+            cell.guide["loc"], cell.guide["log_scale"] = state[:, f, : batch.chart.sizes[f]]
+        gains[cell.fit] = 0.0 if not np.isfinite(after).all() else gain if turn and math.isfinite(gain) else abs(gain)
+        cell.elbo = _mean_and_error(checks[cell.fit])[0]
+    return gains
+
+
+@np.errstate(invalid="ignore")
 def _optimise(target: Target, cells: Sequence[Cell], options: Options) -> None:
-    """Each round ends with a check on the same draws as the last, and a cell stops once a round gains little."""
-    checks, active, done = {}, list(cells), 0
+    """Rounds of growing length, until one changes a cell's ELBO by less than its standing calls for."""
+    checks: dict[Fit, np.ndarray] = {}
+    active, done = list(cells), 0
     for turn in count():
         steps = min(_FIRST_ROUND * 2**turn, _LONGEST_ROUND, options.max_iter - done)
         if not (active and steps):
             break
         if options.tick is not None:
             options.tick(len(active))
-        gains, done = {}, done + steps
-        for batch in (_Batch(target, part) for part in _batches(target, active)):
-            seed = [options.seed, _CHECK]
-            if not turn:
-                checks |= zip(
-                    (c.fit for c in batch.cells), batch.log_weights(batch.state, seed, _CHECK_DRAWS), strict=True
-                )
-            state = batch.improve(steps, _FIRST_RATE / (turn + 1) ** 0.75, [options.seed, _STEP, turn])
-            for f, (cell, after) in enumerate(
-                zip(batch.cells, batch.log_weights(state, seed, _CHECK_DRAWS), strict=True)
-            ):
-                (old, _), (new, _) = _mean_and_error(checks[cell.fit]), _mean_and_error(after)
-                gains[cell.fit] = math.inf if old == -math.inf < new else abs(new - old) if turn == 0 else new - old
-                if new > old:
-                    loc, log_scale = state[:, f, : batch.chart.sizes[f]]
-                    checks[cell.fit], cell.guide["loc"], cell.guide["log_scale"] = after, loc, log_scale
-                cell.elbo = max(old, new)
-        best = max(cell.elbo for cell in cells)
-        if options.tol is None:
-            slope = _PER_NAT_BEHIND * (steps / _FIRST_ROUND) ** 0.5
-            active = [cell for cell in active if gains[cell.fit] > _TOLERANCE + slope * (best - cell.elbo)]
-        elif options.tol:
-            active = [cell for cell in active if gains[cell.fit] > options.tol]
+        gains: dict[Fit, float] = {}
+        done += steps
+        for part in _batches(target, active):
+            gains |= _round(_Batch(target, part), turn, steps, options.seed, checks)
+        best, running = max(cell.elbo for cell in cells), []
+        for cell in active:
+            behind = best - cell.elbo
+            usual = _TOLERANCE + _PER_NAT_BEHIND * (steps / _FIRST_ROUND) ** 0.5 * behind
+            # Intervals settle later than the ELBO does, unless the guide is exact, which makes the weights constant.
+            unsettled = behind < _CLOSE and done < _LEADER_STEPS and checks[cell.fit].var() > _EXACT
+            if options.tol == 0 or unsettled or gains[cell.fit] > (options.tol or usual):
+                running.append(cell)
+        active = running
     for cell in active:
         cell.status = Status.MAX_ITER.text
 
 
 def _report(target: Target, cells: Sequence[Cell], seed: int) -> None:
     """The ELBO on fresh draws, with more of them for the leaders."""
-    found, active, draws = {cell.fit: np.empty(0) for cell in cells}, list(cells), _CHECK_DRAWS
-    while active:
+    found, active = {cell.fit: np.empty(0) for cell in cells}, list(cells)
+
+    def imprecise(cell: Cell, behind: float) -> bool:
+        draws, wanted = len(found[cell.fit]), _STANDARD_ERROR + _ERROR_PER_NAT_BEHIND * behind
+        wanted = min(wanted, _LARGEST_ERROR) if cell.n_iter else wanted
+        return draws < _MOST_DRAWS and (wanted < cell.elbo_se < math.inf or (behind == 0 and draws < _WINNER_DRAWS))
+
+    for turn in count():
+        draws = max(_CHECK_DRAWS, min(len(found[cell.fit]) for cell in active))
         for batch in (_Batch(target, part) for part in _batches(target, active)):
-            fresh = batch.log_weights(batch.state, [seed, _REPORT, len(found[active[0].fit]), draws], draws)
-            for cell, own in zip(batch.cells, fresh, strict=True):
+            for cell, own in zip(
+                batch.cells, batch.log_weights(batch.state, [seed, _REPORT, turn], draws), strict=True
+            ):
                 found[cell.fit] = np.concatenate([found[cell.fit], own])
                 cell.elbo, cell.elbo_se = map(float, _mean_and_error(found[cell.fit]))
-        best, draws = max(cell.elbo for cell in cells), len(found[active[0].fit])
-        wanted = (_STANDARD_ERROR + _ERROR_PER_NAT_BEHIND * (best - cell.elbo) for cell in active)
-        active = [
-            cell
-            for cell, error in zip(active, wanted, strict=True)
-            if draws < _MOST_DRAWS and (cell.elbo_se > error or (cell.elbo == best > -math.inf and draws < 128))
-        ]
+        best = max(cell.elbo for cell in cells)
+        if not (active := [cell for cell in cells if imprecise(cell, best - cell.elbo)]):
+            break
     for cell in cells:
         weights = torch.as_tensor(found[cell.fit], device=target.source.device)
         cell.guide["importance_gap"] = weights.logsumexp(0) - math.log(len(weights)) - cell.elbo
@@ -153,11 +172,11 @@ def find_posteriors(target: Target, cells: Sequence[Cell], options: Options) -> 
         return
     for cell in cells:
         zeros = spread.new_zeros(cell.fit.n_parameters(d, target.equal_weights))
-        cell.guide = {"loc": zeros, "log_scale": zeros, "spread": spread, "n": spread.new_tensor(target.source.n)}
-        cell.guide["prior"] = spread.new_tensor(astuple(target.prior))
+        cell.guide = {"loc": zeros, "log_scale": zeros, "spread": spread, "scale": target.scale}
+        cell.guide |= {"n": spread.new_tensor(target.source.n), "prior": spread.new_tensor(astuple(target.prior))}
         cell.status, cell.n_iter, cell.history = Status.OK.text, 0, np.empty(0)
     contenders = _contenders(target, cells) if options.tol is None else cells
-    narrow = [cell for cell in contenders if len(cell.guide["loc"]) <= WHITENED_UP_TO]
+    narrow = [cell for cell in contenders if len(cell.guide["loc"]) <= _WHITENED_UP_TO]
     for cell, whitener in zip(narrow, whiteners(target, [c.fit for c in narrow], parameters_of(narrow)), strict=True):
         cell.guide["whitener"] = whitener
     _optimise(target, contenders, options)

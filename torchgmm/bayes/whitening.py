@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.bayes.density import log_prior
 from torchgmm.bayes.target import Target
 from torchgmm.core.linalg import finite
 from torchgmm.core.models import Fit
@@ -33,7 +32,7 @@ def _gradients(
     moved = chart.layout.tensor(np.concatenate(axes))[:, None] == torch.arange(chart.width, device=chart.layout.device)
     z = (moved.double() * _STEP).requires_grad_()
     point = chart(z)
-    density = target.log_likelihood(chart.layout, point) + log_prior(target.prior, chart, point) + point.log_jacobian
+    density = target.log_likelihood(chart.layout, point) + target.log_prior(chart, point) + point.log_jacobian
     parts = torch.autograd.grad(density.sum(), z)[0].split(counts)
     return [part[:, :size] for part, size in zip(parts, sizes.tolist(), strict=True)]
 
@@ -73,7 +72,7 @@ class Colouring:
             width, index = int(sizes[fits].max()), torch.as_tensor(fits, device=device)
             roots = torch.eye(width, dtype=torch.float64, device=device).repeat(len(fits), 1, 1)
             lower = torch.tril_indices(width, width, device=device)
-            for root, triangle in zip(roots, (triangles[f] for f in fits), strict=True):
+            for root, triangle in zip(roots, (triangles[f] for f in fits.tolist()), strict=True):
                 assert triangle is not None
                 rows, columns = lower[:, : len(triangle)]
                 root[rows, columns] = root[columns, rows] = triangle.double()

@@ -27,6 +27,7 @@ class Cell:
     entropy: float = math.nan  # -Σ log of each row's largest posterior probability
     n_iter: int = 0
     history: np.ndarray = field(default_factory=lambda: np.empty(0))
+    trusted: bool = True  # False where a prior gives a fit, but its likelihood says little: see `Result`
     elbo: float = math.nan
     elbo_se: float = math.nan
     guide: Tensors = field(default_factory=dict)  # after VI, what a Posterior is made of
@@ -56,6 +57,7 @@ def pack_cells(cells: Sequence[Cell]) -> tuple[Tensors, list[Header]]:
                 "dims": [int(size) for size in cell.fit.dims],
                 "status": cell.status,
                 "n_iter": int(cell.n_iter),
+                "trusted": cell.trusted,
                 "shapes": {name: list(array.shape) for name, array in arrays.items() if name not in _FIGURES},
             }
         )
@@ -73,7 +75,7 @@ def unpack_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header]) -> li
     for header, values in zip(headers, figures, strict=True):
         fit = Fit(get_model(header["model"]), header["n_components"], tuple(header["dims"]))
         arrays = {name: next(pieces[name]).view(shape) for name, shape in header["shapes"].items()}
-        cell = Cell(fit, header["status"], **dict(zip(_FIGURES, values, strict=True)))
+        cell = Cell(fit, header["status"], trusted=header["trusted"], **dict(zip(_FIGURES, values, strict=True)))
         cell.n_iter, cell.history, cell.guide = header["n_iter"], arrays["history"].numpy(), unnest("guide", arrays)
         if fields := unnest("parameters", arrays):
             p = Parameters(**fields)

@@ -1,0 +1,30 @@
+"""The variances S that the prior on covariances is scaled to."""
+
+import torch
+from torch import Tensor
+
+from torchgmm.data.source import Source
+
+_ROWS = 4000
+_WIDEST_GAPS = 20  # at most, and no more than a quarter of a column's gaps
+_ALLOWANCE = 2.0
+_ROUNDING = 1e-12
+
+
+def covariance_scale(source: Source) -> Tensor:
+    """(d,) the columns' variances, but at most twice what is left of them once huge gaps are closed.
+
+    One distant cluster or outlier can make a variance so large that even a weak prior would widen every cluster.
+    A gap between sorted values is huge if it is longer than all the ordinary gaps together.
+    """
+    x, weight, _ = source.sample(_ROWS).rows()
+    weight = x.new_ones(len(x)) if weight is None else weight
+    values, order = x.masked_fill(weight[:, None] == 0, torch.nan).sort(0)
+    gaps = values.diff(dim=0, prepend=values[:1]).nan_to_num()
+    widest = ((gaps > _ROUNDING * gaps.sum(0)).sum(0) // 4).clamp(max=_WIDEST_GAPS)
+    ranks = torch.arange(len(x), device=x.device)[:, None]
+    ordinary = (gaps.sort(0, descending=True)[0] * (ranks >= widest)).sum(0)
+    closed, share = gaps.minimum(ordinary).cumsum(0), weight[order] * values.isfinite()
+    share = share / share.sum(0)
+    left = (share * (closed - (share * closed).sum(0)).square()).sum(0)
+    return source.variance.minimum(_ALLOWANCE * left).where(left > 0, source.variance)
