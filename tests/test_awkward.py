@@ -130,10 +130,10 @@ def test_fewer_distinct_rows_than_components():
     x = np.tile([[0.0, 1], [2, 5], [3, -1], [7, 2]], (25, 1))
     result = fit_select(x)
     assert result.best.n_components < 4
-    assert result.table[result.table.n_components >= 4].bic.isna().all()
+    assert torch.linalg.eigvalsh(result.best.covariances).min() > 0.01
     assert_exact(result, x)
-    with pytest.raises(ValueError, match=r"No model could be fitted.*Try fewer components"):
-        fit_select(x, 6)
+    with pytest.raises(ValueError, match=r"No model could be fitted.*fewer distinct rows.*Try fewer components"):
+        fit_select(x, 6, init="kmeans++")
 
 
 @pytest.mark.parametrize("typo", [1e3, 1e9])
@@ -170,3 +170,21 @@ def test_labels_equal_predict_and_clusters_keep_their_order():
     for result in results:
         assert_array_equal(result.labels, result.best.predict(x))
         assert_array_equal(result.labels, results[0].labels)
+
+
+@pytest.mark.parametrize("typos", [[1e7], [1e12], [1e5, -1e7]])
+def test_typing_errors_that_the_first_sample_misses(typos):
+    x, truth = two_groups(n=10_001)
+    x[-len(typos) :, 0], truth[-len(typos) :] = typos, 2 + np.arange(len(typos))
+    result = fit_select(x, KS, ["EII", "EEE", "VVV"], seed=1)
+    assert_finds(result, truth)
+    assert result.best.model == "EII"
+
+
+@pytest.mark.parametrize("init", ["search", "kmeans++"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_column_that_is_constant_in_the_first_sample(init, seed):
+    x = np.c_[np.random.default_rng(0).standard_normal((20_000, 2)), np.zeros(20_000)]
+    x[-4:, 2] = 1, 2, 3, 4
+    best = fit_select(x, 1, "EEE", init=init, seed=seed).best
+    assert_allclose(best.covariances[0], np.cov(x.T, bias=True), atol=1e-12)

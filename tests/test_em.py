@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -150,3 +151,33 @@ def test_rules_find_each_subspaces_size(rule):
     assert result.best.fit_spec.dims == (7, 2)
     assert result.rows[0]["log_likelihood"] == pytest.approx(log_likelihood(result.best, x), abs=1e-6)
     assert GaussianMixture.from_labels(x, np.arange(700) >= 400, "AkBkQkDk", dims=rule).fit_spec.dims == (7, 2)
+
+
+def test_a_subspace_is_never_narrower_than_its_noise():
+    x, truth = clusters(600, 6, 3, spread=12)
+    x[truth == 0] *= 5
+    result = fit_select(x, models="subspace", dims=2, init=truth, tol=0, max_iter=15)
+    for cell in result.cells:
+        assert np.diff(cell.history).min() > -1e-8, cell.fit.model.name
+        values = np.linalg.eigvalsh(result[cell.fit.model.name].covariances)
+        assert_allclose(values[:, :4], values[:, :1].repeat(4, 1))
+
+
+def test_a_rule_is_not_refused_for_the_default_size():
+    rng = np.random.default_rng(0)
+    truth = np.arange(72) % 6
+    x = 10 * rng.standard_normal((6, 10))[truth] + 0.05 * rng.standard_normal((72, 10))
+    x += rng.standard_normal((72, 1)) * rng.standard_normal((6, 10))[truth]
+    assert fit_select(x, range(1, 8), "AkjBkQkD", dims="scree").best.fit_spec.dims == (1,) * 6
+
+
+def test_a_start_is_matched_to_the_columns_by_name():
+    frame = pd.DataFrame(clusters(300, 3, 3)[0], columns=list("abc"))
+    first = fit_select(frame, 3, "VVV")
+    again = fit_select(frame[list("cba")], models="VVV", init=first.best, max_iter=5)
+    assert again.rows[0]["bic"] == pytest.approx(first.rows[0]["bic"], abs=0.1)
+
+
+@pytest.mark.parametrize("max_iter", [3, 5, 8])
+def test_max_iter_is_never_exceeded(max_iter):
+    assert fit_select(clusters(1200, 2, 3, spread=2)[0], range(1, 4), max_iter=max_iter).table.n_iter.max() == max_iter

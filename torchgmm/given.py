@@ -13,6 +13,7 @@ from torchgmm.data.source import Source
 from torchgmm.em.fits import Fits
 from torchgmm.em.labelled import label_codes
 from torchgmm.em.resize import with_probes
+from torchgmm.em.search import INITS
 from torchgmm.em.starts import from_mixture, from_partitions, subspace_width
 from torchgmm.nn import GaussianMixture
 
@@ -24,6 +25,11 @@ class GivenStart:
         self.x, self.source = x, source
         self.mixture = init if isinstance(init, GaussianMixture) else None
         if self.mixture is None:
+            if not hasattr(init, "__len__"):
+                raise ValueError(
+                    f"init cannot be a {type(init).__name__}. Give one of {', '.join(map(repr, INITS))}, "
+                    "a label for each row, or a GaussianMixture such as result.best."
+                )
             self.codes, classes = label_codes(init, source.local_rows, source.ranks)
             self.k = len(classes)
         else:
@@ -60,9 +66,11 @@ class GivenStart:
         device = self.source.device
         old, new = mixture.transform.to(device), self.source.transform.to(device)
         p = each(lambda field: field.detach().to(device, torch.float64), mixture.working_parameters())
-        ratio = old.scale / new.scale
         if old.projection is not None or new.projection is not None or not torch.equal(old.columns, new.columns):
             return None
+        if old.names and new.names and old.names != new.names:
+            return None
+        ratio = old.scale / new.scale
         unit = ratio.log().mean().exp()
         p = p._replace(mean=(old.centre - new.centre) / new.scale + p.mean * ratio)
         if width := subspace_width(cells, new.d):

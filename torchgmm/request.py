@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from torchgmm.core.memory import total_memory
 from torchgmm.core.models import WIDE, Fit, Model, subspace_dims
 from torchgmm.data.source import Source
@@ -70,9 +72,9 @@ def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims) 
     subspace = any(model.kind == "subspace" for model in models)
     if not subspace and not (isinstance(dims, Integral) and dims == DEFAULT_DIMS):
         raise ValueError('dims is for subspace models, and none is being fitted. Add models="subspace", or drop dims.')
-    sizes: Any = DEFAULT_DIMS if is_rule(dims) else dims
+    sizes: Any = DEFAULT_DIMS if is_rule(dims) else dims.tolist() if hasattr(dims, "tolist") else dims
     if ks is None and isinstance(sizes, Iterable):
-        ks = [len(list(sizes))]
+        ks = [max(len(sizes := list(sizes)), 1)]
     if ks is None:
         ks = list(range(1, min(20 if source.transform.width > WIDE else 9, source.n_rows) + 1))
     if ks[-1] > source.n_rows:
@@ -80,7 +82,23 @@ def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims) 
             f"n_components goes up to {ks[-1]}, and the data has only {source.n_rows} rows. "
             "Ask for fewer components than rows."
         )
-    return [Fit(model, k, subspace_dims(model, k, source.d, sizes)) for k in ks for model in models]
+    cells = [Fit(model, k, subspace_dims(model, k, source.d, sizes)) for k in ks for model in models]
+    return [_affordable(cell, source) for cell in cells] if is_rule(dims) else cells
+
+
+def _affordable(cell: Fit, source: Source) -> Fit:
+    """A rule sets the sizes only after a first fit, which must not be refused for sizes that nobody chose."""
+    while cell.dims and (q := cell.dims[0]) > 1:
+        if not too_many_parameters(cell, source) and source.n >= 3 * (q + 2) * cell.k:
+            break
+        cell = cell._replace(dims=(q - 1,) * cell.k)
+    return cell
+
+
+def check_switches(**switches: Any) -> None:
+    for option, value in switches.items():
+        if not isinstance(value, bool | np.bool_):
+            raise ValueError(f"{option}={value!r} is not a switch. Give True or False.")
 
 
 def check_memory(source: Source, cells: Sequence[Fit]) -> None:

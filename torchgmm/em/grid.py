@@ -60,7 +60,7 @@ def fit_table(source: Source, cells: Sequence[Fit], start: Start, options: Optio
     if options.tol is None:
         table.settle()
     else:
-        if start == "search" and table.fits is not None:
+        if (start == "search" or dims_rule) and table.fits is not None:
             table.fits = table.fits.restarted()
         table.converge(options.tol, momentum=start == "search")
     return table
@@ -109,10 +109,14 @@ def fit_cells(
             if options.rules and too_many_parameters(cell, source):
                 found[cell.model, cell.k] = Cell(cell, Status.TOO_MANY_PARAMETERS.text)
             else:
-                found[cell.model, cell.k] = Cell(cell, Status.NO_START.text)
+                found[cell.model, cell.k] = Cell(
+                    cell, (Status.NO_START if isinstance(start, str) else Status.EMPTY).text
+                )
                 group.append(cell)
-        fits = fit_table(source, group, start, options, dims_rule if subspace else None).fits if group else None
-        if fits is not None:
-            found.update({(cell.fit.model, cell.fit.k): cell for cell in scored_cells(source, fits)})
+        if group:
+            table = fit_table(source, group, start, options, dims_rule if subspace else None)
+            ended = [Cell(fit, status.text) for fit, status in table.refused.items()]
+            ended += [] if table.fits is None else scored_cells(source, table.fits)
+            found.update({(cell.fit.model, cell.fit.k): cell for cell in ended})
     fitted = (found[canonical(cell)[:2]] for cell in cells)
     return [replace(fit, fit=fit.fit._replace(model=cell.model)) for cell, fit in zip(cells, fitted, strict=True)]

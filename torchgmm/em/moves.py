@@ -26,7 +26,7 @@ class Move(NamedTuple):
     donor: int
     merge: tuple[int, int] | None = None
     split: tuple[int, int] | None = None  # a component, and the rank of the principal axis to cut across
-    birth: int | None = None  # the seed row of one more component
+    births: tuple[int, ...] = ()  # the seed rows of more components
 
 
 def merge_order(fits: Fits) -> list[list[tuple[int, int]]]:
@@ -90,7 +90,7 @@ def _newborn(like: Statistics, seeds: Tensor) -> Statistics:
     return Statistics(mass, seeds, like.scatter * share.view(-1, *[1] * (like.scatter.ndim - 1)))
 
 
-def apply_moves(fits: Fits, moves: Sequence[Move], scale: Tensor, seeds: Tensor | None) -> Fits:
+def apply_moves(fits: Fits, moves: Sequence[Move], scale: Tensor, seeds: Tensor) -> Fits:
     layout, s = fits.layout, fits.statistics
     bounds, mass = layout.bounds.tolist(), s.mass.tolist()
     # Moves share the components that they make: each is numbered within its kind.
@@ -107,9 +107,9 @@ def apply_moves(fits: Fits, moves: Sequence[Move], scale: Tensor, seeds: Tensor 
         if move.split:
             number = splits.setdefault((first + move.split[0], move.split[1]), len(splits))
             picks += [(2, number), (3, number)]
-        if move.birth is not None:
+        for seed in move.births:
             heaviest = max(range(first, last), key=mass.__getitem__)
-            picks.append((4, births.setdefault((heaviest, move.birth), len(births))))
+            picks.append((4, births.setdefault((heaviest, seed), len(births))))
 
     def columns(pairs: dict[tuple[int, int], int]) -> Tensor:
         return layout.tensor(np.array(list(pairs)).T)
@@ -120,7 +120,7 @@ def apply_moves(fits: Fits, moves: Sequence[Move], scale: Tensor, seeds: Tensor 
     if splits:
         components, ranks = columns(splits)
         made += _halves(take(s, components), ranks, scale)
-    if births and seeds is not None:
+    if births:
         components, rows = columns(births)
         made.append(_newborn(take(s, components), seeds[rows]))
     kind, number = np.array(picks).T

@@ -64,7 +64,7 @@ def random_rows(x: Tensor, weight: Tensor, ks: list[int], rng: np.random.Generat
 
 def _from_merges(merges: np.ndarray, weight: Tensor, ks: list[int]) -> Tensor:
     labels = torch.zeros(len(ks), len(weight), dtype=torch.long, device=weight.device)
-    labels[:, weight > 0] = torch.as_tensor(hierarchical.cut(merges, [min(k, len(merges) + 1) for k in ks])).to(labels)
+    labels[:, weight > 0] = labels.new_tensor(hierarchical.cut(merges, [min(k, len(merges) + 1) for k in ks]))
     return labels
 
 
@@ -75,7 +75,8 @@ def model_based(x: Tensor, weight: Tensor, ks: list[int]) -> Tensor:
             'Use init="search" or "kmeans++", or reduce= to fewer columns.'
         )
     counted = weight > 0
-    return _from_merges(hierarchical.agglomerate(x[counted].cpu().numpy(), weight[counted].cpu().numpy()), weight, ks)
+    shares = weight[counted] / weight[counted].mean()  # the criterion counts in rows
+    return _from_merges(hierarchical.agglomerate(x[counted].cpu().numpy(), shares.cpu().numpy()), weight, ks)
 
 
 def ward(x: Tensor, weight: Tensor, ks: list[int]) -> Tensor:
@@ -83,11 +84,12 @@ def ward(x: Tensor, weight: Tensor, ks: list[int]) -> Tensor:
 
 
 def z_scores(x: Tensor) -> Tensor:
-    return (x - x.mean(0)) / x.std(0).clamp_min(1e-300)
+    x = x - x[0]  # a column that is constant in this sample is then exactly 0
+    return (x - x.mean(0)) / x.std(0, correction=0).clamp_min(1e-300)
 
 
 def sphered(x: Tensor, power: float) -> Tensor:
     """Principal components of the z-scores, divided by their standard deviations to this power."""
     z = z_scores(x)
     variance, axes = spectrum((z.T @ z)[None])
-    return z @ (axes[0] * variance.clamp_min(1e-12 * variance.max()) ** (-power / 2))
+    return z @ (axes[0] * variance.clamp_min(1e-12 * variance.max() + 1e-300) ** (-power / 2))

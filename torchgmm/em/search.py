@@ -5,13 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchgmm.core.models import WIDE, Fit
 from torchgmm.data.source import Source
 from torchgmm.em import hierarchical, partitions
 from torchgmm.em.degeneracy import too_many_parameters
-from torchgmm.em.fits import Fits
-from torchgmm.em.starts import from_partitions
+from torchgmm.em.fits import Fits, Status
+from torchgmm.em.moves import Move, apply_moves
+from torchgmm.em.outliers import wild_rows
+from torchgmm.em.starts import from_partitions, refreshed
 from torchgmm.em.table import Options, Table
 from torchgmm.em.waves import Effort, Explorer
 
@@ -19,6 +22,7 @@ INITS = ("search", "hierarchical", "kmeans++", "random")
 
 _FIRST_SAMPLE = 2000
 _GROWTH = 8
+_WILD_ROWS = 3
 _AFFORDABLE_ROWS = 20_000  # up to which the last wave for every cell runs on all rows, not on the sample
 _FIRST_HASTE = 0.02  # a partition is far from any optimum, so its first steps say little
 _MODEL_BASED_UP_TO = 600  # rows up to which the search can afford the very start that mclust uses
@@ -28,7 +32,7 @@ _SAMPLE_LOOSENESS = 0.1
 EVERY_CELL = Effort()
 _WIDE_CELLS = Effort(scout_splits=4, scout_thin_splits=0, scout_merges=2, scout_births=1)
 _LAST_WAVE = Effort(waves=1, strangers=0, splits=1, merges=1, scout_splits=3, scout_merges=1)
-LEADERS = Effort(waves=12, strangers=0, scout_merges=1, scout_thin_splits=0, leaders=2, news=2.0)
+LEADERS = Effort(waves=12, strangers=0, scout_thin_splits=0, leaders=2, news=2.0)
 
 
 def _first_rows(cells: Sequence[Fit], d: int) -> int:
@@ -43,17 +47,39 @@ def _ladder(source: Source, rows: int) -> list[Source]:
     return [*rungs, source]
 
 
-def _climb(table: Table, source: Source, cells: Sequence[Fit], options: Options, population: float) -> Table:
+def _climb(
+    table: Table, source: Source, cells: Sequence[Fit], options: Options, population: float, searching: bool = False
+) -> Table:
     """Carry a sample's fits over to more rows."""
     larger = Table(source, cells, options, population)
     fits = table.fits
     if source.ranks.size > 1:  # each rank searched the sample alone, and machines round differently
         fits = source.ranks.agree(fits and fits.to(torch.device("cpu")))
-    if fits is not None:
-        fits = fits.to(source.device).select(np.flatnonzero(larger.standings.cells(fits.layout) >= 0)).restarted()
-        larger.adopt(fits.select(np.flatnonzero(~fits.usable)))
-        larger.offer(fits.select(np.flatnonzero(fits.usable)), _SAMPLE_LOOSENESS)
+    if fits is None:
+        return larger
+    fits = fits.to(source.device).restarted()
+    wanted = larger.standings.cells(fits.layout) >= 0
+    larger.adopt(fits.select(np.flatnonzero(wanted & ~fits.usable)))
+    larger.offer(fits.select(np.flatnonzero(wanted & fits.usable)), _SAMPLE_LOOSENESS)
+    singular = np.flatnonzero(wanted & (fits.records["status"] == Status.SINGULAR))
+    if len(singular) and fits.statistics.trace is None:
+        larger.offer(refreshed(source, fits.select(singular)), _SAMPLE_LOOSENESS, _FIRST_HASTE)
+    if searching and fits.usable.any():
+        _make_room(larger, fits, wild_rows(source, table.source, table.leader(), _WILD_ROWS))
     return larger
+
+
+def _make_room(table: Table, fits: Fits, wild: Tensor) -> None:
+    """Give rows unlike any in the sample components of their own, or they would drag the sample's fits apart."""
+    cells = {cell[:2]: cell for cell in table.cells}
+    moves = [
+        Move(cells[fit.model, fit.k + count], donor, births=tuple(range(count)))
+        for donor, (fit, usable) in enumerate(zip(fits.layout.fits, fits.usable, strict=True))
+        for count in range(1, len(wild) + 1)
+        if usable and (fit.model, fit.k + count) in cells
+    ]
+    if moves:
+        table.offer(apply_moves(fits, moves, table.source.variance.sqrt(), wild), _SAMPLE_LOOSENESS, LEADERS.haste)
 
 
 def single_starts(source: Source, cells: Sequence[Fit], init: str, seed: int) -> Fits:
@@ -128,7 +154,7 @@ def search(source: Source, cells: Sequence[Fit], options: Options) -> Table:
     explorer.explore(effort._replace(waves=effort.waves - affordable))
     explorer.explore(LEADERS)
     for rung in rungs[1:]:
-        table = _climb(table, rung, cells if rung is source else grid, options, source.n)
+        table = _climb(table, rung, cells if rung is source else grid, options, source.n, searching=True)
         explorer = Explorer(table, np.random.default_rng([options.seed, rung.n_rows]))
         if rung is source and affordable:
             explorer.explore(_LAST_WAVE)

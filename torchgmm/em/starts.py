@@ -12,6 +12,7 @@ from torchgmm.core.models import MODELS, Fit
 from torchgmm.core.tensors import Parameters, Statistics, take
 from torchgmm.data.source import Source
 from torchgmm.em.fits import Fits
+from torchgmm.em.m_step import m_step
 from torchgmm.em.subspace_step import SPARE_AXES
 from torchgmm.passes.lane import Job
 from torchgmm.passes.moments import ListedMoments
@@ -75,3 +76,14 @@ def from_mixture(source: Source, cells: Sequence[Fit], p: Parameters, hard: bool
     [totals] = run_pass(source, [Job(layout, p, torch.float64 if hard else source.dtype, hard=hard)])
     assert totals.statistics is not None
     return _shared_by(cells, totals.statistics, [k], source.device)
+
+
+def refreshed(source: Source, fits: Fits) -> Fits:
+    """Starts with the same means and statistics of this source's rows, by one E-step with round components.
+
+    A covariance that was singular on a sample need not be so on more rows.
+    """
+    spheres = Layout([Fit(MODELS["EII"], fit.k) for fit in fits.layout.fits], source.device)
+    [totals] = run_pass(source, [Job(spheres, m_step(spheres, fits.statistics))])
+    assert totals.statistics is not None
+    return Fits.start(fits.layout, totals.statistics)

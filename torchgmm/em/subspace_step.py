@@ -14,6 +14,7 @@ from torchgmm.core.models import SubspaceModel
 from torchgmm.core.tensors import Parameters, Statistics
 
 SPARE_AXES = 3  # carried beyond the subspace, so that the iteration is not held up by a small gap in the spectrum
+_ACTIVE_SET_ROUNDS = 20
 
 
 class _Rules:
@@ -40,6 +41,33 @@ def _pool_factors(fits: Layout, factor: Tensor, probes: Tensor | None) -> Tensor
     return fits.spread(low_rank_factor(product, probes[fits.offsets[:-1]]))
 
 
+def _variances(
+    layout: Layout, values: Tensor, inside: Tensor, mass: Tensor, trace: Tensor, d: int
+) -> tuple[Tensor, Tensor]:
+    """The MLE of a (C, q) and b (C, 1) with a ≥ b, without which the leading axes would not be the best ones.
+
+    Where the bound binds, the two are one variance: a joins b, unless a alone is shared.
+    """
+    rules = layout.derived(_Rules)
+
+    def average(total: Tensor, count: Tensor, own: Tensor) -> Tensor:
+        return torch.where(own, total / count, layout.pool(total) / layout.pool(count))
+
+    kept, bound = (values * inside).sum(1, keepdim=True) * mass, torch.zeros_like(inside)
+    for _ in range(_ACTIVE_SET_ROUNDS):
+        joins_signal = bound[:, :1] & rules.own_noise & ~rules.own_signal
+        apart = inside & (joins_signal | ~bound)
+        outside = trace - (values * apart).sum(1, keepdim=True) * mass
+        noise = average(outside, mass * (d - apart.sum(1, keepdim=True)), rules.own_noise)
+        size = mass * rules.dims.masked_fill(joins_signal, d)
+        signal = torch.where(rules.per_axis, values, average(trace.where(joins_signal, kept), size, rules.own_signal))
+        before, bound = bound, inside & (signal < noise)
+        if torch.equal(before, bound):
+            break
+    noise = torch.where(joins_signal, signal[:, :1], noise)
+    return signal.where(apart, noise), noise
+
+
 def subspace_step(layout: Layout, s: Statistics, weight: Tensor, old: Parameters | None) -> Parameters:
     assert s.trace is not None
     rules, mass = layout.derived(_Rules), s.mass[:, None]
@@ -54,16 +82,10 @@ def subspace_step(layout: Layout, s: Statistics, weight: Tensor, old: Parameters
     # Every subspace of a batch is padded to the same size, which the statistics' width sets.
     inside = torch.arange(width - SPARE_AXES if width < d else d - 1, device=mass.device) < rules.dims
     values = values[:, : inside.shape[1]] / size
-    kept = (values * inside).sum(1, keepdim=True) * mass
-
-    def average(total: Tensor, count: Tensor, own: Tensor) -> Tensor:
-        return torch.where(own, total / count, layout.pool(total) / layout.pool(count))
-
-    noise = average(s.trace[:, None] - kept, mass * (d - rules.dims), rules.own_noise)
-    signal = torch.where(rules.per_axis, values, average(kept, mass * rules.dims, rules.own_signal))
+    signal, noise = _variances(layout, values, inside, mass, s.trace[:, None], d)
     if old is not None and old.axes is not None and width < d:
         # The weakest axis may lie in flat noise, where power steps crawl. With its last position among the probes,
         # the next step can carry on along its change.
         turned = torch.cat([turned[..., :-1], old.axes.take_along_dim(rules.dims[:, None] - 1, 2)], 2)
     axes = torch.linalg.qr(finite(turned))[0].contiguous()
-    return Parameters(weight, s.mean, torch.where(inside, signal, noise), axes, noise[:, 0])
+    return Parameters(weight, s.mean, signal, axes, noise[:, 0])

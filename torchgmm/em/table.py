@@ -8,6 +8,7 @@ import torch
 
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import Fit
+from torchgmm.core.tensors import Parameters, take
 from torchgmm.data.source import Source
 from torchgmm.em import degeneracy
 from torchgmm.em.fits import Fits, Status, concatenate
@@ -45,11 +46,17 @@ class Table:
         tightest = 1e-9 if options.hard else LEADER_TOLERANCE
         self.standings = Standings(cells, penalties, options.criterion == "icl", tightest, source.n_rows * source.d)
         self.fits: Fits | None = None
+        self.refused: dict[Fit, Status] = {}  # cells that were dropped on the way to this table
         self.place = np.full(len(cells), -1)  # of each cell in `fits`
         self.fastest = torch.float32 if source.n_rows >= _SINGLE_FROM and not options.hard else torch.float64
 
     def scores(self) -> np.ndarray:
         return self.standings.scores(self.standings.best)
+
+    def leader(self) -> Parameters:
+        assert self.fits is not None and self.fits.parameters is not None
+        layout = self.fits.layout
+        return take(self.fits.parameters, layout.tensor(layout.members(self.place[[self.scores().argmax()]])))
 
     def uncertainty(self) -> np.ndarray:
         """What each cell's fit would still gain by running on."""
@@ -99,6 +106,10 @@ class Table:
 
     def _rerun(self, chosen: np.ndarray, settings: Settings) -> None:
         assert self.fits is not None
+        spent = chosen & (self.fits.records["n_iter"] >= settings.max_iter)
+        self.fits.records["status"][spent] = Status.MAX_ITER
+        if not (chosen := chosen & ~spent).any():
+            return
         trained = self._train(self.fits.select(np.flatnonzero(chosen)), settings, 0.0)
         self.adopt(trained if chosen.all() else concatenate([self.fits.select(np.flatnonzero(~chosen)), trained]))
 

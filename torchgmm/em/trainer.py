@@ -46,8 +46,8 @@ class _Run:
 
     def __init__(self, source: Source, fits: Fits, ids: np.ndarray, settings: Settings) -> None:
         self.source, self.fits, self.ids, self.settings = source, fits, ids, settings
-        self.subspace = fits.statistics.trace is not None
-        self.momentum = settings.momentum and not (settings.hard or self.subspace or fits.labels is not None)
+        subspace = fits.statistics.trace is not None  # its factors turn from pass to pass, so they have no trend
+        self.momentum = settings.momentum and not (settings.hard or subspace or fits.labels is not None)
         self.graded = is_graded(source.variance)
         single = settings.dtype == torch.float32
         self.resolution = 2e-5 * (source.n * max(source.d / 4, 1)) ** 0.5 if single else 0.0
@@ -78,10 +78,10 @@ class _Run:
         reached, classification = torch.stack([totals.log_likelihood, totals.classification]).cpu().numpy()
         broken = ~np.isfinite(reached)
         if ((totals.cancellation > _SUSPECT) & self.running).any():
-            broken |= degeneracy.singular(layout, parameters, statistics, self.source.variance)
+            broken |= degeneracy.singular(layout, parameters, fits.statistics, self.source.variance)
         fell = (reached < records["log_likelihood"]) & (self.step > 0)
-        # A plain step falls only by rounding, so the fit has converged. A subspace below its noise is the exception.
-        stalled = fell & ~self.boosted & (not self.subspace) & (self.settings.tolerance != 0)
+        # A plain step falls only by rounding, so the fit has converged.
+        stalled = fell & ~self.boosted & (self.settings.tolerance != 0)
         accepted = self.running & ~broken & ~(fell & self.boosted) & ~stalled
 
         self.previous = fits.statistics

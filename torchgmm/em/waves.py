@@ -10,9 +10,9 @@ from torchgmm.em.moves import Move, apply_moves, merge_order
 from torchgmm.em.outliers import seed_rows
 from torchgmm.em.table import Table
 
-Change = tuple[tuple[int, int] | None, tuple[int, int] | None, int | None]  # a Move's merge, split and birth
+Change = tuple[tuple[int, int] | None, tuple[int, int] | None, tuple[int, ...]]  # as in a Move
 _SPLIT_CHOICES = 6  # a fit with fewer components than this is also cut across its lesser axes
-_AS_IT_IS: list[Change] = [(None, None, None)]
+_AS_IT_IS: list[Change] = [(None, None, ())]
 
 
 class Effort(NamedTuple):
@@ -47,9 +47,7 @@ class Explorer:
         for _ in range(effort.waves):
             if table.fits is None or not table.fits.usable.any():
                 return
-            leader = table.fits.select(table.place[[table.scores().argmax()]]).parameters
-            assert leader is not None
-            seeds = seed_rows(table.source, leader, effort.scout_births)
+            seeds = seed_rows(table.source, table.leader(), effort.scout_births)
             if not (moves := self._moves(effort, len(seeds))):
                 return
             before, top = table.standings.best + table.uncertainty(), table.scores().max()
@@ -104,12 +102,12 @@ class Explorer:
             for below in neighbour(c, -1):
                 order = heaviest[bounds[place[below]] : bounds[place[below] + 1]]
                 axes = range(min(table.source.d, max(_SPLIT_CHOICES // len(order), 1)))
-                cuts: list[Change] = [(None, (j, axis), None) for axis in axes for j in order]
+                cuts: list[Change] = [(None, (j, axis), ()) for axis in axes for j in order]
                 add(c, [below], cuts, effort.scout_splits if scout else effort.splits)
                 if scout:
-                    add(c, [below], [(None, (j, -1), None) for j in order], effort.scout_thin_splits)
-                    add(c, [below], [(None, None, seed) for seed in range(n_seeds)], n_seeds)
+                    add(c, [below], [(None, (j, -1), ()) for j in order], effort.scout_thin_splits)
+                    add(c, [below], [(None, None, (seed,)) for seed in range(n_seeds)], n_seeds)
             for above in neighbour(c, 1):
-                cheapest: list[Change] = [(pair, None, None) for pair in pairs[place[above]][:3]]
+                cheapest: list[Change] = [(pair, None, ()) for pair in pairs[place[above]][:3]]
                 add(c, [above], cheapest, effort.scout_merges if scout else effort.merges)
         return moves
