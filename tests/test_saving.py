@@ -1,4 +1,6 @@
-"""A Result and a posterior come back from their file as they were."""
+"""A Result comes back from its file as it was, and files of format version 1 still open."""
+
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -7,10 +9,12 @@ import safetensors
 import torch
 
 import torchgmm
-from tests.oracles import clusters
+from tests.oracles import clusters, log_likelihood
 from torchgmm.core import archive
 
 X = pd.DataFrame(clusters(120, 3, 2)[0] * [1, 10, 0.1], columns=["a", "<b>", "=c"]).assign(constant=1.0)
+FIXTURES = Path(__file__).parent / "fixtures"  # fitted to `clusters(60, 2, 2, seed=5)`; never write them again
+NEW_ROWS = pd.DataFrame({"b": [100.0, 70.0], "a": [5.0, 3.0], "constant": 1.0})
 CASES = {
     "all models": {"n_components": [1, 2, 40], "init": "kmeans++"},
     "standardised": {"n_components": 2, "models": ["VVI", "VVE"], "standardize": True, "equal_weights": True},
@@ -49,3 +53,22 @@ def test_a_damaged_result_is_refused(name, tmp_path):
     archive.write(tmp_path / "result", kind, tensors | {name: tensors[name][1:]}, header)
     with pytest.raises(ValueError, match="damaged"):
         torchgmm.load(tmp_path / "result")
+
+
+def test_a_version_1_mixture():
+    mixture = torchgmm.load(FIXTURES / "mixture_v1.safetensors")
+    assert (mixture.model, mixture.columns, mixture.classes.tolist()) == ("VVE", ["a", "b"], ["no", "yes"])
+    np.testing.assert_allclose(mixture.means, [[11.774082733, 67.410616747], [7.466598461, 58.348508456]], rtol=1e-9)
+    np.testing.assert_allclose(mixture.log_prob(NEW_ROWS), [-27.829531214, -37.320430171], rtol=1e-9)
+
+
+def test_a_version_1_result_with_its_posteriors():
+    result = torchgmm.load(FIXTURES / "result_v1.safetensors")
+    assert (result.best.model, result.sizes, result.left_out) == ("VVV", [32, 28], {"constant": "constant"})
+    assert result.labels[:8].tolist() == [1, 1, 0, 1, 0, 1, 1, 0]
+    np.testing.assert_allclose(result.table["elbo"][:3], [-344.526951560, -346.537337250, -349.327093029], rtol=1e-9)
+    rows = clusters(60, 2, 2, seed=5)[0] * [1, 10] + [5, 100]
+    assert result.rows[0]["log_likelihood"] == pytest.approx(log_likelihood(result.best, rows), abs=1e-8)
+    predictive = {"VVI": [-18.393697719, -21.161691756], "VVE": [-18.781124472, -21.329132910]}
+    for model, values in (predictive | {"VVV": [-24.032634943, -26.672136314]}).items():
+        np.testing.assert_allclose(result[model, 2].posterior.log_predictive(NEW_ROWS), values, rtol=1e-8)
