@@ -16,8 +16,8 @@ def _lower(d):
     return torch.ones(d, d, dtype=torch.bool).tril()
 
 
-def model(z, k):
-    """For z-scores. The precision's direction is Wishart, and its trace exponential in place of chi-squared."""
+def model(z, k, scales):
+    """For z-scores. The precision has a Wishart's direction, about either of `scales`, and an exponential trace."""
     d = z.shape[1]
     weights = pyro.sample("weights", dist.Dirichlet(z.new_ones(k)))
     means = pyro.sample("means", dist.Normal(z.new_zeros(k, d), MEAN_SD).to_event(2))
@@ -25,9 +25,11 @@ def model(z, k):
     lower = z.new_zeros(k, d, d).masked_scatter(_lower(d), free)
     factor = dist.transforms.LowerCholeskyTransform()(lower)
     precision, trace = factor @ factor.mT, factor.square().sum((1, 2))
-    density = dist.Wishart(z.new_tensor(d + 1), scale_tril=torch.eye(d, dtype=z.dtype)).log_prob(precision)
-    density += dist.Exponential(z.new_tensor(RATE / d)).log_prob(trace) - dist.Chi2(z.new_tensor(d * d + d)).log_prob(
-        trace
+    traces = (scales[:, None] * precision).sum((2, 3))
+    directions = -(d * d + d) / 2 * traces.log() + (d + 1) / 2 * scales.logdet()[:, None]
+    constant = math.lgamma((d * d + d) / 2) - torch.mvlgamma(z.new_tensor((d + 1) / 2), d) - math.log(2)
+    density = (
+        directions.logsumexp(0) + constant + trace.log() + dist.Exponential(z.new_tensor(RATE / d)).log_prob(trace)
     )
     jacobian = d * math.log(2) + factor.diagonal(0, 1, 2).log() @ torch.arange(d + 1, 1, -1, dtype=z.dtype)
     pyro.factor("covariances", (density + jacobian).sum())
@@ -44,18 +46,20 @@ def fit(x, start, seconds, rate, draws):
     z, factor = (x - centre) / sd, torch.linalg.cholesky(torch.linalg.inv(start.covariances / sd / sd[:, None]))
     free = dist.transforms.LowerCholeskyTransform().inv(factor)[:, _lower(x.shape[1])]
     values = {"weights": start.weights, "means": (start.means - centre) / sd, "free": free}
+    spectrum, axes = torch.linalg.eigh(z.T.corrcoef())
+    scales = torch.stack([axes * spectrum**power @ axes.T for power in (0, 1 - 2 * len(axes) / len(z))])
     pyro.set_rng_seed(0)
     with pyro.get_param_store().scope(), pyro.validation_enabled(False):
         guide = AutoNormal(model, init_loc_fn=init_to_value(values=values), init_scale=len(x) ** -0.5)
         optimiser, steps = pyro.optim.ClippedAdam({"lr": rate}), 0
         svi = SVI(model, guide, optimiser, Trace_ELBO(max_plate_nesting=1))
-        svi.step(z, k)  # loads torch's optimisers, which is not timed
+        svi.step(z, k, scales)  # loads torch's optimisers, which is not timed
         started = time.perf_counter()
         while (used := (time.perf_counter() - started) / seconds) < 1:
             for own in optimiser.optim_objs.values():
                 own.param_groups[0]["lr"] = rate * 0.03**used
-            svi.step(z, k)
+            svi.step(z, k, scales)
             steps += 1
-        losses = torch.tensor([svi.evaluate_loss(z, k) for _ in range(draws)], dtype=torch.float64)
+        losses = torch.tensor([svi.evaluate_loss(z, k, scales) for _ in range(draws)], dtype=torch.float64)
     elbo = -losses.mean() + math.lgamma(k + 1) - len(x) * sd.log().sum()
     return float(elbo), float(losses.std() / draws**0.5), steps

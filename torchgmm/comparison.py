@@ -164,7 +164,7 @@ def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
     for fold in range(min(_FOLDS, len(rows), math.ceil(_ENOUGH_ROWS * _FOLDS / len(rows)))):
         out = folds == fold
         train, test = (rows[torch.as_tensor(part, device=rows.device)][:, columns] for part in (~out, out))
-        own = options | fixed | {"sample_weight": None if given is None else weight[~out]}
+        own: dict[str, Any] = options | fixed | {"sample_weight": None if given is None else weight[~out]}
         refitted = fit_select(train, method=result.method, **own)
         if refitted.left_out:
             raise ValueError("Without that fold, a column is constant, two-valued or a combination of others.")

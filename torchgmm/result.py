@@ -89,7 +89,7 @@ class Result:
     def _ranking(self) -> dict[int, dict[str, Any]]:
         """Each cell's place in `cells` and its table row, best first; ties go to the simplest.
 
-        BIC, ICL and AIC flatter a fit with nearly a parameter per number in the data. EM refuses such cells. Under a
+        BIC, ICL and AIC flatter a fit with too few rows for its parameters. EM refuses such cells. Under a
         prior they have fits, and any that would beat all trusted cells go after the other fits.
         """
         rows = [self._row(cell) for cell in self.cells]

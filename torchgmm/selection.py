@@ -108,8 +108,9 @@ def fit_select(
     grid = request.grid(source, resolve_models(asked, source.d), ks, dims)
     if bayesian:
         checks.check_models(cell.model for cell in grid)
-    if method == "vi":
-        checks.check_width(grid, source.d, equal_weights)
+        if method == "vi":
+            checks.check_width(grid, source.d, equal_weights)
+        checks.check_memory(grid, source)
     request.check_memory(source, grid)
     notes = list(source.notes)
     if asked is None and source.d > WIDE:

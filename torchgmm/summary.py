@@ -46,8 +46,8 @@ def pull_of_prior(result: "Result", optima: list[Cell]) -> list[str]:
         return []
     return [
         f"The prior shapes this fit: its log-likelihood is {loss:,.1f} nats below EM's for the same model. That guards "
-        "against overfitting on few rows. If clusters really are far narrower than the data, or columns nearly "
-        "collinear, weaken it, as in prior=torchgmm.Prior(rate=1e-4, shape_dof=0.2)."
+        "against overfitting on few rows. If clusters really are far narrower than the data, weaken it, as in "
+        "prior=torchgmm.Prior(rate=1e-4)."
     ]
 
 
@@ -56,7 +56,7 @@ def _passed_over(result: "Result") -> list[str]:
     if better := [row for row in _fitted(result) if result.loss(row) < result.loss(best) - _CLOSE]:
         return [
             f"{len(better)} cells with a lower {criterion}, such as {_name(better[0])}, were passed over: they have "
-            f'too many parameters for the rows, where {criterion} rewards noise. method="vi" can weigh them fairly.'
+            f"too few rows for their parameters, and there {criterion} rewards noise. VI weighs them fairly."
         ]
     return []
 

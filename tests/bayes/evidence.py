@@ -1,6 +1,7 @@
 """The log evidence from the prior's recipe in docs/bayes.md. No density, chart or Jacobian of the product is used."""
 
 import numpy as np
+from scipy.linalg import fractional_matrix_power
 from scipy.special import gammaln, log_ndtr, logsumexp
 from scipy.stats import special_ortho_group
 
@@ -36,7 +37,13 @@ def _exponential(normal):
     return -log_ndtr(normal)
 
 
-def precisions(model, spread, base):
+def correlated_root(x):
+    """R^(-g/2), so that S* = S^½ R^g S^½."""
+    n, d = x.shape
+    return fractional_matrix_power(np.corrcoef(x.T).reshape(d, d), -max(1 - 2 * d / n, 0) / 2)
+
+
+def precisions(model, spread, turn, base):
     """(m, K, d, d) draws from the prior, as a function of standard Normal `base` (m, K + 1, d + 2, d + 1)."""
     k, d = base.shape[1] - 1, len(spread)
     volume, shape, orientation = (base[:, : k if rule == "V" else 1] for rule in model)
@@ -45,7 +52,8 @@ def precisions(model, spread, base):
     elif model[2] == "I":
         inverse = np.eye(d) * (_exponential(shape[..., d, :d]) / spread)[..., None]
     elif model[1] == model[2]:
-        root = shape[..., :d, :] / np.sqrt(spread)[:, None]
+        normal = shape[..., :d, :]
+        root = np.where(shape[..., -1:, 1:2] > 0, normal, turn @ normal) / np.sqrt(spread)[:, None]
         inverse = root @ root.swapaxes(-1, -2)
     else:
         common = np.sqrt(LOG_SHAPE_VARIANCE + np.log(spread).var()) * base[:, k:, d, :d]
@@ -71,10 +79,10 @@ def separated_evidence(model, x, labels, particles=1000, moves=25, seed=0):
     k, sizes, centres = len(groups), np.array([len(g) for g in groups]), np.array([g.mean(0) for g in groups])
     scatters = np.array([np.cov(g.T, ddof=0).reshape(d, d) * len(g) for g in groups])
 
-    scale = covariance_scale(x)
+    scale, turn = covariance_scale(x), correlated_root(x)
 
     def log_likelihood(base):
-        precision = precisions(model, scale, base)
+        precision = precisions(model, scale, turn, base)
         total = np.linalg.inv(precision) / sizes[:, None, None] + MEAN_SD**2 * np.diag(spread)
         squares = (precision * scatters).sum((2, 3)) + (
             centres * np.linalg.solve(total, centres[..., None])[..., 0]
@@ -108,7 +116,9 @@ def sampled_evidence(model, x, k, draws, seed=0, equal_weights=False):
     rng, spread, d = np.random.default_rng(seed), x.var(0), x.shape[1]
     logs = []
     for _ in range(draws // 20_000):
-        precision = precisions(model, covariance_scale(x), rng.standard_normal((20_000, k + 1, d + 2, d + 1)))
+        precision = precisions(
+            model, covariance_scale(x), correlated_root(x), rng.standard_normal((20_000, k + 1, d + 2, d + 1))
+        )
         gaps = x - x.mean(0) - MEAN_SD * np.sqrt(spread) * rng.standard_normal((20_000, k, 1, d))
         weights = 1 / k if equal_weights else rng.dirichlet(np.ones(k), 20_000)
         peaks = np.log(weights) + np.linalg.slogdet(precision / (2 * np.pi))[1] / 2

@@ -21,7 +21,7 @@ X, LABELS = clusters(50, 3, 2, spread=3)
 
 def chart_of(model, x, weight=None):
     mixture = torchgmm.GaussianMixture.from_labels(X, LABELS, model)
-    target = Target.of(make_source(x, sample_weight=weight), torchgmm.Prior())
+    target = Target.of(make_source(x, sample_weight=weight), torchgmm.Prior(), [mixture.fit_spec])
     return target, target.chart([mixture.fit_spec], [each(torch.Tensor.detach, mixture.working_parameters())])
 
 

@@ -47,7 +47,7 @@ def test_svi_alone_climbs_to_the_mle_and_a_failed_cell_spoils_no_other():
     for cell in cells:
         if cell.fit.model.name in broken:
             cell.parameters = cell.parameters._replace(variance=cell.parameters.variance * torch.nan)
-    mode.find_modes(Target.of(make_source(X), Prior.flat()), cells, Options(tol=1e-6))
+    mode.find_modes(Target.of(make_source(X), Prior.flat(), []), cells, Options(tol=1e-6))
     em = column(fit_select(X, init=LABELS, tol=1e-8), "log_likelihood")
     for cell in cells:
         if cell.fit.model.name in broken:
@@ -147,6 +147,13 @@ def test_a_distant_cluster_does_not_widen_the_others(rows):
     np.testing.assert_allclose(ratios[em.best.weights * len(x) > 20], 1, atol=0.15)
 
 
+def test_nearly_collinear_columns_keep_their_thin_directions():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((200, 9)) @ rng.standard_normal((9, 10)) + 0.3 * rng.standard_normal((200, 10))
+    ratios = np.linalg.eigvals(np.linalg.solve(np.cov(x.T), fit_select(x, 1, "VVV", "map").best.covariances[0]))
+    np.testing.assert_allclose(ratios, 1, atol=0.06)
+
+
 def test_global_state_is_left_alone_and_the_seed_decides():
     options = {"n_components": 2, "models": "EEE", "method": "vi", "init": "kmeans++", "max_iter": 10}
     with pyro.get_param_store().scope():
@@ -162,6 +169,7 @@ def test_global_state_is_left_alone_and_the_seed_decides():
     ("width", "options", "remedy"),
     [
         (60, {"method": "vi", "models": "VVV"}, "too wide for VI.*reduce="),
+        (20_000, {"method": "map", "models": "VVV"}, "GB.*reduce="),
         (60, {"method": "map"}, "reduce="),
         (3, {"method": "vi", "models": "subspace"}, "by EM"),
         (3, {"method": "vi", "prior": Prior.flat()}, "no evidence"),

@@ -1,7 +1,7 @@
 """Free coordinates for a batch of fits, around an anchor and scaled by the complete-data Fisher information."""
 
 import math
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +38,6 @@ class Point(NamedTuple):
         return Parameters(self.log_weight.exp(), self.mean, self.log_variance.exp(), self.axes)
 
 
-@lru_cache(maxsize=256)
 def _places(fit: Fit, d: int, equal_weights: bool) -> np.ndarray:
     """Where each component reads its logit, mean, volume, shape and angles; -1 for a coordinate held at zero."""
     model, k = fit.model, fit.k

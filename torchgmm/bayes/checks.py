@@ -4,9 +4,12 @@ from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 
 from torchgmm.bayes.prior import Prior
+from torchgmm.core.memory import total_memory
 from torchgmm.core.models import Fit, Model
+from torchgmm.data.source import Source
 
 MOST_PARAMETERS = 5000  # in one cell under VI
+_COPIES, _COPIES_IN_A_STEP = 12, 64  # of every cell's covariances while starts are chosen, and of one cell's
 
 
 def require_pyro(what: str) -> None:
@@ -42,4 +45,16 @@ def check_width(cells: Sequence[Fit], d: int, equal_weights: bool) -> None:
             f"The grid is too wide for VI: on {d:,} columns, {name} with K = {k} has {size:,} parameters, and the "
             f"limit is {MOST_PARAMETERS:,}. Pass reduce= for fewer columns, ask for simpler models or fewer "
             'components, or use method="map".'
+        )
+
+
+def check_memory(cells: Sequence[Fit], source: Source) -> None:
+    """Unlike EM, a prior fits every cell, however many parameters it has."""
+    d = source.d
+    sizes = [cell.k * d * (d if cell.model.kind == "full" else 2) for cell in cells]
+    needed = 8 * (_COPIES * sum(sizes) + _COPIES_IN_A_STEP * max(sizes))
+    if needed > (available := total_memory(source.device)):
+        raise ValueError(
+            f"Under a prior these models need about {needed / 1e9:,.0f} GB on {d:,} columns, and {source.device} has "
+            f'{available / 1e9:,.0f} GB. Use models="diagonal", fewer components, or reduce= to fewer columns.'
         )

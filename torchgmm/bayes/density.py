@@ -18,7 +18,7 @@ def _own_volume(layout: Layout) -> Tensor:
     return layout.mask(lambda model: model.volume == "V")[:, 0]
 
 
-def log_prior(prior: Prior, scale: Tensor, chart: Chart, point: Point) -> Tensor:
+def log_prior(prior: Prior, scale: Tensor, correlated: Tensor | None, chart: Chart, point: Point) -> Tensor:
     """(F,), where `scale` is the diagonal of S. Under a symmetry of the likelihood, it does not change."""
     layout, d, k = chart.layout, chart.d, chart.k
     along = scale if point.axes is None else (point.axes.square() * scale[:, None]).sum(1)
@@ -40,8 +40,12 @@ def log_prior(prior: Prior, scale: Tensor, chart: Chart, point: Point) -> Tensor
     gamma = (
         d / rank * (rank * (rank - 1) / 4 * math.log(math.pi) + sum(math.lgamma((dof - j) / 2) for j in range(rank)))
     )
-    size = trace.log() + point.log_variance.mean(1) - scale.log().mean()
-    shape = math.log(d) / 2 + math.lgamma(dof * d / 2) - gamma - dof * d / 2 * size
+    shape = -dof * d / 2 * (trace.log() + point.log_variance.mean(1) - scale.log().mean())
+    if point.axes is not None and correlated is not None:
+        # Or, as likely, about S with its correlations: S alone would widen the thin directions of collinear columns.
+        along = (correlated @ point.axes * point.axes).sum(1)
+        shape = shape.logaddexp(-dof * d / 2 * (along * (-point.log_shape).exp()).sum(1).log()) - math.log(2)
+    shape = shape + math.log(d) / 2 + math.lgamma(dof * d / 2) - gamma
     return layout.total(each + chart.shares[1] * shape) + constant
 
 

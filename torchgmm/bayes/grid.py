@@ -13,10 +13,11 @@ from torchgmm.bayes.prior import Prior
 from torchgmm.bayes.target import Target
 from torchgmm.bayes.variational import find_posteriors
 from torchgmm.core.cell import Cell
+from torchgmm.core.layout import Layout
 from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Parameters, each
+from torchgmm.core.tensors import Parameters, Statistics, each, join
 from torchgmm.data.source import Source
-from torchgmm.em.degeneracy import too_many_parameters
+from torchgmm.em.degeneracy import too_few_rows, too_many_parameters
 from torchgmm.em.fits import Status
 from torchgmm.em.grid import Start, canonical, fit_cells
 from torchgmm.em.starts import from_partitions
@@ -49,6 +50,16 @@ def _polish(target: Target, cells: list[Cell], options: Options) -> None:
         mode.find_modes(target, cells, options)
 
 
+def _judge(source: Source, cells: list[Cell], criterion: str) -> None:
+    """Where EM would refuse a cell for its few rows, a criterion that is built on the likelihood rewards noise."""
+    if criterion == "elbo" or not (cells := mode.fitted(cells)):
+        return
+    p = join([p._replace(axes=None) for p in mode.parameters_of(cells)])
+    expected = Statistics(p.weight * source.n, p.mean, p.variance)
+    for cell, few in zip(cells, too_few_rows(Layout([c.fit for c in cells], source.device), expected), strict=True):
+        cell.trusted = not (few or too_many_parameters(cell.fit, source))
+
+
 def fit_bayes_cells(
     source: Source, cells: Sequence[Fit], start: Start, options: Options, prior: Prior, variational: bool
 ) -> tuple[list[Cell], list[Cell]]:
@@ -58,7 +69,7 @@ def fit_bayes_cells(
     earlier = replace(by_likelihood, tol=None, max_iter=Options.max_iter)
     optima = fit_cells(source, fits, start, by_likelihood if prior.is_flat else earlier)
     with _with_gradients():
-        target, found = Target.of(source, prior, options.equal_weights), [_own(cell) for cell in optima]
+        target, found = Target.of(source, prior, fits, options.equal_weights), [_own(cell) for cell in optima]
         if prior.is_flat:
             _polish(target, found, options)
         else:
@@ -67,10 +78,10 @@ def fit_bayes_cells(
             found = [
                 Cell(fit, Status.OK.text, best[fit]) if fit in best else Cell(fit, Status.EMPTY.text) for fit in fits
             ]
-            for cell in found:
-                cell.trusted = options.criterion == "elbo" or not too_many_parameters(cell.fit, source)
             mode.score(target, mode.fitted(found))
+            _judge(source, found, options.criterion)
             mode.find_modes(target, found, earlier if variational else options)
+            _judge(source, found, options.criterion)
         if variational:
             find_posteriors(target, found, options)
     places = [(cell, fits.index(canonical(cell))) for cell in cells]
@@ -79,7 +90,7 @@ def fit_bayes_cells(
 
 def fit_labelled_mode(source: Source, codes: Tensor, fit: Fit, prior: Prior, equal_weights: bool) -> Parameters:
     with _with_gradients():
-        target = Target.of(source, prior, equal_weights, codes.to(source.device))
+        target = replace(Target.of(source, prior, [canonical(fit)], equal_weights), labels=codes.to(source.device))
         statistics = from_partitions(source, [canonical(fit)], codes[None], [fit.k])
         if not len(statistics):
             raise ValueError("A group has no rows with positive weight. Drop its label, or give its rows weight.")

@@ -67,7 +67,7 @@ def tolerances(target: Target, cells: Sequence[Cell], options: Options) -> np.nd
     scores = np.array([cell.log_likelihood - cell.entropy * (options.criterion == "icl") for cell in cells])
     scores -= penalty(options.criterion, sizes, source.n)
     best = max((own for own, cell in zip(scores, cells, strict=True) if cell.trusted), default=scores.max())
-    return LEADER_TOLERANCE + _PER_NAT_BEHIND * (best - scores).clip(min=0)
+    return LEADER_TOLERANCE + _PER_NAT_BEHIND * abs(best - scores)
 
 
 def _climb(target: Target, cells: Sequence[Cell], tolerance: np.ndarray, steps: int, options: Options) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The variances S that the prior on covariances is scaled to."""
+"""The variances S, and their correlated counterpart, that the prior on covariances is scaled to."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ _ROWS = 4000
 _WIDEST_GAPS = 20  # at most, and no more than a quarter of a column's gaps
 _ALLOWANCE = 2.0
 _ROUNDING = 1e-12
+_LEAST_EIGENVALUE = 1e-8
 
 
 def covariance_scale(source: Source) -> Tensor:
@@ -28,3 +29,14 @@ def covariance_scale(source: Source) -> Tensor:
     share = share / share.sum(0)
     left = (share * (closed - (share * closed).sum(0)).square()).sum(0)
     return source.variance.minimum(_ALLOWANCE * left).where(left > 0, source.variance)
+
+
+def correlated_shape(source: Source, scale: Tensor) -> Tensor:
+    """(d, d) S with the columns' correlations, scaled to determinant 1. Few rows show them poorly, so they fade."""
+    x, weight, _ = source.sample(_ROWS).rows()
+    moments = torch.cov(x.nan_to_num().T, correction=0, aweights=weight).view(source.d, source.d)
+    sd = moments.diagonal().sqrt().clamp_min(1e-150)
+    values, vectors = torch.linalg.eigh(moments / sd / sd[:, None])
+    logs = values.clamp_min(_LEAST_EIGENVALUE).log() * max(1 - 2 * source.d / source.n, 0)
+    root = vectors * ((logs - logs.mean())[None] + (scale.log() - scale.log().mean())[:, None]).div(2).exp()
+    return root @ root.T

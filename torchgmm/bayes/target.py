@@ -11,7 +11,7 @@ from torch import Tensor
 from torchgmm.bayes.chart import Chart, Point, family
 from torchgmm.bayes.density import log_prior
 from torchgmm.bayes.prior import Prior
-from torchgmm.bayes.scale import covariance_scale
+from torchgmm.bayes.scale import correlated_shape, covariance_scale
 from torchgmm.bayes.symmetry import log_symmetry
 from torchgmm.core.layout import Layout
 from torchgmm.core.memory import working_budget
@@ -33,16 +33,18 @@ class Target:
     prior: Prior
     spread: Tensor  # (d,) the columns' variances, which scale the prior on means
     scale: Tensor  # (d,) what scales the prior on covariances
+    correlated: Tensor | None  # (d, d) a second shape for that prior, which the triangular family needs
     equal_weights: bool
     labels: Tensor | None = None  # (rows,), where the groups are known
 
     @classmethod
-    def of(cls, source: Source, prior: Prior, equal_weights: bool = False, labels: Tensor | None = None) -> "Target":
+    def of(cls, source: Source, prior: Prior, fits: Sequence[Fit], equal_weights: bool = False) -> "Target":
         spread = source.variance.clone()  # the source may have been made in inference mode
-        return cls(source, prior, spread, covariance_scale(source), equal_weights, labels)
+        scale, triangular = covariance_scale(source), any(family(fit.model) == "triangular" for fit in fits)
+        return cls(source, prior, spread, scale, correlated_shape(source, scale) if triangular else None, equal_weights)
 
     def log_prior(self, chart: Chart, point: Point) -> Tensor:
-        return log_prior(self.prior, self.scale, chart, point)
+        return log_prior(self.prior, self.scale, self.correlated, chart, point)
 
     def chart(self, fits: Sequence[Fit], anchors: Sequence[Parameters]) -> Chart:
         return Chart(Layout(fits, self.source.device), join(anchors), self.source.n, self.spread, self.equal_weights)

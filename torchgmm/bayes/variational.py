@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from torchgmm.bayes.chart import Chart
+from torchgmm.bayes.chart import Chart, family
 from torchgmm.bayes.mode import fail, fitted, move, parameters_of
 from torchgmm.bayes.optimisers import NaturalSteps
 from torchgmm.bayes.program import Program
@@ -174,6 +174,8 @@ def find_posteriors(target: Target, cells: Sequence[Cell], options: Options) -> 
         zeros = spread.new_zeros(cell.fit.n_parameters(d, target.equal_weights))
         cell.guide = {"loc": zeros, "log_scale": zeros, "spread": spread, "scale": target.scale}
         cell.guide |= {"n": spread.new_tensor(target.source.n), "prior": spread.new_tensor(astuple(target.prior))}
+        if target.correlated is not None and family(cell.fit.model) == "triangular":
+            cell.guide["correlated"] = target.correlated
         cell.status, cell.n_iter, cell.history = Status.OK.text, 0, np.empty(0)
     contenders = _contenders(target, cells) if options.tol is None else cells
     narrow = [cell for cell in contenders if len(cell.guide["loc"]) <= _WHITENED_UP_TO]

@@ -119,7 +119,7 @@ class Posterior(ExactBuffers):
         tensors, chart = self._guide, self._chart()
         source = source_for(x, self._transform, sample_weight, tensors["loc"].device)
         prior = Prior(**dict(zip(vars(Prior()), tensors["prior"].tolist(), strict=True)))
-        target = Target(source, prior, chart.spread, tensors["scale"], self.equal_weights)
+        target = Target(source, prior, chart.spread, tensors["scale"], tensors.get("correlated"), self.equal_weights)
         return (
             partial(model, target, chart, self._colouring(chart), lambda p: self._reported(self._ordered(p))),
             partial(guide, tensors["loc"], tensors["log_scale"].exp()),
