@@ -15,8 +15,9 @@ from torchgmm.core.models import Fit, get_model
 from torchgmm.core.tensors import Parameters, join
 from torchgmm.data.prepare import make_source, source_for
 from torchgmm.data.transform import Transform
-from torchgmm.passes import tiles
+from torchgmm.passes import routes, tiles
 from torchgmm.passes.lane import Job
+from torchgmm.passes.missing import lanes
 from torchgmm.passes.run import run_pass
 
 KINDS = ["VVI", "VVV", "AkjBkQkDk"]
@@ -125,6 +126,28 @@ def test_weights_and_labels_follow_their_rows_through_many_pieces(name, assignme
     labels = torch.tensor(rng.integers(0, 2, (2, 600))) if assignment == "labels" else None
     totals = one_pass(x, name, parts, shared, weights=torch.tensor(own), labels=labels, hard=assignment == "hard")
     assert_expected(totals, parts, x, own * shared, labels, assignment == "hard")
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("d", [6, 52])
+def test_autocast_is_not_felt(name, d):
+    x, parts = holed(np.random.default_rng(0).normal(size=(60, d))), [random_parameters(name, 2, d)]
+    with torch.autocast("cpu", torch.bfloat16):
+        totals = one_pass(x, name, parts, dtype=torch.float32)
+    assert_expected(totals, parts, x, np.ones((1, len(x))), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("name", ["VVV", "AkjBkQkDk"])
+def test_a_rank_without_rows_takes_moments_about_the_same_point(name):
+    x, p = holed(np.random.default_rng(0).normal(size=(60, 52))), random_parameters(name, 2, 52)
+    source = source_for(x, Transform.identity(52), None)
+    job = Job(Layout([Fit(get_model(name), 2)], source.device), p, torch.float32)
+    route = routes.Route(routes.fastest(job.layout, p, True)[0])
+    full, empty = (lanes.lane(source, job, route) for _ in range(2))
+    for chunk in lanes.chunks_for(source, [full]):
+        full.add(chunk)
+    empty.moments.sums = full.moments.sums
+    assert torch.equal(empty.moments.statistics().mean, full.moments.statistics().mean)
 
 
 @pytest.mark.parametrize("name", ["VVI", "VVV"])

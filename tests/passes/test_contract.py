@@ -24,6 +24,17 @@ def test_onednn_at_every_size(case, monkeypatch):
     check(case, "weights", torch.float32, torch.device("cpu"))
 
 
+@pytest.mark.parametrize("error", [AttributeError, RuntimeError])
+def test_a_torch_without_the_private_product_only_loses_speed(error, monkeypatch):
+    def gone(*_):
+        raise error
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", gone, raising=False)
+    monkeypatch.setattr(products, "_onednn_serves", products._onednn_serves.__wrapped__)
+    monkeypatch.setattr(products, "_ONEDNN_WORK", 0)
+    check(Case(Route.WHITENED, "VVV", 100), "plain", torch.float32, torch.device("cpu"))
+
+
 @every_dtype
 @pytest.mark.parametrize("variant", VARIANTS)
 @every_case

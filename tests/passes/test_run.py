@@ -1,5 +1,6 @@
 """The choice among routes, through `run_pass`."""
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -8,7 +9,9 @@ from tests.passes.cases import SUBSPACE, Case, assert_statistics, expected, mixt
 from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import each, take
 from torchgmm.data.prepare import make_source
+from torchgmm.passes import routes
 from torchgmm.passes.lane import Job
+from torchgmm.passes.routes import Route
 from torchgmm.passes.run import run_pass
 
 
@@ -27,8 +30,10 @@ def assert_reference(source, job, tolerance):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-5)], ids=["64", "32"])
-@pytest.mark.parametrize("tightness", [1e-2, 1e-4, 1e-7])
-@pytest.mark.parametrize(("model", "d"), [("VVI", 3), ("VVV", 3), ("VVV", 50), ("VVE", 50), (SUBSPACE, 50)])
+@pytest.mark.parametrize("tightness", [1e-2, 1e-4, 1e-5, 1e-7, 1e-9])
+@pytest.mark.parametrize(
+    ("model", "d"), [("VVI", 3), ("VVI", 100), ("VVV", 3), ("VVV", 50), ("VVE", 50), (SUBSPACE, 50)]
+)
 def test_tight_distant_cluster_beside_ordinary_fits(model, d, tightness, dtype, tolerance, device):
     generator = torch.Generator().manual_seed(0)
     fits, p, x = mixtures(Case(None, model, d, ks=(2, 2, 3)), generator)
@@ -40,6 +45,15 @@ def test_tight_distant_cluster_beside_ordinary_fits(model, d, tightness, dtype, 
     if p.noise is not None:
         p.noise[3] *= tightness**2
     assert_reference(source, Job(Layout(fits, source.device), p, dtype), tolerance)
+
+
+@pytest.mark.parametrize(("model", "d"), [("VVI", 3), ("VVV", 3), ("VVE", 50)])
+def test_the_reference_formula_is_the_last_resort(model, d):
+    fits, p, _ = mixtures(Case(None, model, d, ks=(2, 2, 2)), torch.Generator().manual_seed(0))
+    shares = routes.choose(Layout(fits, p.mean.device), p, torch.float32, np.array([1, 1e10, 1e14]), 1e6, True)
+    plans = {int(own[0]): (route, dtype) for route, dtype, own in shares}
+    assert plans[0][1] == torch.float32
+    assert (plans[1], plans[2]) == ((Route.WHITENED, torch.float64), (Route.CENTRED, torch.float64))
 
 
 @pytest.mark.parametrize("scale", [1e-45, 1e-39, 1.0, 1e38, 1e60])

@@ -1,6 +1,6 @@
 """A job for the pass, and the lane that takes its fits along one route."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from torchgmm.core.tensors import Parameters, Statistics, take
 from torchgmm.data.source import Source
 from torchgmm.passes import routes
 from torchgmm.passes.densities import Density, FeatureDensity
-from torchgmm.passes.posterior import Workspace
+from torchgmm.passes.moments import Moments
+from torchgmm.passes.posterior import Posterior, Workspace
 from torchgmm.passes.routes import Route
 from torchgmm.passes.tiles import LONGEST_SUM, Tile, n_features, slab_count, tile_cells
 from torchgmm.passes.whitened import ScreenedDensity
@@ -47,22 +48,55 @@ def _workspace(source: Source) -> Workspace:
     return source.cache[key]
 
 
-class Lane:
+class BaseLane:
     """The fits of a job that take one route at one precision."""
 
+    density: Density
+    moments: Moments
+
     def __init__(self, source: Source, job: Job, route: Route) -> None:
+        p = job.parameters
+        self.job, self.logs, self.workspace = job, p.mean.new_zeros(2, len(job.layout)), _workspace(source)
+        self.width = n_features(source.d, p.axes is not None) if route == Route.FEATURES else source.d
+
+    def _assign(self, posterior: Posterior, tile: Tile, columns: Callable[[Tensor], Tensor]) -> None:
+        """Turn the tile's densities into responsibilities. `columns` picks its rows from the job's (F, rows)."""
+        job = self.job
+        weight = None if tile.weight is None else tile.weight.unsqueeze(-2)
+        if job.weights is not None:
+            weight = columns(job.weights).to(tile.x) * (1 if weight is None else weight)
+        labels = None if job.labels is None else columns(job.labels).to(tile.x.device)
+        self.logs += posterior.assign(weight, job.hard, labels, job.statistics)
+
+    def _statistics(self, source: Source, logs: Tensor) -> Statistics:
+        """Also corrects the summed `logs` (F,) in place."""
+        self.moments.sums = source.total(self.moments.sums)
+        if isinstance(self.density, FeatureDensity) and self.job.dtype == torch.float32:
+            # Rounded coefficients err the same way on every row, which the sums let us take back.
+            rounding = self.density.exact - self.density.coefficients
+            logs += self.job.layout.total((rounding * self.moments.sums.T).sum(1))
+        return self.moments.statistics()
+
+    def finish(self, source: Source) -> tuple[Tensor, Statistics | None]:
+        """(2, F) base-2 logs of the own components and of what the others add, and the statistics."""
+        logs = source.total(self.logs)
+        return logs, self._statistics(source, logs[0]) if self.job.statistics else None
+
+
+class Lane(BaseLane):
+    """For complete rows."""
+
+    def __init__(self, source: Source, job: Job, route: Route) -> None:
+        super().__init__(source, job, route)
         p, layout = job.parameters, job.layout
         c, d = p.mean.shape
-        self.job, self.logs = job, p.mean.new_zeros(2, len(layout))
-        self.density: Density
         if route == Route.WHITENED and job.labels is None and routes.worth_screening(layout, p, job.dtype, source):
             self.density = ScreenedDensity(layout, p, source.local_rows)
         else:
             self.density = routes.density(route, layout, p, job.dtype, source.local_rows)
-        self.moments = routes.moments(route, p, job.dtype) if job.statistics else None
-        self.workspace = _workspace(source)
+        if job.statistics:
+            self.moments = routes.moments(route, p, job.dtype)
         self.folded = route == Route.FEATURES
-        self.width = n_features(d, p.axes is not None) if self.folded else d
         per_row = max(c + 2 * len(layout), 2 * self.width if self.folded else d) * job.dtype.itemsize
         self.rows = max(32 * tile_cells(source.device) // per_row, 256)
         if self.folded and min(self.rows, LONGEST_SUM) < source.local_rows:
@@ -77,31 +111,18 @@ class Lane:
         for tile in chunk.split(rows, slabs):
             posterior = self.workspace.posterior(job.layout, tile.x)
             self.density(tile, posterior.joint)
-            weight = None if tile.weight is None else tile.weight.unsqueeze(-2)
-            if job.weights is not None:
-                weight = tile.columns(job.weights).to(tile.x) * (1 if weight is None else weight)
-            labels = None if job.labels is None else tile.columns(job.labels).to(tile.x.device)
-            self.logs += posterior.assign(weight, job.hard, labels, job.statistics)
-            if self.moments is not None:
+            self._assign(posterior, tile, tile.columns)
+            if job.statistics:
                 self.moments.add(tile, posterior.joint, tile.weight)
 
-    def finish(self, source: Source) -> tuple[Tensor, Statistics | None]:
-        """(2, F) base-2 logs of the own components and of what the others add, and the statistics."""
-        logs = source.total(self.logs)
-        statistics = None
-        if self.moments is not None:
-            self.moments.sums = source.total(self.moments.sums)
-            statistics = self.moments.statistics()
-            if isinstance(self.density, FeatureDensity) and self.job.dtype == torch.float32:
-                # Rounded coefficients err the same way on every row, which the sums let us take back.
-                rounding = self.density.exact - self.density.coefficients
-                logs[0] += self.job.layout.total((rounding * self.moments.sums.T).sum(1))
-        return logs, statistics
+
+def row_dtype(lanes: Sequence[BaseLane]) -> torch.dtype:
+    """In which to read the rows."""
+    return torch.float32 if all(lane.job.dtype == torch.float32 for lane in lanes) else torch.float64
 
 
 def tiles_for(source: Source, lanes: Sequence[Lane]) -> Iterator[Tile]:
-    single = all(lane.job.dtype == torch.float32 for lane in lanes)
-    dtype = torch.float32 if single else torch.float64
+    dtype = row_dtype(lanes)
     cells, width = tile_cells(source.device), max(lane.width for lane in lanes)
     if source.resident and source.local_rows * width <= 16 * cells:
         if (Tile, dtype) not in source.cache:

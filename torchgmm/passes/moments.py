@@ -85,28 +85,26 @@ class ListedMoments:
     With `probes` (C, d, r), the scatter is known through its trace and its product with them.
     """
 
-    def __init__(self, origin: Tensor, cross: bool, probes: Tensor | None = None) -> None:
+    def __init__(
+        self, origin: Tensor, cross: bool, probes: Tensor | None = None, dtype: torch.dtype = torch.float64
+    ) -> None:
         c, d = origin.shape
-        self.origin, self.cross, self.probes = origin, cross, probes
+        self.rounded = origin.to(dtype)  # the point that is really subtracted from rows of that dtype
+        self.origin, self.cross, self.probes = self.rounded.double(), cross, probes
         self.sizes = [1, d, d * probes.shape[2] + 1 if probes is not None else d * d if cross else d]
         self.sums = origin.new_zeros(c, sum(self.sizes))
 
     def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
         self._add_listed(tile.x, r, felt(r, weight))
 
-    def _origin(self, dtype: torch.dtype) -> Tensor:
-        origin = self.origin.to(dtype)
-        self.origin = origin.double()  # the point that is really subtracted
-        return origin
-
     def _add_listed(self, x: Tensor, r: Tensor, listed: Tensor) -> None:
-        d, origin = x.shape[1], self._origin(x.dtype)
+        d, origin = x.shape[1], self.rounded
         probes = None if self.probes is None else self.probes.mT.to(x.dtype).contiguous()
         if 16 * r.numel() * d <= tile_cells(x.device):  # too few cells to repay a list
             root = r.where(listed, 0.0).sqrt_()
             self.sums += self._block_sums(x - origin[:, None], root, probes)
             return
-        owners, rows, roots = _pack(r, listed, d)
+        owners, rows, roots = pack(r, listed, d)
         step = max(2 * tile_cells(x.device) // max(rows.shape[1] * d, self.sums.shape[1]), 2)
         for first in range(0, len(owners), step):
             owner, root = owners[first : first + step], roots[first : first + step]
@@ -154,7 +152,7 @@ def _gram(z: Tensor) -> list[Tensor]:
     return [top.flatten(1), torch.cat([top[..., half:].mT, corner], 2).flatten(1)]
 
 
-def _pack(r: Tensor, listed: Tensor, d: int) -> tuple[np.ndarray, Tensor, Tensor]:
+def pack(r: Tensor, listed: Tensor, d: int) -> tuple[np.ndarray, Tensor, Tensor]:
     """Lay the listed cells out in equal blocks of one component each: its owner, its rows, and √r (0 as padding)."""
     c, m = r.shape
     cells = _places(listed)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
 
-# MKL leaves half of an AMD processor's AVX-512 unused. oneDNN does not, but has only float32.
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _THIN = 30  # a thinner product gains more from slabs, which it cannot take
 _ONEDNN_WORK = 2**24  # multiplications; it compiles a kernel for each new shape, which small products never repay
 
@@ -29,8 +28,23 @@ def _full_precision(device: torch.device) -> Iterator[None]:
         backend.fp32_precision = "none" if inherited else allowed
 
 
+@cache
+def _onednn_serves() -> bool:
+    """MKL leaves half of an AMD processor's AVX-512 unused, and oneDNN does not.
+
+    Its product is private to torch, so it is tried first. The public way to it, a convolution, is far slower.
+    """
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    a = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
+    try:
+        return _onednn(a, a.T).tolist() == [[5, 14], [14, 50]]
+    except (AttributeError, RuntimeError):
+        return False
+
+
 def has_onednn(dtype: torch.dtype, device: torch.device) -> bool:
-    return _ONEDNN and dtype == torch.float32 and device.type == "cpu"
+    return dtype == torch.float32 and device.type == "cpu" and _onednn_serves()
 
 
 def prefers_onednn(rows: int, inner: int, columns: int, like: Tensor) -> bool:

@@ -22,6 +22,7 @@ from torchgmm.passes.densities import (
 from torchgmm.passes.moments import FeatureMoments, ListedMoments, Moments
 from torchgmm.passes.posterior import Posterior
 from torchgmm.passes.products import has_onednn
+from torchgmm.passes.scaled import ScaledDensity, ScaledMoments
 from torchgmm.passes.whitened import WhitenedDensity, WhitenedMoments
 
 
@@ -33,11 +34,15 @@ class Route(IntEnum):
     CENTRED = 4
 
 
+Shares = list[tuple[Route, torch.dtype, np.ndarray | None]]  # each lane's fits; None for all of them
+SINGLE_UP_TO = 1000  # cancellation that float32 may bear
+
+
 def _fused() -> ModuleType:
     return import_module("torchgmm.passes.kernels.fused")
 
 
-def _fastest(layout: Layout, p: Parameters, statistics: bool) -> np.ndarray:
+def fastest(layout: Layout, p: Parameters, statistics: bool) -> np.ndarray:
     c, d = p.mean.shape
     if p.noise is not None:
         return np.full(len(layout), Route.SUBSPACE)
@@ -68,13 +73,19 @@ def cancellation(layout: Layout, p: Parameters, spread: Tensor) -> np.ndarray:
 
 def choose(
     layout: Layout, p: Parameters, dtype: torch.dtype, loss: np.ndarray, allowed: float, statistics: bool
-) -> list[tuple[Route, torch.dtype, np.ndarray | None]]:
-    """Share out the fits (None for all of them), given their `cancellation`, of which float64 may bear `allowed`."""
-    routes = _fastest(layout, p, statistics)
+) -> Shares:
+    """Share out the fits, given their `cancellation`, of which float64 may bear `allowed`."""
+    routes = fastest(layout, p, statistics)
     # Whitening subtracts before it squares, so it loses half the digits.
-    loss = np.where(routes == Route.WHITENED, np.sqrt(np.abs(loss)), loss)
-    single = ~(loss > 1000) & (dtype == torch.float32)
-    plans = np.where(loss > allowed, Route.CENTRED, routes) * 2 + single
+    halved = np.sqrt(np.abs(loss))
+    loss = np.where(routes == Route.WHITENED, halved, loss)
+    safe = np.where((halved > allowed) | (p.noise is not None), Route.CENTRED, Route.WHITENED)
+    return share_out(np.where(loss > allowed, safe, routes), dtype, loss)
+
+
+def share_out(routes: np.ndarray, dtype: torch.dtype, loss: np.ndarray) -> Shares:
+    """Group the fits by their routes, and by whether they can bear float32."""
+    plans = routes * 2 + (~(loss > SINGLE_UP_TO) & (dtype == torch.float32))
     distinct = np.bincount(plans).nonzero()[0]
     return [
         (
@@ -89,7 +100,7 @@ def choose(
 def worth_screening(layout: Layout, p: Parameters, dtype: torch.dtype, source: Source) -> bool:
     """Whether float32 is quick enough, and accurate enough, to rule out far components for a float64 pass."""
     c, d = p.mean.shape
-    large = d >= 96 and c >= 4 * len(layout) and source.local_rows >= 4 * d
+    large = p.axes is not None and d >= 96 and c >= 4 * len(layout) and source.local_rows >= 4 * d
     if not (large and dtype == torch.float64 and has_onednn(torch.float32, source.device)):
         return False
     return not kernels.enabled(source.device) and bool((cancellation(layout, p, source.variance) < 1e6).all())
@@ -101,6 +112,8 @@ def density(route: Route, layout: Layout, p: Parameters, dtype: torch.dtype, n_r
             return FeatureDensity(p, dtype)
         case Route.ROTATED:
             return RotatedDensity(layout, p, dtype)
+        case Route.WHITENED if p.axes is None:
+            return ScaledDensity(p, dtype)
         case Route.WHITENED if kernels.enabled(p.mean.device):
             return _fused().FusedDensity(p, dtype)
         case Route.WHITENED:
@@ -114,10 +127,11 @@ def density(route: Route, layout: Layout, p: Parameters, dtype: torch.dtype, n_r
 def moments(route: Route, p: Parameters, dtype: torch.dtype) -> Moments:
     if route == Route.FEATURES:
         return FeatureMoments(p.mean, p.axes is not None)
-    origin = p.mean.to(dtype).double()  # as ranks with rows will round it, even on a rank without
-    if route in (Route.WHITENED, Route.ROTATED):
-        return (_fused().FusedMoments if kernels.enabled(origin.device) else WhitenedMoments)(origin)
-    return ListedMoments(origin, p.axes is not None, None if p.noise is None else p.axes)
+    if route in (Route.SUBSPACE, Route.CENTRED):
+        return ListedMoments(p.mean, p.axes is not None, None if p.noise is None else p.axes, dtype)
+    if p.axes is None:
+        return ScaledMoments(p.mean, dtype)
+    return (_fused().FusedMoments if kernels.enabled(p.mean.device) else WhitenedMoments)(p.mean, dtype)
 
 
 def posterior(device: torch.device) -> type[Posterior]:

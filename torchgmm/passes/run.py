@@ -24,16 +24,21 @@ class Totals(NamedTuple):
     cancellation: np.ndarray  # see routes.cancellation
 
 
+def _allowed(source: Source, job: Job) -> float:
+    """The cancellation that float64 may bear."""
+    if not job.statistics:  # the figure will be reported, so its error is bounded for the whole sum
+        return min(1e6, max(1e3, 1e8 / source.n))
+    return 1e8 if job.dtype == torch.float32 else 1e6
+
+
 class _Plan:
     """A job shared out among lanes."""
 
     def __init__(self, source: Source, job: Job) -> None:
         layout, p = job.layout, job.parameters
-        # A pass without statistics gives a reported figure, so its error is bounded for the whole sum.
-        allowed = 1e6 if job.statistics else min(1e6, max(1e3, 1e8 / source.n))
         self.layout, self.cancellation = layout, routes.cancellation(layout, p, source.variance)
         choose, lane = (missing.choose, missing.lane) if source.has_missing else (routes.choose, Lane)
-        shares = choose(layout, p, job.dtype, self.cancellation, allowed, job.statistics)
+        shares = choose(layout, p, job.dtype, self.cancellation, _allowed(source, job), job.statistics)
         self.shares = [fits for _, _, fits in shares if fits is not None]
         self.lanes: list[Any] = [
             lane(source, (job if fits is None else job.select(fits))._replace(dtype=dtype), route)

@@ -14,6 +14,7 @@ from torchgmm.passes.products import has_onednn, product
 from torchgmm.passes.tiles import Tile, over_slabs, slab_count, tile_cells
 
 _FAR = 64.0  # bits below a row's likeliest component, from where a density cannot be felt in float64
+_FEW = 6  # columns, up to which listing the rows costs more than it can save
 
 
 def whitening(p: Parameters, triangular: bool) -> Tensor:
@@ -32,7 +33,7 @@ def _band_width(d: int, dtype: torch.dtype, device: torch.device) -> int:
     return -(-d // -(-d // widest))
 
 
-def _affine_parts(tile: Tile, outputs: int) -> Iterator[tuple[Tile, Tensor]]:
+def affine_parts(tile: Tile, outputs: int) -> Iterator[tuple[Tile, Tensor]]:
     """Parts of a tile, for which `outputs` numbers a row fit in the cache, each with its rows as columns [1, x]."""
     x, d = tile.x, tile.x.shape[1]
     rows = min(max(tile_cells(x.device) * 8 // x.itemsize // max(outputs, d // 4), 256), tile.size)
@@ -57,7 +58,7 @@ class WhitenedDensity:
 
     def __call__(self, tile: Tile, out: Tensor) -> None:
         c, width, _ = self.bands[0].shape
-        for part, z in _affine_parts(tile, c * width):
+        for part, z in affine_parts(tile, c * width):
             products = (
                 product(band.flatten(0, 1), z[..., : band.shape[2], :]).unflatten(-2, (c, -1)) for band in self.bands
             )
@@ -98,21 +99,25 @@ class ScreenedDensity:
 
 
 class WhitenedMoments(ListedMoments):
-    """Scatter matrices: from lists of rows, or from products over all rows where the clusters overlap."""
+    """Scatters from lists of rows, or from products over all rows where clusters overlap or columns are few."""
 
-    def __init__(self, origin: Tensor) -> None:
-        super().__init__(origin, cross=True)
+    def __init__(self, origin: Tensor, dtype: torch.dtype, cross: bool = True) -> None:
+        super().__init__(origin, cross, dtype=dtype)
 
     def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
-        listed = felt(r, weight)
-        if listed.count_nonzero() < 0.4 * listed.numel():
+        d = tile.x.shape[1]
+        if d > _FEW and (listed := felt(r, weight)).count_nonzero() < min(d / 60, 0.4) * r.numel():
             self._add_listed(tile.x, r, listed)
             return
-        # Centring one side of the product loses half the digits, as whitening does.
-        origin = self._origin(r.dtype)
+        first, second = self._over_all_rows(tile, r)
+        self.sums += torch.cat([r.sum(1, keepdim=True, dtype=torch.float64), first, second.flatten(1)], 1)
+
+    def _over_all_rows(self, tile: Tile, r: Tensor) -> tuple[Tensor, Tensor]:
+        """Centring one side of the product loses half the digits, as whitening does."""
+        origin = self.rounded
         (c, d), width = origin.shape, _band_width(origin.shape[1], r.dtype, r.device)
         lower = self.sums.new_zeros(c, d, d + 1)
-        for part, z in _affine_parts(tile, c * width):
+        for part, z in affine_parts(tile, c * width):
             share = part.columns(r, tile.start).unsqueeze(-2)
             for j in range(0, d, width):
                 band = slice(j, j + width)
@@ -121,5 +126,4 @@ class WhitenedMoments(ListedMoments):
                 lower[:, band, : 1 + j + width] += over_slabs(sums).unflatten(0, (c, -1))
         first = lower[:, :, 0]
         second = torch.addcmul(lower[:, :, 1:], first[:, :, None], self.origin[:, None], value=-1).tril_()
-        second = second + second.tril(-1).mT
-        self.sums += torch.cat([r.sum(1, keepdim=True, dtype=torch.float64), first, second.flatten(1)], 1)
+        return first, second + second.tril(-1).mT

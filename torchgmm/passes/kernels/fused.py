@@ -87,8 +87,8 @@ class FusedPosterior(Posterior):
 class FusedMoments(ListedMoments):
     """Scatter matrices, from rows that are gathered straight into the products."""
 
-    def __init__(self, origin: Tensor) -> None:
-        super().__init__(origin, cross=True)
+    def __init__(self, origin: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(origin, cross=True, dtype=dtype)
 
     def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
         (c, m), blocks = r.shape, scatter_blocks(tile.x.shape[1], r.dtype)
@@ -97,7 +97,7 @@ class FusedMoments(ListedMoments):
         each_share = c * cdiv(blocks["D"], blocks["BD"]) ** 2
         shares = max(min(_PROGRAMS // each_share, len(cells) // (4 * c * blocks["BN"])), 1)
         sums = r.new_empty(c, shares, self.sums.shape[1])
-        origin = self._origin(r.dtype).contiguous()
+        origin = self.rounded.contiguous()
         with torch.cuda.device_of(r):
             programs.scatter[(each_share * shares,)](
                 tile.x.contiguous(), r, origin, cells, bounds, sums, m, shares, **blocks

@@ -9,7 +9,8 @@ from torchgmm.core.tensors import Parameters, each, take
 from torchgmm.passes.densities import LOG2_E
 from torchgmm.passes.missing.conditional import LOG_2PI, Completion, complete
 from torchgmm.passes.missing.elimination import pivots
-from torchgmm.passes.moments import _NEGLIGIBLE, ListedMoments, _pack
+from torchgmm.passes.moments import ListedMoments, felt, pack
+from torchgmm.passes.products import product
 from torchgmm.passes.tiles import tile_cells
 
 
@@ -37,9 +38,9 @@ class SubspaceMarginals:
         for part, gaps, joint in zip(x.split(rows), missing.split(rows), out.split(rows, 1), strict=True):
             observed = (~gaps).to(x.dtype)
             system = x.new_zeros(q + 1, q + 1, c, len(part))
-            for j, line in enumerate((self.constant @ observed.T).split([c * (q + 1 - j) for j in range(q + 1)])):
-                system[j, j:] = line.view(-1, c, len(part))
-            linear = (self.linear @ part.T).view(q + 1, c, -1)
+            for j, line in enumerate(product(self.constant, observed.T).split([c * (q + 1 - j) for j in range(q + 1)])):
+                system[j, j:] = line.unflatten(0, (-1, c))
+            linear = product(self.linear, part.T).unflatten(0, (q + 1, c))
             system[:, q] += linear
             system[q, q].add_(linear[q]).addcmul_(self.precision, part.square().sum(1))
             system.diagonal().movedim(-1, 0)[:q] += self.signs
@@ -51,9 +52,9 @@ class SubspaceMarginals:
 class CompletedMoments(ListedMoments):
     """Moments about each component's mean, to which incomplete rows add their conditional ones."""
 
-    def __init__(self, p: Parameters) -> None:
-        super().__init__(p.mean, p.axes is not None, None if p.noise is None else p.axes)
-        self.p = p
+    def __init__(self, p: Parameters, dtype: torch.dtype) -> None:
+        super().__init__(p.mean, p.axes is not None, None if p.noise is None else p.axes, dtype)
+        self.p = p._replace(mean=self.origin)
 
     def add_completed(self, rows: Completion, r: Tensor) -> None:
         self.sums += self._sums(self.p, rows, r)
@@ -62,7 +63,7 @@ class CompletedMoments(ListedMoments):
         """For subspaces. In many dimensions a row belongs to few components, and only those pairs are completed."""
         p, cells = self.p, 2 * tile_cells(x.device)
         assert p.axes is not None
-        owners, rows, roots = _pack(r, r > _NEGLIGIBLE[r.dtype] * (1 if weight is None else weight), x.shape[1])
+        owners, rows, roots = pack(r, felt(r, weight), x.shape[1])
         step = max(cells // (x.shape[1] * max(rows.shape[1], p.variance.shape[1] * p.axes.shape[2])), 1)
         for first in range(0, len(owners), step):
             block = slice(first, first + step)
@@ -78,7 +79,8 @@ class CompletedMoments(ListedMoments):
         if p.axes is None:
             second = (weighted * z).sum(1)
         elif p.noise is None:
-            second = torch.bmm(weighted.mT, z).flatten(1)
+            second = product(weighted.mT, z).flatten(1)
         else:
-            second = torch.cat([((z @ p.axes).mT @ weighted).flatten(1), (weighted * z).sum((1, 2))[:, None]], 1)
+            along = product(product(z, p.axes).mT, weighted)
+            second = torch.cat([along.flatten(1), (weighted * z).sum((1, 2))[:, None]], 1)
         return torch.cat([r.sum(1, keepdim=True), weighted.sum(1), second + rows.covariance(r).flatten(1)], 1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchgmm.core.linalg import identity
 from torchgmm.core.tensors import Parameters
 from torchgmm.passes import reference
+from torchgmm.passes.products import product
 from torchgmm.passes.tiles import tile_cells
 
 LOG_2PI = math.log(2 * math.pi)
@@ -78,23 +79,23 @@ def _subspace(p: Parameters, offset: Tensor, missing: Tensor) -> Completion:
     assert p.axes is not None and p.noise is not None
     probes, noise, q = p.axes, p.noise[:, None], p.variance.shape[1]
     axes, gaps, ratio = probes[..., :q], missing.to(offset.dtype), p.variance / noise
-    gram = ((1 - gaps) @ (axes[..., None] * axes[:, :, None]).flatten(2)).unflatten(2, (q, q))
+    gram = product(1 - gaps, (axes[..., None] * axes[:, :, None]).flatten(2)).unflatten(2, (q, q))
     excess = (ratio - 1)[:, None, :, None]
     system = identity(gram) + excess * gram
     factor, pivots, _ = torch.linalg.lu_factor_ex(system)
-    latent = torch.linalg.lu_solve(factor, pivots, excess * (offset @ axes)[..., None])[..., 0]
+    latent = torch.linalg.lu_solve(factor, pivots, excess * product(offset, axes)[..., None])[..., 0]
     shrinkage = ratio.log().sum(1, keepdim=True) - factor.diagonal(dim1=2, dim2=3).abs().log().sum(2)
     log_volume = 0.5 * (shrinkage + gaps.sum(-1) * (noise.log() + LOG_2PI))
 
     def covariance(r: Tensor) -> Tensor:
-        hidden = (gaps @ (axes[..., None] * probes[:, :, None]).flatten(2)).unflatten(2, (q, -1))
+        hidden = product(gaps, (axes[..., None] * probes[:, :, None]).flatten(2)).unflatten(2, (q, -1))
         solved = torch.linalg.lu_solve(factor, pivots, hidden.mul_(excess * r[:, :, None, None]))
-        product = (gaps.mT @ solved.flatten(2)).unflatten(2, (q, -1)).mul_(axes[..., None]).sum(2)
-        mass = (r[:, None] @ gaps).mT
+        along = product(gaps.mT, solved.flatten(2)).unflatten(2, (q, -1)).mul_(axes[..., None]).sum(2)
+        mass = product(r[:, None], gaps.expand(len(r), -1, -1)).mT
         trace = solved.diagonal(dim1=2, dim2=3).sum((1, 2)) + mass.sum((1, 2))
-        return torch.cat([product.addcmul_(mass, probes).mT.flatten(1), trace[:, None]], 1).mul_(noise)
+        return torch.cat([along.addcmul_(mass, probes).mT.flatten(1), trace[:, None]], 1).mul_(noise)
 
-    return Completion(torch.addcmul(offset, gaps, latent @ axes.mT), log_volume, covariance)
+    return Completion(torch.addcmul(offset, gaps, product(latent, axes.mT)), log_volume, covariance)
 
 
 def distinct_rows(columns: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,7 +110,7 @@ def distinct_rows(columns: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def complete(p: Parameters, x: Tensor, missing: Tensor) -> Completion:
-    """For rows x (m, d) in the dtype of `p`. Subspace components may each have their own rows, (C, m, d)."""
+    """For rows x (m, d) and `p` in float64. Subspaces may be in float32, and each have their own rows, (C, m, d)."""
     offset = (x - p.mean[:, None]).masked_fill_(missing, 0.0)
     return (_diagonal if p.axes is None else _full if p.noise is None else _subspace)(p, offset, missing)
 

@@ -12,13 +12,12 @@ from torch.nn.functional import pad
 
 from torchgmm.core.tensors import Parameters, Statistics
 from torchgmm.data.source import Source
-from torchgmm.passes.densities import LOG2_E
+from torchgmm.passes.densities import HALF
 from torchgmm.passes.missing.conditional import LOG_2PI
 from torchgmm.passes.missing.elimination import inverse_root
 from torchgmm.passes.missing.patterns import Group
 from torchgmm.passes.missing.rows import Piece
-
-_HALF = 0.5 * LOG2_E
+from torchgmm.passes.products import product
 
 
 class Correction(Protocol):
@@ -46,15 +45,15 @@ class DiagonalCorrection:
 
     def __init__(self, p: Parameters, dtype: torch.dtype) -> None:
         self.p, self.mass = p, torch.zeros_like(p.mean)
-        self.exact = _HALF * (p.mean.square() / p.variance + p.variance.log() + LOG_2PI)
+        self.exact = HALF * (p.mean.square() / p.variance + p.variance.log() + LOG_2PI)
         self.gain = self.exact.to(dtype)
 
     def density(self, piece: Piece, x: Tensor, joint: Tensor) -> None:
         self.gaps = piece.missing.to(x.dtype)
-        joint.addmm_(self.gain, self.gaps.T)
+        joint += product(self.gain, self.gaps.T)
 
     def add(self, piece: Piece, r: Tensor) -> None:
-        self.mass += r @ self.gaps
+        self.mass += product(r, self.gaps)
 
     def finish(self, source: Source) -> tuple[Tensor, Tensor, Tensor]:
         mass, p = source.total(self.mass), self.p
@@ -71,20 +70,20 @@ class FullCorrection:
     def __init__(self, p: Parameters, dtype: torch.dtype) -> None:
         assert p.axes is not None
         c, d = p.mean.shape
-        precision = torch.bmm(p.axes * (_HALF / p.variance)[:, None], p.axes.mT)
+        precision = torch.bmm(p.axes * (HALF / p.variance)[:, None], p.axes.mT)
         self.unit = precision.diagonal(dim1=1, dim2=2).T.contiguous().rsqrt_()
         slopes = torch.cat([torch.bmm(precision, p.mean[:, :, None]), precision.neg_()], 2)
         self.exact = slopes.flatten(1).T.contiguous().view(d, d + 1, c).mul_(self.unit[:, None])
         self.slopes = self.exact.to(dtype)
         self.precision = (self.exact[:, 1:] * -self.unit).to(dtype).view(d * d, c)
-        self.log_width = (self.unit * math.sqrt(2 * math.pi * _HALF)).log2_().to(dtype)
+        self.log_width = (self.unit * math.sqrt(2 * math.pi * HALF)).log2_().to(dtype)
         self.mixed, self.hidden = p.mean.new_zeros(d, (d + 1) * c), p.mean.new_zeros(d * d, c)
 
     def density(self, piece: Piece, x: Tensor, joint: Tensor) -> None:
         patterns, c = piece.patterns, len(joint)
         rows = pad(pad(x, (1, 0), value=1.0), (0, 0, 0, 1))
         self.blocks = rows.index_select(0, patterns.slot_row).view(len(patterns.column), -1, rows.shape[1])
-        slots = torch.bmm(self.blocks, self.slopes.index_select(0, patterns.column))
+        slots = product(self.blocks, self.slopes.index_select(0, patterns.column))
         slopes = slots.view(-1, c).index_select(0, patterns.slot).split([g.m * g.rows for g in patterns.groups])
         gain = x.new_empty(len(x), c)
         parts = zip(patterns.groups, slopes, gain.split([g.rows for g in patterns.groups]), strict=True)
@@ -127,10 +126,10 @@ class FullCorrection:
                 share, second = group.by_pattern.sums(share), next(outputs).view_as(root).zero_()
             for i in range(m):
                 line = root[i, : i + 1]
-                second[: i + 1, : i + 1].addcmul_(line[:, None], line * share, value=_HALF)
+                second[: i + 1, : i + 1].addcmul_(line[:, None], line * share, value=HALF)
         patterns.by_pair.add(self.hidden, pairs)
         slots = weighted.index_select(0, patterns.slot_cell).view(len(self.blocks), -1, c)
-        patterns.by_column.add(self.mixed, torch.bmm(self.blocks.mT, slots).flatten(1))
+        patterns.by_column.add(self.mixed, product(self.blocks.mT, slots).flatten(1))
 
     def finish(self, source: Source) -> tuple[Tensor, Tensor, Tensor]:
         d, unit = len(self.unit), self.unit

@@ -71,7 +71,7 @@ def sorted_chunks(source: Source, width: int, dtype: torch.dtype) -> Iterator[So
     """One pass, for routes that make up to `width` numbers of each row."""
     rows = max(_KEPT_TILES * tile_cells(source.device) // width, 256)
     if not (source.resident and source.local_rows <= rows):
-        yield from map(SortedRows, source.chunks(rows, dtype))
+        yield from map(SortedRows, source.chunks(max(rows // 8, 256), dtype))  # sorting holds several copies
         return
     if (SortedRows, dtype) not in source.cache:
         source.cache[SortedRows, dtype] = SortedRows(next(source.chunks(rows, dtype)))
