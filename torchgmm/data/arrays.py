@@ -25,16 +25,16 @@ _LOADER_OPTIONS = (
 )
 
 
-def _is_pandas(x: Any, kind: str) -> bool:
+def is_pandas(x: Any, kind: str) -> bool:
     """Without importing pandas: if nobody has, x is none of its objects."""
     return "pandas" in sys.modules and isinstance(x, getattr(sys.modules["pandas"], kind))
 
 
 def column_names(x: Any) -> Names:
     """A DataFrame's or Series' names; pandas' default numbering counts as none."""
-    if _is_pandas(x, "Series"):
+    if is_pandas(x, "Series"):
         return None if x.name is None else (str(x.name),)
-    if not _is_pandas(x, "DataFrame") or list(x.columns) == list(range(x.shape[1])):
+    if not is_pandas(x, "DataFrame") or list(x.columns) == list(range(x.shape[1])):
         return None
     return tuple(map(str, x.columns))
 
@@ -106,9 +106,9 @@ def as_numbers(x: Any, what: str = "x") -> Tensor | np.ndarray:
         if x.is_complex():
             raise ValueError(f"{what} holds complex numbers. Pass the real and imaginary parts as separate columns.")
         return x
-    if _is_pandas(x, "Series"):
+    if is_pandas(x, "Series"):
         return _frame_values(x.to_frame(what if x.name is None else x.name))[:, 0]
-    if _is_pandas(x, "DataFrame"):
+    if is_pandas(x, "DataFrame"):
         return _frame_values(x)
     if hasattr(x, "toarray"):
         raise ValueError(f"{what} is sparse. Pass {what}.toarray().")
@@ -128,7 +128,7 @@ def as_numbers(x: Any, what: str = "x") -> Tensor | np.ndarray:
 
 def as_table(x: Any, names: Names = None, width: int | None = None) -> Tensor | np.ndarray:
     """`as_rows` short of its last step, so that an array that torch cannot view can be converted piece by piece."""
-    table = as_numbers(_by_name(x, names) if _is_pandas(x, "DataFrame") else x)
+    table = as_numbers(_by_name(x, names) if is_pandas(x, "DataFrame") else x)
     if table.ndim not in (1, 2):
         raise ValueError(
             f"x has shape {tuple(table.shape)}, but it must be (rows, columns), or (rows,) for one column. "
@@ -187,7 +187,7 @@ def _unpack(batch: Any, key: int | str | None) -> tuple[Any, Any]:
         rows = batch[0]
     elif key is None:
         return batch, None
-    elif _is_pandas(batch, "DataFrame") and key in batch:
+    elif is_pandas(batch, "DataFrame") and key in batch:
         rows = batch.drop(columns=key)
     else:
         raise ValueError(f"sample_weight={key!r} names an item, but a batch holds only rows. Yield (rows, weights).")

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from torchgmm.data.arrays import _is_pandas, column_names, is_stream
+from torchgmm.data.arrays import column_names, is_pandas, is_stream
 from torchgmm.data.transform import Transform
 
 
@@ -18,9 +18,9 @@ def _column(values: np.ndarray, column: Any) -> Any:
 
 def shaped_like(values: Any, x: Any, transform: Transform) -> Any:
     """`values` (n, width) are x with its missing cells filled, in the mixture's order of columns."""
-    if _is_pandas(x, "Series"):
+    if is_pandas(x, "Series"):
         return _column(values[:, 0], x)
-    if not _is_pandas(x, "DataFrame"):
+    if not is_pandas(x, "DataFrame"):
         return values[:, 0] if transform.width == 1 and not is_stream(x) and np.ndim(x) == 1 else values
     frame, names, present = x.copy(), transform.names, column_names(x)
     for column in transform.columns.tolist():
