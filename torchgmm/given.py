@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.linalg import identity
-from torchgmm.core.models import Fit
+from torchgmm.core.models import Fit, Model, SubspaceModel
 from torchgmm.core.tensors import Parameters, each
 from torchgmm.data.source import Source
+from torchgmm.em.dims import Dims
 from torchgmm.em.fits import Fits
 from torchgmm.em.labelled import label_codes
 from torchgmm.em.resize import with_probes
@@ -40,6 +41,21 @@ class GivenStart:
                     "Start from a mixture fitted to the same columns."
                 )
 
+    def components(self, asked: list[int] | None) -> list[int]:
+        if asked not in (None, [self.k]):
+            raise ValueError(
+                f"init has {self.k} components, and n_components asks for {asked}. "
+                "Leave n_components out, or give an init with that many."
+            )
+        return [self.k]
+
+    def dims(self, asked: Dims | None, models: Sequence[Model]) -> Dims | None:
+        """Unless others are asked for, a subspace mixture hands on its sizes."""
+        subspace = [model for model in models if isinstance(model, SubspaceModel)]
+        if asked is not None or not subspace or self.mixture is None or not (own := self.mixture.fit_spec.dims):
+            return asked
+        return own if all(model.own_dims for model in subspace) else max(own)
+
     def __call__(self, cells: Sequence[Fit], hard: bool = False) -> Fits:
         if self.mixture is None:
             return self._from_labels(cells, self.codes)
@@ -59,7 +75,9 @@ class GivenStart:
                 "The mixture given as init has other columns or another kind of covariance than these models, and a "
                 "stream cannot be relabelled. Fit the same kind of model with the same options, or drop init."
             )
-        return from_partitions(self.source, cells, codes[None], [self.k])
+        starts = from_partitions(self.source, cells, codes[None], [self.k])
+        self.source.check_order()
+        return starts
 
     def _converted(self, mixture: GaussianMixture, cells: Sequence[Fit]) -> Parameters | None:
         """The mixture in the source's coordinates, where those can express it."""

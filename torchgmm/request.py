@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchgmm.core.memory import total_memory
+from torchgmm.core.memory import require_memory
 from torchgmm.core.models import WIDE, Fit, Model, subspace_dims
 from torchgmm.data.source import Source
 from torchgmm.em.degeneracy import too_many_parameters
@@ -107,9 +107,4 @@ def check_memory(source: Source, cells: Sequence[Fit]) -> None:
     dense = d if any(cell.model.kind == "full" for cell in tried) else 2
     axes = subspace_width(cells, d)
     needed = 8 * _COPIES * d * sum(cell.k * (axes if cell.dims else dense) for cell in tried)
-    if needed > (available := total_memory(source.device)):
-        raise ValueError(
-            f"These models need about {needed / 1e9:,.0f} GB on {d:,} columns, and {source.device} has "
-            f'{available / 1e9:,.0f} GB. Use models="diagonal" or a subspace model such as "AkjBkQkD", '
-            "fewer components, or reduce= to fewer columns."
-        )
+    require_memory(needed, source.device, d, 'models="diagonal" or a subspace model such as "AkjBkQkD"')

@@ -17,6 +17,7 @@ from torchgmm.core.cell import Cell, pack_cells, unpack_cells
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import for_width, get_model
 from torchgmm.core.tensors import each
+from torchgmm.data.arrays import is_stream
 from torchgmm.data.source import Source
 from torchgmm.data.transform import Transform
 from torchgmm.nn import GaussianMixture
@@ -60,7 +61,13 @@ class Result:
         if all(cell.parameters is None for cell in cells):
             raise NoFit(summary.no_fit(Counter(cell.status for cell in cells), source.n, source.d, method))
         result = cls(cells, source.transform, source.n, method, criterion, equal_weights, source.left_out, notes)
-        result.labels = result.best.predict(x)
+        # An empty shard may be a stream with no batches, which predict refuses.
+        result.labels = result.best.predict(x if source.local_rows or not is_stream(x) else [])
+        if source.reordered():
+            result.notes.append(
+                "The stream changes its order from pass to pass, so result.labels cannot be matched to its rows. "
+                "Use result.best.predict(batch)."
+            )
         counts = torch.as_tensor(result.labels).bincount(minlength=result.best.n_components)
         result.sizes = source.total(counts.to(source.device)).tolist()
         return result

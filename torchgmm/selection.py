@@ -1,7 +1,6 @@
 """`fit_select`: checks, then the search, then the result."""
 
 from collections.abc import Iterable
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torchgmm.em.grid import Start, fit_cells
 from torchgmm.em.search import INITS
 from torchgmm.em.table import Options
 from torchgmm.given import GivenStart
+from torchgmm.nn import GaussianMixture
 from torchgmm.progress import progress_bar
 from torchgmm.result import Result
 
@@ -29,7 +29,7 @@ def fit_select(
     criterion: str | None = None,
     init: Any = "search",
     sample_weight: Any = None,
-    dims: Dims = DEFAULT_DIMS,
+    dims: Dims | None = None,
     equal_weights: bool = False,
     standardize: bool = False,
     reduce: int | float | None = None,
@@ -48,13 +48,14 @@ def fit_select(
             NaN is a missing cell.
         n_components: One K or several. The default is 1 to 9, or to 20 for more than 50 columns.
         models: Names such as "VVV", or families: "spherical", "diagonal", "ellipsoidal", "subspace", "all".
-            "auto" is all 14 for up to 50 columns, and the subspace model AkjBkQkD beyond.
+            "auto" is all 14 for up to 50 columns, and beyond that the subspace model AkjBkQkD and VII.
         method: "em" (the exact MLE), "cem" (classification EM), or, with Pyro, "map" or "vi".
         criterion: "bic", "icl" or "aic" (lower is better), or "elbo", the default under "vi" (higher is better).
         init: "search" tries many starts for each cell. "hierarchical", "kmeans++" and "random" try one. Labels (n,) or
             a GaussianMixture give the start, and with it K.
         sample_weight: Frequency weights: 2 is the row twice. For a stream, the index or key of each batch's weights.
-        dims: The subspace size of subspace models: an int, one per component, "scree" or "bic".
+        dims: The subspace size of subspace models: an int, one per component, "scree" or "bic". The default is 5,
+            or the sizes of a subspace mixture given as `init`.
         equal_weights: Hold every mixing proportion at 1/K.
         standardize: Fit on z-scores. Parameters and densities are still reported in the original units.
         reduce: Fit on principal components: this many, or enough for this fraction of the variance.
@@ -71,6 +72,7 @@ def fit_select(
     method = request.one_of("method", method, request.METHODS)
     criterion = request.checked_criterion(criterion, method)
     max_iter, seed = request.checked_max_iter(tol, max_iter), request.checked_seed(seed)
+    request.check_switches(equal_weights=equal_weights, standardize=standardize)
     ks, asked = request.checked_components(n_components), named_models(models)
     if isinstance(init, str):
         init = request.one_of("init", init, INITS)
@@ -94,18 +96,17 @@ def fit_select(
         process_group=process_group,
         work=sum(ks or range(10)) * (len(asked) if asked else 14),
     )
+    chosen = resolve_models(asked, source.d)
     start: Start = init if isinstance(init, str) else GivenStart(init, x, source)
     if isinstance(start, GivenStart):
-        if ks not in (None, [start.k]):
-            raise ValueError(
-                f"init has {start.k} components, and n_components is {n_components!r}. "
-                "Leave n_components out, or give an init with that many."
-            )
-        ks = [start.k]
-        if start.mixture is not None and start.mixture.fit_spec.dims and isinstance(dims, Integral):
-            subspace = any(model.kind == "subspace" for model in resolve_models(asked, source.d))
-            dims = start.mixture.fit_spec.dims if subspace and dims == DEFAULT_DIMS else dims
-    grid = request.grid(source, resolve_models(asked, source.d), ks, dims)
+        ks, dims = start.components(ks), start.dims(dims, chosen)
+    grid = request.grid(source, chosen, ks, DEFAULT_DIMS if dims is None else dims)
+    rule = dims if isinstance(dims, str) else None
+    source.ranks.check_same(
+        cells=[(cell.model.name, cell.k, cell.dims) for cell in grid],
+        init=init if isinstance(init, str) else isinstance(init, GaussianMixture),
+        options=(method, criterion, equal_weights, tol, max_iter, rule),
+    )
     if bayesian:
         checks.check_models(cell.model for cell in grid)
         if method == "vi":
@@ -115,8 +116,8 @@ def fit_select(
     notes = list(source.notes)
     if asked is None and source.d > WIDE:
         notes.append(
-            f"With {source.d} columns, the subspace model {WIDE_MODEL} was fitted in place of the 14 usual models. "
-            "To use those, pass reduce= or name them in models=."
+            f"With {source.d} columns, the subspace model {WIDE_MODEL} was fitted, beside the spherical VII, in place "
+            "of the 14 usual models. To use those, pass reduce= or name them in models=."
         )
 
     with progress_bar(progress) as tick:
@@ -126,7 +127,7 @@ def fit_select(
 
             cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi")
         else:
-            cells = fit_cells(source, grid, start, options, dims if isinstance(dims, str) else None)
+            cells = fit_cells(source, grid, start, options, rule)
     result = Result.of(cells, x, source, method, criterion, equal_weights, notes)
     if bayesian:
         result.notes += summary.pull_of_prior(result, optima)

@@ -198,4 +198,4 @@ torchgmm.fit_select(x, 1, "EII")
 torchgmm.fit_select(x, 1, "EII", "map")
 """
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert "method='map' needs Pyro" in error and "torchgmm[pyro]" in error
+    assert "method='map' needs Pyro" in error and "pip install pyro-ppl" in error

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 from numpy.testing import assert_array_equal
+from torch.utils.data import DataLoader
 
 from tests.pipelines.cases import CASES, LABELS, SEARCH, START, STEPS, WEIGHTS, X, assert_same, digest, in_memory
 from torchgmm import fit_select
@@ -43,7 +44,7 @@ def fits_of_shard(own, group):
     for name, (x, options) in CASES.items():
         seen[name] = fit(x[own], options | ({"init": LABELS[own]} if options["init"] is LABELS else {}))
     seen["weights"] = fit(X[own], {"init": START, "sample_weight": WEIGHTS[own], **STEPS})
-    seen["stream"] = fit(np.array_split(X[own], 3), CASES["14 models"][1])
+    seen["stream"] = fit(DataLoader(X[own], batch_size=300), CASES["14 models"][1])
     return seen
 
 
@@ -53,6 +54,8 @@ def run_rank(rank, folder):
     for name, cuts in CUTS.items():
         if rank < len(cuts) - 1:
             seen[name] = fits_of_shard(slice(cuts[rank], cuts[rank + 1]), groups[len(cuts) - 1])
+    with pytest.raises(ValueError, match="ranks differ in cells"):
+        fit_select(X, 2 + rank, process_group=groups[3])
     (folder / str(rank)).write_bytes(pickle.dumps(seen))
 
     devices.RESIDENT_BYTES, began = 0, time.monotonic()

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.pipelines.cases import CASES, SEARCH, START, STEPS, TRUTH, WEIGHTS, X, assert_same, digest, in_memory
-from torchgmm import fit_select
+from torchgmm import GaussianMixture, fit_select
 from torchgmm.data import devices
 
 
@@ -59,6 +59,15 @@ def test_the_order_of_rows_may_change_on_every_pass(name, either_way):
     (x, options), want = CASES[name], in_memory(name)
     either_way()
     assert_same(digest(fit_select(Reshuffled(x), **options)), digest(want))
+
+
+def test_labels_are_not_matched_to_rows_whose_order_changes(either_way):
+    either_way()
+    with pytest.raises(ValueError, match="changes its order"):
+        fit_select(Reshuffled(X), init=TRUTH)
+    with pytest.raises(ValueError, match="changes its order"):
+        GaussianMixture.from_labels(Reshuffled(X), TRUTH)
+    assert "cannot be matched" in fit_select(Reshuffled(X), 2, "EII").summary()
 
 
 def test_weights_travel_with_their_rows(either_way):

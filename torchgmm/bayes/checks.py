@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 
 from torchgmm.bayes.prior import Prior
-from torchgmm.core.memory import total_memory
+from torchgmm.core.memory import require_memory
 from torchgmm.core.models import Fit, Model
 from torchgmm.data.source import Source
 
@@ -14,7 +14,10 @@ _COPIES, _COPIES_IN_A_STEP = 12, 64  # of every cell's covariances while starts 
 
 def require_pyro(what: str) -> None:
     if find_spec("pyro") is None:
-        raise MissingPyro(f"{what} needs Pyro, which is not installed. Run: pip install 'torchgmm[pyro]'")
+        raise MissingPyro(
+            f"{what} needs Pyro, which is not installed. Run: pip install pyro-ppl "
+            "(or pip install '.[pyro]' in a clone of torchgmm)."
+        )
 
 
 class MissingPyro(ImportError, ValueError):
@@ -53,8 +56,4 @@ def check_memory(cells: Sequence[Fit], source: Source) -> None:
     d = source.d
     sizes = [cell.k * d * (d if cell.model.kind == "full" else 2) for cell in cells]
     needed = 8 * (_COPIES * sum(sizes) + _COPIES_IN_A_STEP * max(sizes))
-    if needed > (available := total_memory(source.device)):
-        raise ValueError(
-            f"Under a prior these models need about {needed / 1e9:,.0f} GB on {d:,} columns, and {source.device} has "
-            f'{available / 1e9:,.0f} GB. Use models="diagonal", fewer components, or reduce= to fewer columns.'
-        )
+    require_memory(needed, source.device, d, 'models="diagonal"')

@@ -13,3 +13,12 @@ def total_memory(device: torch.device) -> int:
 def working_budget(device: torch.device) -> int:
     """Bytes for one slice of a grid. It is fixed, so that every rank slices alike and results do not follow the load."""
     return 2**30 if device.type == "cpu" else 2**32
+
+
+def require_memory(needed: int, device: torch.device, d: int, remedy: str) -> None:
+    """Refuse, before it starts, a job that cannot fit."""
+    if needed > (available := total_memory(device)):
+        raise ValueError(
+            f"These models need about {needed / 1e9:,.0f} GB on {d:,} columns, and {device} has "
+            f"{available / 1e9:,.0f} GB. Use {remedy}, fewer components, or reduce= to fewer columns."
+        )

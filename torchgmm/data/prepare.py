@@ -115,8 +115,7 @@ def make_source(
         check_reduce(reduce)
         reader = open_reader(x, sample_weight)
         place = _place(x, reader, ranks, device, work)
-    if len(set(ranks.collect((bool(standardize), reduce, seed)))) > 1:
-        raise ValueError("The ranks differ in standardize, reduce or seed. Pass the same options on every rank.")
+    ranks.check_same(standardize=bool(standardize), reduce=reduce, seed=seed)
     found = survey(reader, ranks, place, seed)
     _check_size(found)
     if not isinstance(reader, Table):  # only now are its size and device known

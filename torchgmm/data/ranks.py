@@ -38,6 +38,12 @@ class Ranks:
         """The first rank's `item`: for decisions that rounding could tip differently on different machines."""
         return self.collect(item if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
+    def check_same(self, **options: Any) -> None:
+        """Ranks with different options would fall out of step, and wait for each other or crash."""
+        everyones = self.collect(options)
+        if differing := [name for name in options if any(own[name] != everyones[0][name] for own in everyones)]:
+            raise ValueError(f"The ranks differ in {', '.join(differing)}. Pass the same options on every rank.")
+
     def gather(self, values: Tensor) -> Tensor:
         if self.size == 1:
             return values

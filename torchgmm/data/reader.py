@@ -38,6 +38,7 @@ class Reader(ABC):
     length: int | None = None
     dtype: torch.dtype | None = None
     device = CPU  # where the rows are
+    reordered = False
 
     @abstractmethod
     def _blocks(self, rows: int | None, device: torch.device) -> Iterator[Block]: ...
@@ -101,6 +102,7 @@ class Stream(Reader):
             )
         self.stream, self.names, self.width = unshuffled(x), names, width
         self.key: Any = key
+        self.first_row: Tensor | None = None
 
     def _batches(self) -> Iterator[Block]:
         seen = 0
@@ -113,6 +115,10 @@ class Stream(Reader):
             x = x if x.is_floating_point() else x.double()
             self.width, self.device = x.shape[1], x.device
             self.dtype = torch.promote_types(self.dtype or x.dtype, x.dtype)
+            if not seen:
+                row = x[0].to(CPU, torch.float64).nan_to_num()
+                self.reordered |= self.first_row is not None and not torch.equal(row, self.first_row)
+                self.first_row = row
             seen += len(x)
             if self.length is not None and seen > self.length:
                 break

@@ -72,6 +72,18 @@ class Source:
         """Small tensors from all ranks, joined along their first axis."""
         return self.ranks.gather(t)
 
+    def reordered(self) -> bool:
+        """Whether, on some rank, the passes so far have begun with different rows."""
+        return self.streamed and any(self.ranks.collect(self.reader.reordered))
+
+    def check_order(self) -> None:
+        """Call it after a pass that has matched labels to rows."""
+        if self.reordered():
+            raise ValueError(
+                "The stream changes its order from pass to pass, so labels cannot be matched to its rows. "
+                "Turn its shuffling off."
+            )
+
     def chunks(self, rows: int, dtype: torch.dtype) -> Iterator[Chunk]:
         """One pass, at most `rows` rows at a time. With streamed shards, every rank must finish the pass."""
         # Only a stream can fail after its first pass.

@@ -44,6 +44,7 @@ def labelled_fit(source: Source, codes: Tensor, model: Model, dims: Dims) -> Fit
 
 def fit_labelled(source: Source, codes: Tensor, fit: Fit, equal_weights: bool = False) -> Parameters:
     fits = from_partitions(source, [fit], codes[None], [fit.k])
+    source.check_order()
     if not len(fits):
         raise ValueError("A group has no rows with positive weight. Drop its label, or give its rows weight.")
     fits.labels = codes[None]
