@@ -11,7 +11,7 @@ def total_memory(device: torch.device) -> int:
 
 
 def working_budget(device: torch.device) -> int:
-    """Bytes for one slice of a grid. It is fixed, so that every rank slices alike and results do not follow the load."""
+    """Bytes for one slice of a grid. It is fixed, so that every rank slices alike, whatever its load."""
     return 2**30 if device.type == "cpu" else 2**32
 
 

@@ -34,7 +34,7 @@ def label_codes(labels: Any, n_rows: int, ranks: Ranks | None = None) -> tuple[T
                 "Label every row, or leave those rows out."
             )
     classes = pd.factorize(np.concatenate([part for part in ranks.collect(own) if len(part)]), sort=True)[1]
-    return torch.as_tensor(pd.Index(classes).get_indexer(own)[codes], dtype=torch.long), np.asarray(classes)
+    return torch.as_tensor(pd.Index(classes).get_indexer(own)[codes], dtype=torch.long, device="cpu"), np.asarray(classes)
 
 
 def labelled_fit(source: Source, codes: Tensor, model: Model, dims: Dims) -> Fit:

@@ -23,7 +23,7 @@ def with_probes(p: Parameters, width: int, towards: torch.Tensor | None = None) 
     assert p.axes is not None
     (c, d, _), q = p.axes.shape, p.variance.shape[1]
     if towards is None:
-        towards = torch.as_tensor(np.random.default_rng(0).standard_normal((d, width))).to(p.axes).expand(c, -1, -1)
+        towards = p.axes.new_tensor(np.random.default_rng(0).standard_normal((d, width))).expand(c, -1, -1)
     own = p.axes[..., :q]
     spare = factor_spectrum(towards - own @ (own.mT @ towards))[1][..., : width - q]
     return p._replace(axes=torch.linalg.qr(torch.cat([own, spare], 2))[0])

@@ -10,6 +10,7 @@ from torchgmm.core.models import MODELS, Fit
 
 LEADER_TOLERANCE = 3e-4  # nats
 _PER_NAT_BEHIND = 3e-3  # how the tolerance grows with a cell's distance from the best
+_LARGE = 4e4  # numbers in the data, from which passes are dear and it grows up to ten times as fast
 _MODEL_LEADER = 0.02  # each model's best K is quoted too, so its distance counts for this share only
 _LOOSEST, _LOOSEST_PER_NUMBER = 0.3, 8e-6  # however far behind it is
 _LONGEST_LAG = 10
@@ -40,6 +41,7 @@ class Standings:
         """`penalty` is in nats, per cell, and `size` is the data's rows times its columns."""
         self.penalty, self.with_entropy, self.tightest = penalty, with_entropy, tightest
         self.best = np.full(len(cells), -np.inf)
+        self.slope = _PER_NAT_BEHIND * min(max(size / _LARGE, 1) ** 0.5, 10)
         self.loosest, self.haste = _LOOSEST + _LOOSEST_PER_NUMBER * size, 0.0
         self.entropy = np.zeros(len(cells))
         self.models = np.array([cell.model.code for cell in cells])
@@ -80,4 +82,4 @@ class Standings:
         np.fmax.at(leaders, self.models, scores)
         behind = leaders.max() - scores
         behind = np.minimum(behind, 10 * (leaders[self.models] - scores) + _MODEL_LEADER * behind)
-        return self.tightest + np.minimum(_PER_NAT_BEHIND * behind, self.loosest)[cells] + self.haste * gap
+        return self.tightest + np.minimum(self.slope * behind, self.loosest)[cells] + self.haste * gap
