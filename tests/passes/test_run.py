@@ -8,14 +8,15 @@ from torch.testing import assert_close
 from tests.passes.cases import SUBSPACE, Case, assert_statistics, expected, mixtures
 from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import each, take
-from torchgmm.data.prepare import make_source
+from torchgmm.data.prepare import make_source, source_for
+from torchgmm.data.transform import Transform
 from torchgmm.passes import routes
 from torchgmm.passes.lane import Job
 from torchgmm.passes.routes import Route
 from torchgmm.passes.run import run_pass
 
 
-def assert_reference(source, job, tolerance):
+def assert_reference(source, job, tolerance, first=0):
     [totals] = run_pass(source, [job])
     x = source.rows().x
     for f in range(len(job.layout)):
@@ -23,7 +24,7 @@ def assert_reference(source, job, tolerance):
         p = take(job.parameters, components)
         total, _, *moments = expected(p, x, x.new_ones(len(x)), False, None)
         assert_close(totals.log_likelihood[f], total, rtol=tolerance, atol=0)
-        for c in range(len(components)):  # one at a time, so that a wide component hides no error in a tight one
+        for c in range(first, len(components)):  # one at a time, so that a wide component hides no error in a tight one
             own = components[c : c + 1]
             found, wanted = take(totals.statistics, own), [moment[c : c + 1] for moment in moments]
             assert_statistics(found, take(job.parameters, own), *wanted, 30 * tolerance)
@@ -50,10 +51,26 @@ def test_tight_distant_cluster_beside_ordinary_fits(model, d, tightness, dtype, 
 @pytest.mark.parametrize(("model", "d"), [("VVI", 3), ("VVV", 3), ("VVE", 50)])
 def test_the_reference_formula_is_the_last_resort(model, d):
     fits, p, _ = mixtures(Case(None, model, d, ks=(2, 2, 2)), torch.Generator().manual_seed(0))
+    p.variance[2:] *= 1e-10
     shares = routes.choose(Layout(fits, p.mean.device), p, torch.float32, np.array([1, 1e10, 1e14]), 1e6, True)
     plans = {int(own[0]): (route, dtype) for route, dtype, own in shares}
     assert plans[0][1] == torch.float32
     assert (plans[1], plans[2]) == ((Route.WHITENED, torch.float64), (Route.CENTRED, torch.float64))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["64", "32"])
+@pytest.mark.parametrize(("model", "d"), [("VVI", 3), ("VVV", 3), ("VVV", 50), ("VVE", 50), (SUBSPACE, 50)])
+def test_wild_rows_spoil_no_component_that_leaves_them_alone(model, d, dtype, device):
+    fits, p, x = mixtures(Case(None, model, d, ks=(3,)), torch.Generator().manual_seed(0))
+    x[0, 0], x[1, 0] = 1e10, -1e10
+    p.variance[0] *= 1e20
+    if p.noise is not None:
+        p.noise[0] *= 1e20
+    source = source_for(x.to(device), Transform.identity(d).to(device), None)
+    source.variance = x.square().mean(0).to(device)
+    job = Job(Layout(fits, source.device), each(lambda field: field.to(device), p), dtype)
+    assert_reference(source, job, 1e-11, first=1)  # the wide component's mean is a difference of 1e10s
+    assert run_pass(source, [job])[0].cancellation > 1e12  # by which the trainer knows to look for a collapse
 
 
 @pytest.mark.parametrize("scale", [1e-45, 1e-39, 1.0, 1e38, 1e60])

@@ -59,7 +59,7 @@ def fastest(layout: Layout, p: Parameters, statistics: bool) -> np.ndarray:
 def cancellation(layout: Layout, p: Parameters, spread: Tensor) -> np.ndarray:
     """Per fit, how many times larger than a squared distance the terms of its expansion in x can be.
 
-    `spread` (d,) holds the rows' mean squares.
+    `spread` holds the mean squares of all rows (d,), or each component's own variances (C, d).
     """
     reach = torch.addcmul(spread, p.mean, p.mean)
     if p.noise is not None:
@@ -71,6 +71,22 @@ def cancellation(layout: Layout, p: Parameters, spread: Tensor) -> np.ndarray:
     return np.fmax.reduceat(reach.mean(1).cpu().numpy(), layout.bounds[:-1])
 
 
+def exceeds(layout: Layout, p: Parameters, loss: np.ndarray, allowed: float) -> np.ndarray:
+    """Which fits' `cancellation` is above `allowed` even over each component's own rows.
+
+    A component takes no share of a far row, however that distance rounds.
+    """
+    flagged = loss > allowed
+    if not flagged.any():
+        return flagged
+    spread = p.variance
+    if p.noise is not None:
+        spread = torch.maximum(p.noise, spread.amax(1))[:, None]
+    elif p.axes is not None:
+        spread = torch.bmm(spread[:, None], torch.linalg.inv_ex(p.axes)[0].square_())[:, 0]
+    return flagged & ~(cancellation(layout, p, spread) <= allowed)
+
+
 def choose(
     layout: Layout, p: Parameters, dtype: torch.dtype, loss: np.ndarray, allowed: float, statistics: bool
 ) -> Shares:
@@ -80,7 +96,7 @@ def choose(
     halved = np.sqrt(np.abs(loss))
     loss = np.where(routes == Route.WHITENED, halved, loss)
     safe = np.where((halved > allowed) | (p.noise is not None), Route.CENTRED, Route.WHITENED)
-    return share_out(np.where(loss > allowed, safe, routes), dtype, loss)
+    return share_out(np.where(exceeds(layout, p, loss, allowed), safe, routes), dtype, loss)
 
 
 def share_out(routes: np.ndarray, dtype: torch.dtype, loss: np.ndarray) -> Shares:

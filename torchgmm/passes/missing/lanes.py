@@ -33,7 +33,8 @@ def choose(
     allowed = _DOUBLE_AS_SINGLE if dtype == torch.float32 else allowed
     # Only the features route can take back the rounding of its coefficients.
     in_single = loss * np.where(fastest == Route.WHITENED, routes.SINGLE_UP_TO**0.5, 1)
-    return routes.share_out(np.where(loss > allowed, Route.CENTRED, fastest), dtype, in_single)
+    unsafe = routes.exceeds(layout, p, loss, allowed)
+    return routes.share_out(np.where(unsafe, Route.CENTRED, fastest), dtype, in_single)
 
 
 class MissingLane(BaseLane, ABC):
