@@ -181,3 +181,16 @@ def test_a_start_is_matched_to_the_columns_by_name():
 @pytest.mark.parametrize("max_iter", [3, 5, 8])
 def test_max_iter_is_never_exceeded(max_iter):
     assert fit_select(clusters(1200, 2, 3, spread=2)[0], range(1, 4), max_iter=max_iter).table.n_iter.max() == max_iter
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"init": "hierarchical"}, {"init": "random"}, {"models": "ABQD", "dims": "bic"}]
+)
+def test_every_tensor_is_made_on_the_datas_device(options):
+    """With another default device, a tensor made without one fails as it would beside data on a GPU."""
+    x, truth = clusters(4500, 3, 2)
+    rows = torch.tensor(x)
+    with torch.device("meta"):
+        result = fit_select(rows, [1, 2], **({"models": ["VVI", "VVE"]} | options))
+    assert result.labels.device == rows.device
+    assert max(np.mean(result.labels.numpy() == truth), np.mean(result.labels.numpy() != truth)) > 0.95

@@ -61,7 +61,7 @@ class GivenStart:
             return self._from_labels(cells, self.codes)
         p = self._converted(self.mixture, cells)
         if p is None:
-            return self._from_labels(cells, torch.as_tensor(self.mixture.predict(self.x)))
+            return self._from_labels(cells, torch.as_tensor(self.mixture.predict(self.x), device=self.source.device))
         starts = from_mixture(self.source, cells, p, hard)
         # EVE and VVE cannot be rebuilt from statistics alone.
         rescaled = self.mixture.transform.standardized or self.source.transform.standardized

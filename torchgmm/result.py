@@ -68,8 +68,8 @@ class Result:
                 "The stream changes its order from pass to pass, so result.labels cannot be matched to its rows. "
                 "Use result.best.predict(batch)."
             )
-        counts = torch.as_tensor(result.labels).bincount(minlength=result.best.n_components)
-        result.sizes = source.total(counts.to(source.device)).tolist()
+        counts = torch.as_tensor(result.labels, device=source.device).bincount(minlength=result.best.n_components)
+        result.sizes = source.total(counts).tolist()
         return result
 
     def _row(self, cell: Cell) -> dict[str, Any]:
