@@ -18,5 +18,5 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"{path} holds a {kind!r}, which this torchgmm cannot open. Upgrade torchgmm.")
     try:
         return _UNPACK[kind](tensors, header)
-    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Copy it again, or save the model again.") from error

@@ -47,3 +47,8 @@ def test_refusals_restore_the_mode_too():
     with pytest.raises(ValueError, match="no batches"):
         embed(encoder, [])
     assert encoder.training
+
+
+def test_a_tensor_of_images_is_not_taken_for_batches():
+    with pytest.raises(ValueError, match="split"):
+        embed(nn.Sequential(nn.Conv2d(3, 2, 1), nn.Flatten()), torch.ones(5, 3, 4, 4))

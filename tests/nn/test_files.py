@@ -105,3 +105,15 @@ def test_replacing_a_file_keeps_its_links_and_permissions(path):
 def test_a_missing_folder_is_named(path):
     with pytest.raises(ValueError, match="no folder"):
         blank("EII").save(path / "inside")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("mean_part.step", np.nan), ("volume_part.base", -1), ("preprocessing.scale", 0), ("preprocessing.columns", 9)],
+)
+def test_impossible_values_are_refused(name, value, path):
+    tensors, header = blank("VVV").pack()
+    tensors[name][-1] = value
+    archive.write(path, "mixture", tensors, header)
+    with pytest.raises(ValueError, match=f"damaged.*{name}"):
+        torchgmm.load(path)

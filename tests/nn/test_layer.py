@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 from torch.testing import assert_close
 
+import torchgmm
 from tests.nn.cases import KINDS, NAMES, blank, groups, random_rows, shaken
 from torchgmm import GaussianMixture
 
@@ -166,3 +167,39 @@ def test_compile_and_export_include_preprocessing(name):
     assert_close(*gradients)
     exported = torch.export.export(gmm, (x[:7].clone(),), dynamic_shapes=[{0: torch.export.Dim("rows")}])
     assert_close(exported.module()(x), gmm(x))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_recomputed_chunks_have_second_derivatives_and_take_missing_cells(name, monkeypatch):
+    gmm, x = shaken(blank(name)).train(), random_rows(300, 4)
+    x[7, 1] = torch.nan
+    inputs = [x.requires_grad_(), *gmm.parameters()]
+
+    def derivatives():
+        first = torch.autograd.grad(gmm.log_prob(x).square().sum(), inputs, create_graph=True)
+        return first, torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
+
+    whole = derivatives()
+    monkeypatch.setattr("torchgmm.nn.evaluation._graph_rows", lambda p, rows: 128)
+    assert_close(derivatives(), whole)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_default_device_is_not_used_for_work(name, tmp_path):
+    x, labels = groups(d=8)
+    x = np.column_stack([x, x[:, 0] + x[:, 1]])
+
+    def use():
+        GaussianMixture.from_labels(x, labels, name).save(tmp_path / "model")
+        gmm = torchgmm.load(tmp_path / "model")
+        return gmm.log_prob(x), gmm.threshold(x), gmm.sample(3, seed=0), gmm.covariances
+
+    with torch.device("meta"):
+        found = use()
+    assert_close(found, use())
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_jit_trace_takes_other_rows():
+    gmm, x = shaken(blank("VEV")), random_rows(9, 4)
+    assert_close(torch.jit.trace(gmm, x[:2])(x), gmm(x))

@@ -149,3 +149,28 @@ def test_sampling_is_seeded_and_leaves_global_state_alone():
     assert not torch.equal(gmm.sample(5)[0], gmm.sample(5)[0])
     assert torch.equal(state, torch.get_rng_state())
     assert gmm.sample(0)[0].shape == (0, 4)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_one_row_and_many_rows_agree_with_scipy(name):
+    gmm, x = shaken(blank(name)), random_rows(2000, 4).numpy()
+    expected = scipy_logits(gmm, x)
+    for rows in (1, 2000):
+        assert_allclose(gmm(x[:rows]), expected[:rows], atol=1e-10)
+        single = shaken(blank(name)).float()(x[:rows].astype(np.float32))
+        assert single.dtype == np.float32
+        assert_allclose(single, expected[:rows], rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [2, 2000])
+@pytest.mark.parametrize("name", KINDS)
+def test_no_data_codes_are_outliers_not_nan(name, rows):
+    gmm, x = shaken(blank(name)).float(), random_rows(rows, 4).float()
+    x[0], x[1, 0] = -3.4e38, torch.nan
+    expected = scipy_logits(gmm, x[[0, 0]].double())
+    for module in (gmm.eval(), shaken(blank(name)).float().train()):
+        assert module.log_prob(x)[0] == -torch.inf and module.log_prob(x)[1:].isfinite().all()
+        assert module.predict_proba(x).isfinite().all()
+        assert_allclose(expected[0, module.predict(x)[0]], expected.max(), rtol=1e-6)
+    with pytest.raises(ValueError, match="too large to square in column 0"):
+        gmm.log_prob(np.full((rows, 4), -1.7e308))

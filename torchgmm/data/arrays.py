@@ -137,7 +137,8 @@ def as_table(x: Any, names: Names = None, width: int | None = None) -> Tensor | 
     flat = table.ndim == 1
     table = table.reshape(len(table), 1 if len(table) else width or 1) if flat else table
     if width is not None and table.shape[1] != width:
-        remedy = "For a single row, pass x[None]." if flat else "Pass the same columns, in the same order."
+        one_row = "x.to_frame().T" if is_pandas(x, "Series") else "x[None]"
+        remedy = f"For a single row, pass {one_row}." if flat else "Pass the same columns, in the same order."
         raise ValueError(f"x has {table.shape[1]} columns where {width} are expected. {remedy}")
     return table
 

@@ -34,7 +34,7 @@ def _partition(z: Tensor) -> Tensor:
     """For each row, the nearest of some rows picked farthest first: wild rows and far clusters get their own."""
     m, d = z.shape
     lengths = z.square().sum(1)
-    nearest, owner = torch.full_like(lengths, torch.inf), torch.zeros(m, dtype=torch.long)
+    nearest, owner = torch.full_like(lengths, torch.inf), z.new_zeros(m, dtype=torch.long)
     pick, steps = int(lengths.argmin()), []
     for _ in range(min(max(2, (m - d) // 3), max(32, min(256, 2**23 // z.numel())))):
         distance = torch.addmv(lengths + lengths[pick], z, z[pick], alpha=-2)
@@ -92,7 +92,7 @@ def _propose(x: Tensor) -> Relations | None:
         return None
     explained, kept = redundant.nonzero()[:, 0], (~redundant).nonzero()[:, 0]
     coefficients = x.new_zeros(d, len(explained))
-    coefficients[explained, torch.arange(len(explained))] = 1.0
+    coefficients[explained, torch.arange(len(explained), device=x.device)] = 1.0
     factor = torch.linalg.cholesky_ex(covariance[kept][:, kept])[0]
     coefficients[kept] = -torch.cholesky_solve(covariance[kept][:, explained], factor)
     origin = (x[leaders] + shifts)[sizes.argmax()]

@@ -48,7 +48,7 @@ def moved(blocks: Iterable[Block], device: torch.device) -> Iterator[Block]:
     def send(values: Tensor) -> Tensor:
         if values.device != CPU:
             return values.to(device)
-        staged = torch.empty(values.shape, dtype=values.dtype, pin_memory=True).copy_(values)
+        staged = torch.empty(values.shape, dtype=values.dtype, device=CPU, pin_memory=True).copy_(values)
         with torch.cuda.stream(side):
             sent = staged.to(device, non_blocking=True)
         sent.record_stream(torch.cuda.current_stream(device))

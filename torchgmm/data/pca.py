@@ -58,7 +58,8 @@ def _from_rows(found: Survey, transform: Transform, count: int | None) -> tuple[
 def _from_passes(found: Survey, transform: Transform, count: int) -> tuple[Tensor, Tensor]:
     """The leading axes by block Lanczos iteration, one pass a step, with no matrix as large as the covariance."""
     d = transform.d
-    block = torch.randn(d, count + 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).to(found.device)
+    generator = torch.Generator("cpu").manual_seed(0)
+    block = torch.randn(d, count + 16, dtype=torch.float64, device="cpu", generator=generator).to(found.device)
     basis = images = block[:, :0]
     while True:
         for _ in range(2):  # once is not enough when little of the block is new
@@ -90,6 +91,16 @@ def _spectrum(found: Survey, transform: Transform, count: int | None) -> tuple[T
     return _from_rows(found, transform, count) if size < transform.d else _from_covariance(found, transform)
 
 
+def _measured_residual(found: Survey, transform: Transform) -> Tensor:
+    """(1,) the rows' mean squared distance from the projection's subspace."""
+    total = transform.centre.new_zeros(1)
+    with found.ranks.together():
+        for x, weight in found.counted_blocks():
+            distances = transform.split(x)[1]
+            total += distances.sum() if weight is None else weight @ distances
+    return found.ranks.total(total) / found.tally.n
+
+
 def reduced(found: Survey, transform: Transform, reduce: float) -> tuple[Transform, Tensor, float]:
     """`transform` with its projection; the variances along the axes; and the weighted sum of the rows' log offsets."""
     columns, n = transform.columns.cpu().numpy(), found.tally.n
@@ -117,14 +128,12 @@ def reduced(found: Survey, transform: Transform, reduce: float) -> tuple[Transfo
     axes = axes * axes.take_along_dim(axes.abs().argmax(0, keepdim=True), 0).sign()
     transform = replace(transform, projection=found.ranks.agree(axes.cpu().contiguous()).to(found.device))
 
-    # The difference of total and kept variance would cancel when little is left over, so measure it.
     residual = spread.new_zeros(1)
     if count < len(columns):
-        with found.ranks.together():
-            for x, weight in found.counted_blocks():
-                distances = transform.split(x)[1]
-                residual += distances.sum() if weight is None else weight @ distances
-        residual = found.ranks.total(residual) / n
+        residual += spread.sum() - values[:count].sum()
+        if found.ranks.agree(bool(residual < 1e-3 * spread.sum())):  # the difference has lost digits
+            residual = _measured_residual(found, transform)
+        residual = found.ranks.agree(residual.cpu()).to(found.device)
         if found.ranks.agree(bool(residual > noise.sum() - axis_noise[:count].sum())):
             transform = replace(transform, residual_variance=float(residual) / (len(columns) - count))
     return transform, values[:count], n * float(transform.projected_offset(residual))

@@ -61,7 +61,7 @@ class Ranks:
             yield
         except Exception as error:
             failure = error
-        if not self.total(torch.tensor([float(failure is not None)])):
+        if not self.total(torch.tensor([float(failure is not None)], device="cpu")):
             return
         reports = self.collect(None if failure is None else (isinstance(failure, ValueError), str(failure)))
         rank, (bad_input, message) = next((rank, report) for rank, report in enumerate(reports) if report)

@@ -82,7 +82,7 @@ class Survey:
                 yield x[weight > 0], weight[weight > 0]
 
 
-def _check_weights(weight: Tensor, start: int) -> None:
+def check_weights(weight: Tensor, start: int = 0) -> None:
     bad = ~((weight >= 0) & (weight < torch.inf))
     if bad.any():
         row = int(bad.nonzero()[0])
@@ -104,7 +104,7 @@ def _check_finite(x: Tensor, start: int, names: Names) -> None:
 
 def _tally(x: Tensor, weight: Tensor | None) -> tuple[Tally, Tensor | None]:
     """A block's tally, and which of its rows count (None for all)."""
-    rows = x.to(torch.float64, copy=True)
+    rows = x.double()  # perhaps the input itself
     tally = Tally(rows=len(x))
     counted = None if weight is None else weight > 0
     weight = rows.new_ones(len(x)) if weight is None else weight
@@ -116,12 +116,13 @@ def _tally(x: Tensor, weight: Tensor | None) -> tuple[Tally, Tensor | None]:
         tally.has_nan, tally.empty_rows = bool((cells < x.shape[1]).any()), int((cells == 0).sum())
         weight = weight * (cells > 0)
         counted = weight > 0
-        first, mass = weight @ rows.nan_to_num_(0.0, torch.inf, -torch.inf), weight @ observed
+        rows = rows.nan_to_num(0.0, torch.inf, -torch.inf)
+        first, mass = weight @ rows, weight @ observed
     if counted is not None and not counted.all():
-        rows[~counted] *= 0.0  # their squares could overflow; infinity still shows, as NaN
+        rows = rows * counted[:, None]  # their squares could overflow; infinity still shows, as NaN
     divisor = mass.where(mass > 0, 1.0)
     mean = first / divisor
-    rows.sub_(mean)
+    rows = rows - mean if rows is x else rows.sub_(mean)
     if observed is not None:
         rows.mul_(observed)
     # What the deviations sum to is the rounding error of the mean.
@@ -152,7 +153,7 @@ def survey(
             if not x.shape[1]:
                 raise ValueError("x is empty: it has no columns. Pass at least one numeric column.")
             if weight is not None:
-                _check_weights(weight, local.rows)
+                check_weights(weight, local.rows)
             tally, counted = _tally(x if view is None else view(x), weight)
             assert tally.moments is not None
             if view is not None or not np.isfinite(tally.moments.squares).all():

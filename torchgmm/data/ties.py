@@ -45,7 +45,7 @@ def _reach(values: np.ndarray, weight: np.ndarray | None) -> float:
 def _columns(x: Tensor) -> np.ndarray:
     """x (m, d) as a new (d, m) array. Transposing in blocks keeps to the cache."""
     single = x.is_floating_point() and x.itemsize <= 4
-    columns = torch.empty(x.shape[::-1], dtype=torch.float32 if single else torch.float64)
+    columns = torch.empty(x.shape[::-1], dtype=torch.float32 if single else torch.float64, device="cpu")
     rows = max(64, 2**16 // x.shape[1])
     for target, block in zip(columns.split(rows, dim=1), x.cpu().split(rows), strict=True):
         target.copy_(block.mT)

@@ -22,7 +22,8 @@ class Transform:
 
     @classmethod
     def identity(cls, d: int) -> "Transform":
-        return cls(d, None, torch.arange(d), torch.zeros(d, dtype=torch.float64), torch.ones(d, dtype=torch.float64))
+        ones = torch.ones(d, dtype=torch.float64, device="cpu")
+        return cls(d, None, torch.arange(d, device="cpu"), torch.zeros_like(ones), ones)
 
     @property
     def d(self) -> int:
@@ -42,13 +43,18 @@ class Transform:
 
     def scaled(self, x: Tensor) -> Tensor:
         """The used columns of x (m, width), centred and scaled in float64, before any projection."""
-        rows = self.select(x).to(torch.float64, memory_format=torch.contiguous_format, copy=True)
-        return rows.sub_(self.centre).div_(self.scale)
+        return self._centred(x).div_(self.scale)
+
+    def _centred(self, x: Tensor) -> Tensor:
+        x = self.select(x)
+        if x.dtype == torch.float64 and x.is_contiguous():
+            return x - self.centre
+        return x.to(torch.float64, memory_format=torch.contiguous_format, copy=True).sub_(self.centre)
 
     def apply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """(m, width) -> (m, d). Differentiable; NaN stays NaN, and under a projection fills its row."""
         if self.projection is not None:
-            return (self.scaled(x) @ self.projection.double()).to(dtype)
+            return (self._centred(x) @ (self.projection / self.scale[:, None])).to(dtype)
         if x.dtype == dtype == torch.float32:
             # The centre goes in two parts, which is as accurate as a detour through float64.
             head = self.centre.float()
@@ -59,14 +65,14 @@ class Transform:
     def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Under a projection: working rows (m, d) and their squared distances (m,) from its subspace."""
         assert self.projection is not None
-        rows, axes = self.scaled(x), self.projection.double()
+        rows, axes = self.scaled(x), self.projection
         working = rows @ axes
         return working, torch.addmm(rows, working, axes.mT, alpha=-1).square().sum(1)
 
     def log_offset(self, x: Tensor) -> Tensor:
         """(m,) float64: what turns a log density in working coordinates into one of the input rows."""
         if self.projection is None:
-            return -torch.where(self.select(x).isnan(), 0.0, self.scale.double().log()).sum(1)
+            return -torch.where(self.select(x).isnan(), 0.0, self.scale.log()).sum(1)
         if self.residual_variance is None:
             return self.projected_offset(x.new_zeros(x.shape[0], dtype=torch.float64))
         return self.projected_offset(self.split(x)[1])
@@ -76,7 +82,7 @@ class Transform:
         assert self.projection is not None
         if self.residual_variance is None:
             # The data fill only the subspace, so the density is per unit of its volume.
-            stretch = torch.linalg.qr(self.projection.double() * self.scale[:, None])[1].diagonal()
+            stretch = torch.linalg.qr(self.projection * self.scale[:, None])[1].diagonal()
             return -stretch.abs().log().sum().expand_as(residual)
         constant = (self.columns.shape[0] - self.d) * math.log(2 * math.pi * self.residual_variance)
-        return -0.5 * (residual / self.residual_variance + constant) - self.scale.double().log().sum()
+        return -0.5 * (residual / self.residual_variance + constant) - self.scale.log().sum()

@@ -22,6 +22,8 @@ def embed(
     `features` picks the (rows, d) tensor out of the encoder's output, as in `lambda out: out.last_hidden_state[:, 0]`.
     Without it the output must be such a tensor, or have one as `pooler_output`.
     """
+    if isinstance(loader, Tensor):
+        raise ValueError("loader is a tensor, which gives single inputs, not batches. Pass inputs.split(256).")
     module = encoder if isinstance(encoder, nn.Module) else nn.Module()
     device = next((tensor.device for tensor in chain(module.parameters(), module.buffers())), None)
     modes = {part: part.training for part in module.modules()}

@@ -1,12 +1,11 @@
 """Running a measure over the user's rows: in chunks, and with a graph only where a gradient can be asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.arrays import as_rows, as_table, as_tensor, batches, is_stream, like_input
@@ -20,7 +19,7 @@ from torchgmm.passes.tiles import tile_cells
 
 Measure = Callable[[Measures, Tensor], Tensor]
 
-_GRAPH_TILES = 4  # a larger graph is recomputed chunk by chunk in the backward pass
+_GRAPH_TILES = 2  # a larger graph is recomputed chunk by chunk in the backward pass
 _FEW_INCOMPLETE_ROWS = 16
 
 
@@ -41,13 +40,14 @@ class ScoringState(MixtureState):
 
     def _evaluate(self, measure: Measure, x: Any, trains: bool | None) -> Any:
         """`trains`: whether the parameters alone call for a graph; None if nothing does."""
-        step = self.mean_part.step
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-            return _with_graph(measure, self.working_parameters(), self.transform, x, step, traced=True)
+        # torch has no public test for being inside torch.func.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+            return _with_graph(measure, self.working_parameters(), self.transform, x, self.mean_part.step, traced=True)
         if not isinstance(x, Tensor):
-            return like_input(_any_input(self._current(), measure, x, step), x)
+            return like_input(_any_input(self._current(), measure, x), x)
         if trains is None or not (torch.is_grad_enabled() and (x.requires_grad or (trains and self._learning()))):
-            return _without_graph(self._current(), measure, x, step)
+            return _without_graph(self._current(), measure, x)
+        step = self.mean_part.step
         if not self._learning():
             snapshot = self._current()
             return _with_graph(measure, snapshot.parameters, snapshot.transform, x, step)
@@ -68,8 +68,8 @@ class ScoringState(MixtureState):
             p = self._assemble(lambda part, *inputs: torch.func.functional_call(part, held[part], inputs))
             return _with_graph(measure, p, snapshot.transform, x, step)
 
-        fast = partial(_without_graph, snapshot, measure, x, step)
-        return Deferred.apply(fast, differentiable, x, *(part._parameters["step"] for part in parts))
+        fast = partial(_without_graph, snapshot, measure, x)
+        return Deferred.apply(fast, differentiable, None, x, *(part._parameters["step"] for part in parts))
 
 
 def _with_graph(
@@ -77,11 +77,16 @@ def _with_graph(
 ) -> Tensor:
     rows = as_rows(x, None, transform.width).to(step.device)
     measures = Measures(p, transform, _precision(rows, step), constant_offset(transform), checked=not traced)
-    with torch.autocast(step.device.type, enabled=False):
-        if traced or len(rows) <= (size := _graph_rows(p, rows)):
-            return _like_tensor(measure(measures, rows), x)
-        options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
-        return _like_tensor(torch.cat([checkpoint(measure, measures, part, **options) for part in rows.split(size)]), x)
+
+    def differentiable(rows: Tensor, *fields: Any) -> Tensor:
+        with torch.autocast(step.device.type, enabled=False):
+            return measure(measures._replace(parameters=Parameters(*fields)), rows)
+
+    if traced or len(rows) <= (size := _graph_rows(p, rows)):
+        return _like_tensor(differentiable(rows, *p), x)
+    rows = rows.clone() if rows.is_inference() else rows  # which autograd could not keep
+    value = partial(_in_chunks, lambda part: differentiable(part, *p), rows, size)
+    return _like_tensor(Deferred.apply(value, differentiable, size, rows, *p), x)
 
 
 def _graph_rows(p: Parameters, rows: Tensor) -> int:
@@ -91,45 +96,41 @@ def _graph_rows(p: Parameters, rows: Tensor) -> int:
     return max(cells // p.mean.numel(), FEW_ROWS)
 
 
-def _any_input(snapshot: Snapshot, measure: Measure, x: Any, step: Tensor) -> Tensor:
+def _any_input(snapshot: Snapshot, measure: Measure, x: Any) -> Tensor:
     if not is_stream(x):
-        return _without_graph(snapshot, measure, x, step)
+        return _without_graph(snapshot, measure, x)
     stream = batches(x, snapshot.transform.names, snapshot.transform.width)
-    if not (values := [_chunked(snapshot, measure, batch, step) for batch in stream]):
+    if not (values := [_fast(snapshot, measure, batch) for batch in stream]):
         raise ValueError("x gave no batches. Check that it has rows, and that it was not used up.")
     return torch.cat(values)
 
 
-def _without_graph(snapshot: Snapshot, measure: Measure, x: Any, step: Tensor) -> Tensor:
-    values = _chunked(snapshot, measure, as_table(x, snapshot.transform.names, snapshot.transform.width), step)
+def _without_graph(snapshot: Snapshot, measure: Measure, x: Any) -> Tensor:
+    values = _fast(snapshot, measure, as_table(x, snapshot.transform.names, snapshot.transform.width))
     return _like_tensor(values, x) if isinstance(x, Tensor) else values
 
 
-def _chunked(snapshot: Snapshot, measure: Measure, table: Any, step: Tensor) -> Tensor:
-    device, n = step.device, table.shape[0]
-    dtype = torch.float64 if step.dtype == torch.float64 else _precision(as_tensor(table[:1]))
+def _fast(snapshot: Snapshot, measure: Measure, table: Any) -> Tensor:
+    device = snapshot.device
+    dtype = torch.float64 if snapshot.dtype == torch.float64 else _precision(as_tensor(table[:1]))
     if dtype != torch.float64 and torch.is_autocast_enabled(device.type):  # autocast leaves float64 alone
         with torch.autocast(device.type, enabled=False):
-            return _chunked(snapshot, measure, table, step)
-    measures, size = snapshot.fast(dtype, n)
+            return _fast(snapshot, measure, table)
+    measures, size = snapshot.fast(dtype, table.shape[0])
+    values = _in_chunks(lambda rows: measure(measures, as_tensor(rows).detach().to(device)), table, size)
+    return values.to(dtype) if values.dtype == torch.float64 != dtype else values
 
-    def measured(rows: Any) -> Tensor:
-        return measure(measures, as_tensor(rows).detach().to(device))
 
+def _in_chunks(measured: Callable[[Any], Tensor], table: Any, size: int) -> Tensor:
+    """The results for `size` rows at a time, joined without holding them twice."""
+    n = table.shape[0]
     if n <= size:
         return measured(table).contiguous()
-    home = table.device if isinstance(table, Tensor) else torch.device("cpu")
-    return _joined((measured(table[start : start + size]) for start in range(0, n, size)), n, home)
-
-
-def _joined(chunks: Iterator[Tensor], n: int, device: torch.device) -> Tensor:
-    """Like `torch.cat`, without holding the result twice."""
-    first = next(chunks)
-    joined, start = first.new_empty(n, *first.shape[1:], device=device), len(first)
-    joined[:start] = first
-    for chunk in chunks:
-        joined[start : start + len(chunk)] = chunk
-        start += len(chunk)
+    first = measured(table[:size])
+    joined = first.new_empty(n, *first.shape[1:], device=table.device if isinstance(table, Tensor) else "cpu")
+    joined[:size] = first
+    for start in range(size, n, size):
+        joined[start : start + size] = measured(table[start : start + size])
     return joined
 
 
@@ -140,4 +141,6 @@ def _precision(*tensors: Tensor) -> torch.dtype:
 
 
 def _like_tensor(values: Tensor, x: Tensor) -> Tensor:
+    if values.dtype == x.dtype == torch.float64 and values.device == x.device:
+        return values
     return values.to(x.device, _precision(x) if values.is_floating_point() else values.dtype)

@@ -1,6 +1,5 @@
 """What a mixture says about each row of one chunk. The same code serves autograd and the fast routes."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +11,10 @@ from torchgmm.data.transform import Transform
 from torchgmm.passes import reference
 from torchgmm.passes.missing import marginals
 
+# Working rows beyond these could overflow once squared, as no-data codes such as -3.4e38 do.
+_LARGEST = {torch.float32: 1e12, torch.float64: 1e140}
 _MISSING = "a missing cell (NaN)"
+_UNSCORED = "so that row cannot be scored. Replace it, or drop its row."
 _NO_PROJECTION = (
     "and under reduce= such a row has no projection. Fill it, drop its row, "
     "or fit without reduce (the subspace models suit wide data and take missing cells)."
@@ -27,7 +29,9 @@ def constant_offset(transform: Transform) -> Tensor | None:
     """`log_offset`, where it is the same for all complete rows."""
     if transform.residual_variance is not None:
         return None
-    return transform.log_offset(transform.centre.new_zeros(1, transform.width))[0]
+    if transform.projection is None:
+        return -transform.scale.log().sum()
+    return transform.projected_offset(transform.scale.new_zeros(()))
 
 
 class Measures(NamedTuple):
@@ -90,11 +94,13 @@ class Measures(NamedTuple):
         return x.index_copy(1, transform.columns, torch.where(cells.isnan(), means.to(x.dtype), cells))
 
     def _complete_joint(self, rows: Tensor) -> Tensor:
-        return reference.log_joint(self.parameters, rows) if self.scorer is None else self.scorer(rows)
+        if self.scorer is None or rows.dtype != self.dtype:
+            return reference.log_joint(self.parameters, rows)
+        return self.scorer(rows)
 
     def _squares(self, rows: Tensor) -> Tensor:
         p = self.parameters
-        if self.scorer is None:
+        if self.scorer is None or rows.dtype != self.dtype:
             return reference.squared_distances(p, rows)
         squared = self.scorer(rows).sub_(reference.log_peak(p)).mul_(-2)
         near = (squared.amin(1) >= 0.1).logical_not_().nonzero()[:, 0]  # these have lost digits to the subtraction
@@ -102,13 +108,16 @@ class Measures(NamedTuple):
         return squared
 
     def _rows(self, x: Tensor) -> tuple[Tensor, bool]:
-        """Working rows, and whether they are known to have missing cells."""
+        """Working rows, in float64 if they are huge, and whether they are known to have missing cells."""
         rows = self.transform.apply(x, self.dtype)
-        if not self.checked or math.isfinite(rows.detach().sum()):
+        if not self.checked or abs(rows.sum().item()) < _LARGEST[self.dtype]:
             return rows, False
-        self._refuse(x, torch.isinf, "infinity", "so that row cannot be scored. Replace it, or drop its row.")
+        self._refuse(x, torch.isinf, "infinity", _UNSCORED)
         if self.transform.projection is not None:
             self._refuse(x, torch.isnan, _MISSING, _NO_PROJECTION)
+        if not abs(rows.nansum().item()) < _LARGEST[self.dtype]:
+            rows, limit = self.transform.apply(x, torch.float64), _LARGEST[torch.float64] * self.transform.scale
+            self._refuse(x, lambda cells: cells.double().abs() > limit, "a value too large to square", _UNSCORED)
         return rows, bool(rows.isnan().any())
 
     def _refuse(self, x: Tensor, test: Callable[[Tensor], Tensor], cause: str, consequence: str) -> None:

@@ -15,8 +15,10 @@ from torchgmm.bayes.prior import Prior, checked_prior
 from torchgmm.core.archive import unnest
 from torchgmm.core.models import MODELS, Fit, for_width, get_model, subspace_dims
 from torchgmm.core.tensors import Parameters
+from torchgmm.data.arrays import as_tensor
 from torchgmm.data.prepare import make_source
 from torchgmm.data.transform import Transform
+from torchgmm.em.dims import DEFAULT_DIMS
 from torchgmm.em.labelled import fit_labelled, label_codes, labelled_fit
 from torchgmm.nn import sampling, units
 from torchgmm.nn.evaluation import ScoringState
@@ -24,8 +26,6 @@ from torchgmm.nn.imputed import shaped_like
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.posterior import Posterior
 from torchgmm.nn.starting import from_arrays, untrained, whole_number
-
-DEFAULT_DIMS = 5
 
 
 class GaussianMixture(ScoringState):
@@ -221,7 +221,7 @@ class GaussianMixture(ScoringState):
         """
         if not isinstance(false_alarm, Real) or not 0 < false_alarm < 1:
             raise ValueError(f"false_alarm={false_alarm!r} is not a rate. Give a number between 0 and 1, such as 0.05.")
-        scores = torch.as_tensor(self._evaluate(Measures.complete_log_prob, held_out, trains=None))
+        scores = as_tensor(self._evaluate(Measures.complete_log_prob, held_out, trains=None))
         # A fresh row is as likely to take one of the n + 1 ranks as another.
         rank = min(math.floor(false_alarm * (len(scores) + 1) + 1e-9), len(scores))
         if rank < 1:

@@ -1,5 +1,8 @@
 """Drawing rows from a mixture, and the mixture as a torch distribution."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor, distributions
 
@@ -9,22 +12,37 @@ from torchgmm.nn import units
 from torchgmm.passes.tiles import tile_cells
 
 
+def _uniform_source(device: torch.device, seed: int | None) -> Callable[..., Tensor]:
+    """A function from a shape to float64 draws in [0, 1). On a CPU, NumPy's generators are much the quicker."""
+    if device.type == "cpu":
+        rng = np.random.Generator(np.random.SFC64(seed))
+        return lambda *size: torch.from_numpy(rng.random(size))
+    generator = torch.Generator(device)
+    generator.seed() if seed is None else generator.manual_seed(seed)
+    return lambda *size: torch.rand(size, generator=generator, dtype=torch.float64, device=device)
+
+
 def draw(p: Parameters, transform: Transform, n: int, seed: int | None) -> tuple[Tensor, Tensor]:
     """n rows over the kept input columns, and the component of each."""
-    generator = torch.Generator(p.mean.device)
-    generator.seed() if seed is None else generator.manual_seed(seed)
+    uniform = _uniform_source(p.mean.device, seed)
 
     def normal(*size: int) -> Tensor:
         # The inverse CDF is vectorised in float64, and normal_ is not.
-        return p.mean.new_empty(size).uniform_(-1 + 2**-53, 1, generator=generator).erfinv_().mul_(2**0.5)
+        return uniform(*size).mul_(2).sub_(1 - 2**-53).erfinv_().mul_(2**0.5)
 
-    uniform = p.mean.new_empty(n).uniform_(generator=generator)
-    components = torch.searchsorted(p.weight.cumsum(0)[:-1], uniform, right=True)
-    rows = p.mean.new_empty(n, transform.d)
-    sizes = components.bincount(minlength=len(p.weight)).tolist()
-    for k, members in enumerate(components.int().argsort(stable=True).split(sizes)):
-        for tile in members.split(max(tile_cells(rows.device) // transform.d, 256)):
-            rows.index_copy_(0, tile, _coloured(p, k, normal(len(tile), transform.d)).add_(p.mean[k]))
+    components = torch.searchsorted(p.weight.cumsum(0)[:-1], uniform(n), right=True)
+    rows, sd = p.mean.new_empty(n, transform.d), p.variance.sqrt()
+    size = max(tile_cells(rows.device) // (4 * transform.d), 256)
+    if p.axes is None:
+        for tile, own in zip(rows.split(size), components.split(size), strict=True):
+            torch.addcmul(p.mean.index_select(0, own), normal(*tile.shape), sd.index_select(0, own), out=tile)
+    else:
+        counts = components.bincount(minlength=len(p.weight)).tolist()
+        for k, members in enumerate(components.int().argsort(stable=True).split(counts)):
+            for tile in members.split(4 * size):
+                white = normal(len(tile), transform.d)
+                coloured = _coloured(white, p.axes[k], sd[k], None if p.noise is None else p.noise[k].sqrt())
+                rows.index_copy_(0, tile, coloured.add_(p.mean[k]))
     if (axes := transform.projection) is not None:
         if transform.residual_variance is None:
             rows = rows @ axes.T
@@ -34,16 +52,12 @@ def draw(p: Parameters, transform: Transform, n: int, seed: int | None) -> tuple
     return rows.mul_(transform.scale).add_(transform.centre), components
 
 
-def _coloured(p: Parameters, k: int, white: Tensor) -> Tensor:
-    """Standard normal rows, given the covariance of component k."""
-    sd = p.variance[k].sqrt()
-    if p.axes is None:
-        return white.mul_(sd)
-    if p.noise is None:
-        return white @ (p.axes[k] * sd).T
-    noise_sd = p.noise[k].sqrt()
-    inside = (white @ p.axes[k]) * (sd - noise_sd)
-    return white.mul_(noise_sd).addmm_(inside, p.axes[k].T)
+def _coloured(white: Tensor, axes: Tensor, sd: Tensor, noise_sd: Tensor | None) -> Tensor:
+    """Standard normal rows, given one component's covariance."""
+    if noise_sd is None:
+        return white @ (axes * sd).T
+    inside = (white @ axes) * (sd - noise_sd)
+    return white.mul_(noise_sd).addmm_(inside, axes.T)
 
 
 def as_distribution(p: Parameters, transform: Transform, dtype: torch.dtype) -> distributions.MixtureSameFamily:

@@ -24,7 +24,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 def untrained(fit: Fit, d: int, seed: int = 0) -> Parameters:
     """Round components about one unit from the origin. Equal means would get equal gradients, and never part."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator("cpu").manual_seed(seed)
 
     def normal(*size: int) -> Tensor:
         return torch.randn(size, generator=generator, dtype=torch.float64, device="cpu")

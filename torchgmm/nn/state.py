@@ -1,6 +1,7 @@
 """What a mixture module holds, and how that travels through `state_dict` and files."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -94,6 +95,7 @@ class MixtureState(parts.ExactBuffers):
     def unpack(cls, tensors: Mapping[str, Tensor], header: Header) -> Self:
         module = cls.from_fit(*_blank(tensors, header)).to(tensors["mean_part.step"].dtype)
         module.load_state_dict({**tensors, "description": module.description})
+        _check_values(tensors, module.transform)
         return module
 
     def _header(self) -> Header:
@@ -143,6 +145,20 @@ def _blank(tensors: Mapping[str, Tensor], header: Header) -> tuple[Fit, Paramete
     transform = unpack_transform(archive.unnest("preprocessing", tensors), header["preprocessing"])
     classes = None if header["classes"] is None else np.array(header["classes"]["values"], header["classes"]["dtype"])
     return fit, untrained(fit, transform.d), transform, header["equal_weights"], classes
+
+
+def _check_values(tensors: Mapping[str, Tensor], transform: Transform) -> None:
+    """Such a mixture would put every row in the first cluster without a word."""
+    positive = ("weight_part.base", "volume_part.base", "shape_part.base", "preprocessing.scale")
+    for name, tensor in tensors.items():
+        if name.startswith("posterior.") or not tensor.is_floating_point() or not tensor.numel():
+            continue
+        low, high = map(float, tensor.aminmax())
+        if not (low > (0 if name in positive else -math.inf) and high < math.inf):
+            raise ValueError(f"{name} has values from {low} to {high}")
+    columns = transform.columns.tolist()
+    if columns != sorted(set(columns) & set(range(transform.width))):
+        raise ValueError(f"preprocessing.columns are not rising positions below {transform.width}")
 
 
 def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
