@@ -20,7 +20,7 @@ import torch
 from benchmarks import bayes_stock
 from tests.bayes.evidence import separated_evidence, simulate
 from tests.oracles import MODELS, clusters
-from torchgmm import Prior, compare, fit_select
+from torchgmm import compare, fit_select
 
 
 def table(name):
@@ -35,17 +35,6 @@ def by_cell(result, name):
 def timed(*arguments, **options):
     started = time.perf_counter()
     return fit_select(*arguments, **options), time.perf_counter() - started
-
-
-def flat():
-    """MAP with a flat prior against EM, with every cell converged. Target: within 1e-3 nats."""
-    for name in ("iris", "faithful", "ukm_train"):
-        em, found = (
-            fit_select(table(name), [1, 2, 3], tol=1e-6, **own)
-            for own in ({}, {"method": "map", "prior": Prior.flat()})
-        )
-        gaps = (by_cell(found, "log_likelihood") - by_cell(em, "log_likelihood")).abs()
-        print(f"{name}: {gaps.count()} cells, largest difference {gaps.max():.1e}")
 
 
 def singular():
@@ -162,6 +151,14 @@ def grid():
         print(f"{method}: median of three {np.median([timed(x, method=method)[1] for _ in range(3)]):.2f} s")
 
 
+def sizes():
+    """Seconds for the default grid on four simulated clusters."""
+    fit_select(table("faithful"), 2, "EII", "vi")
+    for n, d in ((3000, 8), (50_000, 4), (500, 13)):
+        x = clusters(n, d, 4, spread=5)[0]
+        print(f"{n:,} x {d}:", {m: round(timed(x, method=m)[1], 2) for m in ("em", "map", "vi")}, flush=True)
+
+
 def _against_stock(x, rates, draws):
     x = torch.tensor(np.asarray(x))
     start = fit_select(x, 3, "VVV").best
@@ -198,7 +195,6 @@ CHECKS = {
     check.__name__: check
     for check in (
         memory,
-        flat,
         singular,
         evidence,
         nuts,
@@ -208,6 +204,7 @@ CHECKS = {
         units,
         small,
         grid,
+        sizes,
         stock,
         stock_large,
     )

@@ -64,6 +64,7 @@ def compare(
         label_codes(labels, len(x))
     weight = options.get("sample_weight") if in_memory else None
     can_split = in_memory and options.get("process_group") is None
+    scored = None if held_out is None else _rows_with_values(x, held_out, options)
     outcomes = _fit_each(x, plans)
     results = {method: found for method, (found, _) in outcomes.items() if isinstance(found, Result)}
     if not results:
@@ -81,7 +82,7 @@ def compare(
             row["ari"] = ari(result.labels, labels, sample_weight=weight)
             row["mismatch"] = mismatch(result.labels, labels, sample_weight=weight)
         if held_out is not None:
-            row["held_out"] = float(_log_density(result.best, held_out).mean())
+            row["held_out"] = float(_log_density(result.best, held_out)[scored].mean())
         elif can_split:
             try:
                 row["held_out"] = _cross_validated(x, result, plans[method])
@@ -89,6 +90,19 @@ def compare(
                 notes.append(f"{method} has no held_out figure, since a fold could not be refitted. {error}")
     table = pd.DataFrame(rows, columns=[*_COLUMNS, *(() if labels is None else ("ari", "mismatch")), "seconds"])
     return Comparison(table.astype({"n_components": int if len(results) == len(rows) else "Int64"}), results, notes)
+
+
+def _rows_with_values(x: Any, held_out: Any, options: dict[str, Any]) -> np.ndarray:
+    """Which held-out rows count. One round Gaussian scores them, so that a mistake shows before the real fits."""
+    own = {name: options[name] for name in ("sample_weight", "device", "process_group") if name in options}
+    gaussian = fit_select(x, 1, "EII", init="kmeans++", progress=False, **own).best
+    try:
+        scored = _log_density(gaussian, held_out) != 0  # a row with nothing observed has density 1
+    except ValueError as error:
+        raise ValueError(f"held_out cannot be scored: {error}") from None
+    if not scored.any():
+        raise ValueError("held_out has no row with values. Pass some rows like those of x, or leave it out.")
+    return scored
 
 
 def _fit_each(x: Any, plans: dict[str, dict[str, Any]]) -> dict[str, tuple[Result | NoFit, float]]:

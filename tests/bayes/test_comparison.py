@@ -37,6 +37,19 @@ def test_cross_validation_scores_only_unseen_rows():
     assert table["held_out"][0] == pytest.approx(want)
 
 
+def test_empty_held_out_rows_do_not_count():
+    x = X[:, 0]
+    table = torchgmm.compare(x[:80], "em", n_components=1, held_out=np.r_[x[80:], np.nan, np.nan]).table
+    assert table["held_out"][0] == pytest.approx(norm.logpdf(x[80:], x[:80].mean(), x[:80].std()).mean())
+
+
+@pytest.mark.parametrize("held_out", [np.ones((4, 3)), np.full((4, 2), np.nan)])
+def test_bad_held_out_rows_are_refused_before_the_fits(held_out, monkeypatch):
+    monkeypatch.delattr("torchgmm.comparison._fit_each")
+    with pytest.raises(ValueError, match="held_out"):
+        torchgmm.compare(X, held_out=held_out)
+
+
 def test_a_method_with_no_fit_gets_a_note():
     found = torchgmm.compare(X[:5], ["em", "map"], n_components=3, models="VVV", held_out=X[5:])
     assert list(found.results) == ["map"] and found.table["bic"].isna().tolist() == [True, False]

@@ -35,19 +35,25 @@ def column(result, name):
     return result.table.set_index(["model", "n_components"])[name].sort_index()
 
 
-def test_a_flat_prior_gives_the_mle():
-    em, flat = fit_select(X, [1, 2]), fit_select(X, [1, 2], method="map", prior=Prior.flat())
+@pytest.mark.parametrize("options", [{}, {"tol": 1.0}, {"tol": 0, "max_iter": 3, "init": "kmeans++"}])
+def test_a_flat_prior_gives_the_mle(options):
+    em, flat = fit_select(X, [1, 3], **options), fit_select(X, [1, 3], method="map", prior=Prior.flat(), **options)
     np.testing.assert_allclose(column(flat, "log_likelihood"), column(em, "log_likelihood"), atol=1e-3, rtol=0)
 
 
-def test_svi_alone_climbs_to_the_mle_and_a_failed_cell_spoils_no_other():
+def test_a_loose_tol_stops_even_the_winner():
+    assert fit_select(X[:60], 3, "VVV", "vi", tol=100.0).rows[0]["n_iter"] == 10
+
+
+def test_svi_alone_climbs_to_the_mle_and_a_failed_cell_spoils_no_other(monkeypatch):
+    monkeypatch.setattr(Target, "log_prior", lambda self, chart, point: torch.zeros_like(chart.k))
     mixtures = [GaussianMixture.from_labels(X, LABELS, model) for model in MODELS]
     cells = [Cell(m.fit_spec, "ok", each(torch.Tensor.detach, m.working_parameters())) for m in mixtures]
     broken = {"VVI", "VEE", "EEV"}
     for cell in cells:
         if cell.fit.model.name in broken:
             cell.parameters = cell.parameters._replace(variance=cell.parameters.variance * torch.nan)
-    mode.find_modes(Target.of(make_source(X), Prior.flat(), []), cells, Options(tol=1e-6))
+    mode.find_modes(Target.of(make_source(X), Prior(), []), cells, Options(tol=1e-6))
     em = column(fit_select(X, init=LABELS, tol=1e-8), "log_likelihood")
     for cell in cells:
         if cell.fit.model.name in broken:

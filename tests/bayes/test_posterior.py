@@ -108,3 +108,14 @@ def test_pyro_users_get_the_same_model_and_guide(result):
         means = pyro.infer.Predictive(model, nuts.get_samples(), return_sites=["means"])()["means"]
     error = result["VVV"].posterior.sample(500, seed=0)["means"].std(0)
     assert ((means.reshape(20, 3, 2).mean(0) - result["VVV"].means) / error).abs().max() < 1.5
+
+
+def test_guides_share_pyros_store_and_may_come_from_inference_mode():
+    with torch.inference_mode():
+        fits = [torchgmm.fit_select(ROWS[:n], 2, "VVE", "vi", max_iter=5) for n in (30, 60)]
+        programs = [fit.best.posterior.to_pyro(torch.tensor(ROWS[:n])) for fit, n in zip(fits, (30, 60), strict=True)]
+    with pyro.get_param_store().scope(), torch.random.fork_rng():
+        for fit, (model, guide) in zip(fits, programs, strict=True):
+            normal = pyro.poutine.trace(guide).get_trace().nodes["u"]["fn"]
+            torch.testing.assert_close(normal.mean, fit.best.posterior.loc)
+            assert np.isfinite(pyro.infer.Trace_ELBO().loss_and_grads(model, guide))

@@ -10,7 +10,9 @@ from torch import Tensor
 from torchgmm.core.tensors import Parameters, each
 from torchgmm.data.arrays import column_label
 from torchgmm.data.reader import Table, open_reader
+from torchgmm.data.survey import check_weights
 from torchgmm.nn import GaussianMixture
+from torchgmm.nn.units import coordinate_keys
 
 _TILE = 2**17  # numbers that stay in a CPU's cache
 _NO_ROWS = "x has no row with values and a positive weight. Pass the rows that were fitted, or others like them."
@@ -27,12 +29,6 @@ def as_mixture(gmm: Any) -> GaussianMixture:
     return mixture
 
 
-def checked_weights(weight: Tensor) -> Tensor:
-    if not bool((weight.isfinite() & (weight >= 0)).all()):
-        raise ValueError("sample_weight has negative, infinite or missing values. Give frequencies from 0.")
-    return weight
-
-
 def parameters_of(gmm: GaussianMixture) -> Parameters:
     """The working parameters, without a graph."""
     return each(Tensor.detach, gmm.working_parameters())
@@ -43,11 +39,13 @@ def logits(gmm: GaussianMixture, x: Any, sample_weight: Any = None) -> Iterator[
     transform = gmm.transform
     reader, device = open_reader(x, sample_weight, transform.names, transform.width), transform.centre.device
     size = max(_TILE // max(gmm.n_components, transform.width), 1024) * (1 if device.type == "cpu" else 64)
-    total = 0.0
+    total, start = 0.0, 0
     for rows, weight in reader.blocks(device, size):
         observed = transform.select(rows).isnan().all(1).logical_not_().double()
-        weight = observed if weight is None else checked_weights(weight) * observed
-        total += float(weight.sum())
+        if weight is not None:
+            check_weights(weight, start)
+        weight = observed if weight is None else weight * observed
+        total, start = total + float(weight.sum()), start + len(rows)
         yield gmm(rows.double()).T, weight
     if not total:
         raise ValueError(_NO_ROWS)
@@ -90,7 +88,4 @@ def completed(gmm: GaussianMixture, rows: Tensor) -> Tensor:
 
 def coordinate_names(gmm: GaussianMixture) -> list[str]:
     """What each of the mixture's d coordinates is called."""
-    transform = gmm.transform
-    if transform.projection is not None:
-        return [f"PC{axis + 1}" for axis in range(transform.d)]
-    return [column_label(transform.names, column) for column in transform.columns.tolist()]
+    return [key if isinstance(key, str) else column_label(None, key) for key in coordinate_keys(gmm.transform)]

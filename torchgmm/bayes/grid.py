@@ -1,10 +1,8 @@
 """MAP or VI for a whole grid of cells, and MAP for known groups."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,33 +19,12 @@ from torchgmm.em.degeneracy import too_few_rows, too_many_parameters
 from torchgmm.em.fits import Status
 from torchgmm.em.grid import Start, canonical, fit_cells
 from torchgmm.em.starts import from_partitions
-from torchgmm.em.stopping import LEADER_TOLERANCE
 from torchgmm.em.table import Options
 
 
-@contextmanager
-def _with_gradients() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
-
-
-def _own(cell: Cell) -> Cell:
-    """With parameters that autograd may use, and no axes that the model does not have."""
-    if (p := cell.parameters) is None:
-        return cell
-    return replace(
-        cell, parameters=each(Tensor.clone, p._replace(axes=None) if cell.fit.model.kind == "diagonal" else p)
-    )
-
-
-def _polish(target: Target, cells: list[Cell], options: Options) -> None:
-    """With no prior, EM's fits are the modes, and its refusals stand. Cells that it left loose, as they trail, stay."""
-    if cells := mode.fitted(cells):
-        tight = mode.tolerances(target, cells, options) <= (options.tol or 2 * LEADER_TOLERANCE)
-        cells = [cell for cell, chosen in zip(cells, tight, strict=True) if chosen]
-        for cell in cells:
-            cell.n_iter, cell.history = 0, np.empty(0)
-        mode.find_modes(target, cells, options)
+def _own(fit: Fit, p: Parameters) -> Parameters:
+    """A copy that autograd may use, with no axes that the model does not have."""
+    return each(Tensor.clone, p._replace(axes=None) if fit.model.kind == "diagonal" else p)
 
 
 def _judge(source: Source, cells: list[Cell], criterion: str) -> None:
@@ -64,24 +41,22 @@ def fit_bayes_cells(
     source: Source, cells: Sequence[Fit], start: Start, options: Options, prior: Prior, variational: bool
 ) -> tuple[list[Cell], list[Cell]]:
     """One `Cell` for each of `cells`, in order, and EM's. `options.tol` and `max_iter` govern the last stage of SVI."""
+    if prior.is_flat:  # the mode is the MLE, and EM's refusals stand
+        optima = fit_cells(source, cells, start, options)
+        return optima, optima
     fits = list(dict.fromkeys(map(canonical, cells)))
-    by_likelihood = replace(options, criterion="bic") if options.criterion == "elbo" else options
-    earlier = replace(by_likelihood, tol=None, max_iter=Options.max_iter)
-    optima = fit_cells(source, fits, start, by_likelihood if prior.is_flat else earlier)
-    with _with_gradients():
-        target, found = Target.of(source, prior, fits, options.equal_weights), [_own(cell) for cell in optima]
-        if prior.is_flat:
-            _polish(target, found, options)
-        else:
-            candidates = [(cell.fit, cell.parameters) for cell in found if cell.parameters is not None]
-            best = dict(starts.best_starts(target, fits, candidates, start, options.seed))
-            found = [
-                Cell(fit, Status.OK.text, best[fit]) if fit in best else Cell(fit, Status.EMPTY.text) for fit in fits
-            ]
-            mode.score(target, mode.fitted(found))
-            _judge(source, found, options.criterion)
-            mode.find_modes(target, found, earlier if variational else options)
-            _judge(source, found, options.criterion)
+    criterion = "bic" if options.criterion == "elbo" else options.criterion
+    earlier = replace(options, criterion=criterion, tol=None, max_iter=Options.max_iter)
+    optima = fit_cells(source, fits, start, earlier)
+    with torch.inference_mode(False), torch.enable_grad():
+        target = Target.of(source, prior, fits, options.equal_weights)
+        candidates = [(cell.fit, _own(cell.fit, cell.parameters)) for cell in optima if cell.parameters is not None]
+        best = starts.best_starts(target, fits, candidates, start, options.seed)
+        found = [Cell(fit, Status.OK.text, best[fit]) if fit in best else Cell(fit, Status.EMPTY.text) for fit in fits]
+        mode.score(target, mode.fitted(found))
+        _judge(source, found, options.criterion)
+        mode.find_modes(target, found, earlier if variational else options)
+        _judge(source, found, options.criterion)
         if variational:
             find_posteriors(target, found, options)
     places = [(cell, fits.index(canonical(cell))) for cell in cells]
@@ -89,7 +64,7 @@ def fit_bayes_cells(
 
 
 def fit_labelled_mode(source: Source, codes: Tensor, fit: Fit, prior: Prior, equal_weights: bool) -> Parameters:
-    with _with_gradients():
+    with torch.inference_mode(False), torch.enable_grad():
         target = replace(Target.of(source, prior, [canonical(fit)], equal_weights), labels=codes.to(source.device))
         statistics = from_partitions(source, [canonical(fit)], codes[None], [fit.k])
         if not len(statistics):

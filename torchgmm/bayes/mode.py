@@ -58,7 +58,7 @@ def move(target: Target, cells: Sequence[Cell], chart: Chart, z: Tensor) -> None
     _adopt(target, cells, chart.layout, orthonormalise(chart.layout, chart(z).parameters()))
 
 
-def tolerances(target: Target, cells: Sequence[Cell], options: Options) -> np.ndarray:
+def _tolerances(target: Target, cells: Sequence[Cell], options: Options) -> np.ndarray:
     """As under EM: the caller's own, or else one that loosens as a cell trails."""
     if options.tol is not None:
         return np.full(len(cells), float(options.tol))
@@ -102,7 +102,7 @@ def find_modes(target: Target, cells: Sequence[Cell], options: Options) -> None:
     """Run scored cells on until each has met the tolerance that its standing calls for."""
     met, steps = dict.fromkeys((cell.fit for cell in cells), np.inf), _FIRST_ROUND
     while cells := fitted(cells):
-        wanted = tolerances(target, cells, options)
+        wanted = _tolerances(target, cells, options)
         # A cell that has moved up in the standings runs again.
         short = [c for c, cell in enumerate(cells) if met[cell.fit] > 2 * wanted[c]]
         for c in short:

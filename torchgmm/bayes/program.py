@@ -46,8 +46,6 @@ class Program:
             u = pyro.sample("u", anywhere(self.chart.unit))
             z = u if self.colouring is None else self.colouring(u)
             terms = self.target.terms(self.repeated, z.flatten(0, 1), self.colouring is not None, self.dtype)
-            if self.colouring is not None:
-                terms["whitening"] = self.colouring.log_determinant.repeat_interleave(self.draws)
             for name, term in terms.items():
                 self.terms[name] = term.detach().view(-1, self.draws)
                 # A fit that has failed must not spoil the loss of the others.
@@ -71,7 +69,7 @@ class Program:
             pyro.sample("u", dist.Delta(u, log_density, event_dim=1, validate_args=False))
 
     def total(self) -> Tensor:
-        """(F, draws) log p - log q in the latest run."""
+        """(F, draws) log p - log q in the latest run, less the constant log determinant of the colouring."""
         return torch.stack(list(self.terms.values())).sum(0)
 
     @contextmanager

@@ -73,7 +73,9 @@ def _partitions(target: Target, fits: list[Fit], optima: list[Candidate], start:
     return found
 
 
-def best_starts(target: Target, fits: list[Fit], optima: list[Candidate], start: Start, seed: int) -> list[Candidate]:
+def best_starts(
+    target: Target, fits: list[Fit], optima: list[Candidate], start: Start, seed: int
+) -> dict[Fit, Parameters]:
     """For each of `fits` that has any, the candidate with the highest posterior density."""
     candidates = optima + _partitions(target, fits, optima, start, seed)
     best: dict[Fit, tuple[float, Parameters]] = {}
@@ -81,8 +83,8 @@ def best_starts(target: Target, fits: list[Fit], optima: list[Candidate], start:
         layout = Layout([candidates[c][0] for c in batch], target.source.device)
         improved = _ridge_em(target, layout, join([candidates[c][1] for c in batch]), _OPTIMUM_STEPS)
         chart = target.chart(layout.fits, [p for _, p in improved])
-        heights = torch.stack(list(target.terms(chart, torch.zeros_like(chart.unit), False).values())).sum(0)
+        heights = target.at_anchor(chart, integrate=False)
         for (fit, p), height in zip(improved, heights.tolist(), strict=True):
             if height > best.get(fit, (-np.inf,))[0]:
                 best[fit] = height, p
-    return [(fit, p) for fit, (_, p) in best.items()]
+    return {fit: p for fit, (_, p) in best.items()}

@@ -72,12 +72,14 @@ class Target:
     def terms(self, chart: Chart, z: Tensor, integrate: bool, dtype: torch.dtype = torch.float64) -> dict[str, Tensor]:
         """(F,) each, in working coordinates. With `integrate`, their sum is a density over z."""
         point = chart(z)
-        terms = {"likelihood": self.log_likelihood(chart.layout, point, dtype)}
-        if not self.prior.is_flat:
-            terms["prior"] = self.log_prior(chart, point)
+        terms = {"likelihood": self.log_likelihood(chart.layout, point, dtype), "prior": self.log_prior(chart, point)}
         if integrate:
             terms |= {"jacobian": point.log_jacobian, "symmetry": log_symmetry(chart, point)}
         return terms
+
+    def at_anchor(self, chart: Chart, integrate: bool) -> Tensor:
+        """(F,) the sum of the terms at z = 0."""
+        return torch.stack(list(self.terms(chart, torch.zeros_like(chart.unit), integrate).values())).sum(0)
 
     def log_likelihood(self, layout: Layout, point: Point, dtype: torch.dtype = torch.float64) -> Tensor:
         with torch.no_grad():

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from torchgmm.bayes.chart import Chart, family
+from torchgmm.bayes.effort import share_effort
 from torchgmm.bayes.mode import fail, fitted, move, parameters_of
 from torchgmm.bayes.optimisers import NaturalSteps
 from torchgmm.bayes.program import Program
@@ -21,9 +22,6 @@ from torchgmm.core.models import Fit
 from torchgmm.em.fits import Status
 from torchgmm.em.table import Options
 
-_WHITENED_UP_TO = 1500  # parameters; the Hessian costs their cube
-_CHEAP = 2e7  # densities, weighted by their cost, for which any cell may have its Hessian
-_REACH = 50.0  # nats behind, beyond half a nat per parameter, from which a cell cannot catch up
 _TOLERANCE, _PER_NAT_BEHIND = 0.03, 0.03  # the gain in a round below which a cell stops
 _CLOSE, _LEADER_STEPS = 3.0, 70  # a cell within this many nats of the best takes at least this many steps
 _EXACT = 0.01  # variance of the log weights
@@ -33,6 +31,7 @@ _FIRST_ROUND, _LONGEST_ROUND = 10, 160  # steps
 _FIRST_RATE = 0.35
 _SINGLE_FROM = 1000  # rows from which the steps' pass runs in float32
 _CHECK, _STEP, _REPORT = range(3)  # streams of noise
+_STRETCH = "log_determinant"  # of the whitener: in a cell's guide only while it is fitted
 
 
 class _Batch:
@@ -43,6 +42,7 @@ class _Batch:
         self.chart: Chart = target.chart([cell.fit for cell in cells], parameters_of(cells))
         self.colouring = Colouring([c.guide.get("whitener") for c in cells], self.chart.sizes, target.source.device)
         self.state = torch.stack([pad_sequence([c.guide[name] for c in cells], True) for name in ("loc", "log_scale")])
+        self.offset = np.array([[float(c.guide.get(_STRETCH, 0))] for c in cells]) + target.source.log_offset
 
     def log_weights(self, state: Tensor, seed: list[int], draws: int) -> np.ndarray:
         """(F, draws) log p - log q, in the input's units."""
@@ -51,18 +51,17 @@ class _Batch:
         size = min(draws, max(_CHECK_DRAWS, 2 ** int(math.log2(room))))
         program = Program(self.target, self.chart, self.colouring, size)
         parts = [program.log_weights(state, [*seed, part]) for part in range(-(-draws // size))]
-        return torch.cat(parts, 1).cpu().numpy() + self.target.source.log_offset
+        return torch.cat(parts, 1).cpu().numpy() + self.offset
 
     def improve(self, steps: int, rate: float, seed: list[int]) -> Tensor:
-        source = self.target.source
-        dtype = torch.float32 if source.n_rows >= _SINGLE_FROM else torch.float64
+        dtype = torch.float32 if self.target.source.n_rows >= _SINGLE_FROM else torch.float64
         program = Program(self.target, self.chart, self.colouring, _STEP_DRAWS, dtype)
         optimiser, history = NaturalSteps(self.state, rate, _STEP_DRAWS, steps // 2), []
         with program.svi(program.normal_guide, optimiser) as svi:
             for step in range(steps):
                 svi.step(self.state, [*seed, step])
                 history.append(program.total().mean(1))
-        for cell, own in zip(self.cells, torch.stack(history, 1).cpu().numpy() + source.log_offset, strict=True):
+        for cell, own in zip(self.cells, torch.stack(history, 1).cpu().numpy() + self.offset, strict=True):
             cell.history, cell.n_iter = np.concatenate([cell.history, own]), cell.n_iter + steps
         return optimiser.average
 
@@ -74,24 +73,6 @@ def _batches(target: Target, cells: Sequence[Cell]) -> list[list[Cell]]:
 def _mean_and_error(values: np.ndarray) -> tuple[float, float]:
     pairs = values.reshape(-1, 2).mean(1)
     return (pairs.mean(), pairs.std(ddof=1) / len(pairs) ** 0.5) if np.isfinite(pairs).all() else (-math.inf, math.inf)
-
-
-def _contenders(target: Target, cells: Sequence[Cell]) -> list[Cell]:
-    """Cells that are cheap, that might win, or that lead their model. The others keep their first guide."""
-    rough: dict[Fit, float] = {}  # Laplace's estimate, with the chart's own scales
-    d = target.source.d
-    for part in _batches(target, cells):
-        chart = target.chart([cell.fit for cell in part], parameters_of(part))
-        peaks = torch.stack(list(target.terms(chart, torch.zeros_like(chart.unit), True).values())).sum(0).cpu().numpy()
-        rough |= dict(zip((cell.fit for cell in part), peaks + chart.sizes / 2 * math.log(2 * math.pi), strict=True))
-
-    def contends(cell: Cell) -> bool:
-        size, own = len(cell.guide["loc"]), rough[cell.fit]
-        work = cell.fit.k * size * (target.source.n_rows + 200 * d) * (1 + d**2 / 64)
-        leads = all(own >= other for fit, other in rough.items() if fit.model is cell.fit.model)
-        return work < _CHEAP or leads or own + _REACH + size / 2 > max(rough.values())
-
-    return [cell for cell in cells if contends(cell)]
 
 
 def _round(batch: _Batch, turn: int, steps: int, seed: int, checks: dict[Fit, np.ndarray]) -> dict[Fit, float]:
@@ -133,7 +114,8 @@ def _optimise(target: Target, cells: Sequence[Cell], options: Options) -> None:
             usual = _TOLERANCE + _PER_NAT_BEHIND * (steps / _FIRST_ROUND) ** 0.5 * behind
             # Intervals settle later than the ELBO does, unless the guide is exact, which makes the weights constant.
             unsettled = behind < _CLOSE and done < _LEADER_STEPS and checks[cell.fit].var() > _EXACT
-            if options.tol == 0 or unsettled or gains[cell.fit] > (options.tol or usual):
+            gain, tol = gains[cell.fit], options.tol
+            if (unsettled or gain > usual) if tol is None else (tol == 0 or gain > tol):
                 running.append(cell)
         active = running
     for cell in active:
@@ -177,10 +159,10 @@ def find_posteriors(target: Target, cells: Sequence[Cell], options: Options) -> 
         if target.correlated is not None and family(cell.fit.model) == "triangular":
             cell.guide["correlated"] = target.correlated
         cell.status, cell.n_iter, cell.history = Status.OK.text, 0, np.empty(0)
-    contenders = _contenders(target, cells) if options.tol is None else cells
-    narrow = [cell for cell in contenders if len(cell.guide["loc"]) <= _WHITENED_UP_TO]
-    for cell, whitener in zip(narrow, whiteners(target, [c.fit for c in narrow], parameters_of(narrow)), strict=True):
-        cell.guide["whitener"] = whitener
+    contenders, narrow = share_effort(target, cells, everyone=options.tol is not None)
+    roots = whiteners(target, [cell.fit for cell in narrow], parameters_of(narrow))
+    for cell, (whitener, stretch) in zip(narrow, roots, strict=True):
+        cell.guide |= {"whitener": whitener, _STRETCH: spread.new_tensor(stretch)}
     _optimise(target, contenders, options)
     _report(target, cells, options.seed)
     for batch in (_Batch(target, part) for part in _batches(target, cells)):
@@ -188,5 +170,6 @@ def find_posteriors(target: Target, cells: Sequence[Cell], options: Options) -> 
             cell.guide |= {name: field for name, field in mode._asdict().items() if field is not None}
         move(target, batch.cells, batch.chart, batch.colouring(batch.state[0, :, None])[:, 0])
     for cell in cells:
+        cell.guide.pop(_STRETCH, None)
         if not math.isfinite(cell.elbo):
             fail(cell, "no finite ELBO")

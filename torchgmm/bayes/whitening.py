@@ -15,6 +15,8 @@ from torchgmm.core.tensors import Parameters
 
 _STEP = 1e-4
 _LEAST_CURVATURE = 0.02  # as a share of what known labels would give
+_MOST_CURVATURE = 1e8  # beyond it, rounding the root to float32 would change its determinant
+_PADDED_UP_TO = 127  # parameters; smaller roots of like size share one product
 
 
 def paired_noise(seed: list[int], draws: int, width: int, device: torch.device) -> Tensor:
@@ -37,8 +39,8 @@ def _gradients(
     return [part[:, :size] for part, size in zip(parts, sizes.tolist(), strict=True)]
 
 
-def whiteners(target: Target, fits: Sequence[Fit], modes: Sequence[Parameters]) -> list[Tensor]:
-    """The lower triangle of each symmetric root, row by row, in float32: any matrix near it would serve as well."""
+def whiteners(target: Target, fits: Sequence[Fit], modes: Sequence[Parameters]) -> list[tuple[Tensor, float]]:
+    """Each symmetric root's lower triangle, row by row in float32, and its log determinant."""
     pieces = []
     for f, fit in enumerate(fits):
         axes = np.arange(-1, fit.n_parameters(target.source.d, target.equal_weights))
@@ -52,32 +54,42 @@ def whiteners(target: Target, fits: Sequence[Fit], modes: Sequence[Parameters]) 
     return [_inverse_root(torch.cat(rows.pop(f))) for f in range(len(fits))]
 
 
-def _inverse_root(gradients: Tensor) -> Tensor:
+def _lower(size: int, device: torch.device) -> Tensor:
+    return torch.ones(size, size, dtype=torch.bool, device=device).tril_()
+
+
+def _inverse_root(gradients: Tensor) -> tuple[Tensor, float]:
     hessian = finite(gradients[0] - gradients[1:]) / _STEP
     values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
-    root = (vectors * values.abs().clamp_min(_LEAST_CURVATURE).rsqrt()) @ vectors.T
-    return root[torch.ones_like(root, dtype=torch.bool).tril()].float()
+    lengths = values.abs().clamp(_LEAST_CURVATURE, _MOST_CURVATURE).rsqrt()
+    root = (vectors * lengths) @ vectors.T
+    return root.masked_select(_lower(len(root), root.device)).float(), float(lengths.log().sum())
+
+
+def _symmetric(triangle: Tensor, size: int) -> Tensor:
+    lower = triangle.new_zeros(size, size).masked_scatter_(_lower(size, triangle.device), triangle)
+    return lower.tril(-1).T + lower
 
 
 class Colouring:
     """From whitened coordinates u (F, draws, width) to the chart's. A fit without a whitener keeps its own."""
 
     def __init__(self, triangles: Sequence[Tensor | None], sizes: np.ndarray, device: torch.device) -> None:
-        self.log_determinant = torch.zeros(len(sizes), dtype=torch.float64, device=device)
+        classes: dict[int, dict[int, Tensor]] = defaultdict(dict)
+        for f, (triangle, size) in enumerate(zip(triangles, sizes.tolist(), strict=True)):
+            if triangle is not None:
+                classes[size if size > _PADDED_UP_TO else size.bit_length()][f] = _symmetric(triangle, size)
         self.groups: list[tuple[Tensor, Tensor]] = []
-        classes = np.where([triangle is None for triangle in triangles], -1, np.log2(sizes).astype(int))
-        for fits in (
-            np.flatnonzero(classes == c) for c in np.unique(classes[classes >= 0])
-        ):  # so that padding is small
-            width, index = int(sizes[fits].max()), torch.as_tensor(fits, device=device)
-            roots = torch.eye(width, dtype=torch.float64, device=device).repeat(len(fits), 1, 1)
-            lower = torch.tril_indices(width, width, device=device)
-            for root, triangle in zip(roots, (triangles[f] for f in fits.tolist()), strict=True):
-                assert triangle is not None
-                rows, columns = lower[:, : len(triangle)]
-                root[rows, columns] = root[columns, rows] = triangle.double()
-            self.log_determinant[index] = 2 * torch.linalg.cholesky_ex(roots)[0].diagonal(0, 1, 2).log().sum(1)
-            self.groups.append((index, roots))
+        for members in classes.values():
+            width = max(map(len, members.values()))
+            roots = torch.eye(width, dtype=torch.float64, device=device).repeat(len(members), 1, 1)
+            for root, own in zip(roots, members.values(), strict=True):
+                root[: len(own), : len(own)] = own
+            self.groups.append((torch.tensor(list(members), device=device), roots))
+
+    def log_determinant(self) -> float:
+        """Summed over the fits."""
+        return sum(float(torch.linalg.slogdet(roots)[1].sum()) for _, roots in self.groups)
 
     def __call__(self, u: Tensor) -> Tensor:
         return _Symmetric.apply(u, self.groups)

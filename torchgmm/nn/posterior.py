@@ -1,7 +1,6 @@
 """The variational posterior of a mixture's parameters."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -70,7 +69,7 @@ class Posterior(ExactBuffers):
         if not isinstance(level, Real) or not 0 < level < 1:
             raise ValueError(f"level={level!r} is not a probability. Give a number between 0 and 1, such as 0.95.")
         p, transform, k = self._paired_draws(draws, seed)[1], self._transform, self.fit.k
-        names = np.array(_column_names(transform), object)
+        names = np.array(units.coordinate_keys(transform), object)
         if p.axes is None:
             rows = columns = np.arange(transform.d)
             entries = p.variance * units.column_units(transform).square()
@@ -107,22 +106,24 @@ class Posterior(ExactBuffers):
 
         return self._pooled(draws, seed)._evaluate(memberships, x, trains=False)
 
+    @torch.inference_mode(False)
     def to_pyro(self, x: Any, sample_weight: Any = None) -> tuple[Callable[[], None], Callable[[], None]]:
         """This cell's Pyro `model` for the rows x, under the prior that it was fitted with, and its fitted `guide`.
 
         Neither takes arguments. The one latent site, "u", is whitened, so NUTS needs little warm-up; "weights",
-        "means" and "covariances" are deterministic sites. The guide's parameters are "loc" and "scale".
+        "means" and "covariances" are deterministic sites. The guide's two parameters have names of their own, which
+        end in ".loc" and ".scale", so several guides can share Pyro's store.
         """
         require_pyro("to_pyro")
-        from torchgmm.bayes.single import guide, model
+        from torchgmm.bayes.single import new_guide, new_model
 
         tensors, chart = self._guide, self._chart()
         source = source_for(x, self._transform, sample_weight, tensors["loc"].device)
         prior = Prior(**dict(zip(vars(Prior()), tensors["prior"].tolist(), strict=True)))
         target = Target(source, prior, chart.spread, tensors["scale"], tensors.get("correlated"), self.equal_weights)
         return (
-            partial(model, target, chart, self._colouring(chart), lambda p: self._reported(self._ordered(p))),
-            partial(guide, tensors["loc"], tensors["log_scale"].exp()),
+            new_model(target, chart, self._colouring(chart), lambda p: self._reported(self._ordered(p))),
+            new_guide(tensors["loc"], tensors["log_scale"].exp()),
         )
 
     @property
@@ -171,10 +172,3 @@ class Posterior(ExactBuffers):
         p = orthonormalise(layout, p)._replace(weight=p.weight / len(layout))
         fit = Fit(MODELS["VVI" if p.axes is None else "VVV"], len(p.weight))
         return ScoringState.from_fit(fit, p, self._transform).requires_grad_(False)
-
-
-def _column_names(transform: Transform) -> list[str] | list[int]:
-    if transform.projection is not None:
-        return [f"PC{j + 1}" for j in range(transform.d)]
-    kept, names = transform.columns.tolist(), transform.names
-    return kept if names is None else [names[column] for column in kept]

@@ -16,6 +16,14 @@ def column_units(transform: Transform) -> Tensor:
     return unit[:1].expand(transform.d)
 
 
+def coordinate_keys(transform: Transform) -> list[str] | list[int]:
+    """The name of each reported coordinate, or the column's index where the input had no names."""
+    if transform.projection is not None:
+        return [f"PC{axis + 1}" for axis in range(transform.d)]
+    kept, names = transform.columns.tolist(), transform.names
+    return kept if names is None else [names[column] for column in kept]
+
+
 def means(p: Parameters, transform: Transform) -> Tensor:
     scaled = p.mean * column_units(transform)
     return scaled + transform.centre if transform.projection is None else scaled
