@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchgmm.assess.rows import checked_weights
 from torchgmm.data.reader import Table
+from torchgmm.data.survey import check_weights
 from torchgmm.em.labelled import label_codes
 from torchgmm.request import one_of
 
@@ -24,7 +24,9 @@ def confusion(labels: Any, truth: Any, *, sample_weight: Any = None) -> "pd.Data
         raise ValueError(f"labels has shape {tuple(np.shape(labels))}. Give one cluster for each row, as predict does.")
     (cluster, clusters), (known, classes) = (label_codes(values, len(labels)) for values in (labels, truth))
     weight = Table(cluster, sample_weight).weight
-    frequency = None if weight is None else checked_weights(weight).double().numpy(force=True)
+    if weight is not None:
+        check_weights(weight)
+    frequency = None if weight is None else weight.double().numpy(force=True)
     counts = np.bincount((cluster * len(classes) + known).numpy(), frequency, len(clusters) * len(classes))
     if not counts.any():
         raise ValueError("sample_weight is 0 for every row. Give some row a positive weight.")
