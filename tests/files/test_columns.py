@@ -27,6 +27,8 @@ def test_spellings_of_missing(read, spelling):
         (["0,25", "1,234", "3"], [0.25, 1.234, 3]),
         (["1e3", "+2.5E-1", "1.5D2"], [1000, 0.25, 150]),
         (["12%", "7.5 %", "0%"], [12, 7.5, 0]),
+        (["12%", "7.5 %", "0"], [12, 7.5, 0]),
+        (["₹1,20,500.50", "₹950", "₹12,34,567"], [120500.5, 950, 1234567]),
         (["$1,200.50", "-$3", "$40"], [1200.5, -3, 40]),
         (["0.1", "0.30000000000000004", "5e-324"], [0.1, 0.30000000000000004, 5e-324]),
     ],
@@ -44,7 +46,7 @@ def test_spellings_of_numbers(read, cells, want):
     ],
 )
 def test_an_unclear_decimal_mark_is_never_guessed(read, text, point, comma):
-    with pytest.raises(ValueError, match=r"row 2 .*could be 1.234 or 1234.*--decimal"):
+    with pytest.raises(ValueError, match=r"row 2 .*could be 1.234 or 1234.*decimal="):
         read(text)
     assert read(text, decimal=".").features["x"].tolist() == point
     assert read(text, decimal=",").features["x"].tolist() == comma
@@ -55,7 +57,7 @@ def test_other_columns_settle_the_decimal_mark(read):
     assert read("x;y\n1.234;0,5\n950;7\n").features["x"].tolist() == [1234, 950]
 
 
-@pytest.mark.parametrize("word", ["oops", "<0.01", "#DIV/0!", "12 kg", "5%", "1.2.3"])
+@pytest.mark.parametrize("word", ["oops", "<0.01", "#DIV/0!", "12 kg", "5%", "1.2.3", "10²", "3.5¹"])
 def test_a_stray_word_names_its_row_and_value(read, word):
     text = beside_y("x", [1.5, 2.5, word, 4.5])
     with pytest.raises(ValueError, match=rf"Column 'x'.*'{word}' in row 4 \(data row 3\)"):
@@ -78,7 +80,7 @@ def test_infinity(read):
 
 def test_a_code_for_missing_is_not_taken_for_a_measurement(read):
     text = beside_y("x", [1.5, "-999.0", 2.5, 3, 4, 8, 2])
-    with pytest.raises(ValueError, match=r"-999 in row 3.*--missing -999"):
+    with pytest.raises(ValueError, match=r"-999 in row 3.*missing=-999"):
         read(text)
     assert np.isnan(read(text, missing=-999).features["x"][1])
     assert read(text, missing="").features["x"][1] == -999
@@ -95,6 +97,9 @@ def test_a_code_for_missing_is_not_taken_for_a_measurement(read):
         ("Unnamed: 0", [7, 12, 3, 31, 9, 90, 2, 21], "an id"),
         ("zip", ["02134", "90210", "02134"], "codes with leading zeros"),
         ("day", ["2024-01-02", "2024-01-03", "2024-02-01"], "text"),
+        ("visit", [20240131, 20231205, 20240229, 20240107, 20220930], "dates"),
+        ("timestamp", [1700000000, 1700000060, 1700000500], "dates"),
+        ("barcode", [4006381333931, 5012345678900, 4006381333931], "an id"),
         ("ok", ["TRUE", "FALSE", "TRUE"], "text"),
         ("spare", ["", "NA", ""], "empty"),
         ("label", [0, 1, 1, 0, 0, 1, 1, 0], "class codes"),
@@ -136,8 +141,9 @@ def test_labels_and_weights(read):
         ({"labels": "knd"}, "no column 'knd'. Use one of 'x', 'kind', 'n'"),
         ({"exclude": "z"}, "no column 'z'"),
         ({"columns": "kind"}, "should hold numbers"),
-        ({"columns": "x", "exclude": "x"}, "in columns and also"),
+        ({"columns": "x", "exclude": "x"}, "in columns= and also"),
         ({"exclude": ["x", "n"]}, "No column is left"),
+        ({"weights": "n", "labels": "n"}, "both labels= and weights="),
         ({"weights": "n"}, "negative weight in row 3"),
         ({"sheet": "Data"}, "does not apply to a text file"),
         ({"header": 9}, "no rows below row 9"),

@@ -36,7 +36,7 @@ def test_the_only_sheet_with_a_table_is_read(tmp_path):
 
 def test_sheets_are_chosen_by_name(tmp_path):
     path = workbook(tmp_path, Old=ROWS[:4], New=ROWS)
-    with pytest.raises(ValueError, match=r"'Old', 'New'.*--sheet"):
+    with pytest.raises(ValueError, match=r"'Old', 'New'.*sheet="):
         read_table(path)
     with pytest.raises(ValueError, match=r"no sheet 'Newer'. Use one of 'Old', 'New'"):
         read_table(path, sheet="Newer")
@@ -46,7 +46,7 @@ def test_sheets_are_chosen_by_name(tmp_path):
 def test_number_cells_do_not_depend_on_text_cells(tmp_path):
     rows = [["x", "y"], [1.234, "0,5"], [950, "1,250"], [2.5, 3.5]]
     assert_array_equal(read_table(workbook(tmp_path, Data=rows)).features, [[1.234, 0.5], [950, 1.25], [2.5, 3.5]])
-    with pytest.raises(ValueError, match="--decimal"):
+    with pytest.raises(ValueError, match="decimal="):
         read_table(workbook(tmp_path, Data=[["x"], [950.5], ["1,250"], [2.5]]))
 
 

@@ -57,7 +57,7 @@ def test_layouts_give_the_same_table(read, form):
     assert_array_equal(features, X)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-8-sig", "cp1252"])
 def test_encodings(read, encoding):
     table = read("Größe,b,c\n" + BODY * 3, encoding=encoding)
     assert_array_equal(table.features, np.tile(X, (3, 1)))
@@ -98,7 +98,7 @@ def test_numbers_as_names(read, names):
 
 def test_a_first_row_that_could_be_either_is_settled_by_header(read):
     text = "401.5,433.1,502.7\n" + BODY
-    with pytest.raises(ValueError, match=r"could be column names or data.*--header 1.*--header 0"):
+    with pytest.raises(ValueError, match=r"could be column names or data.*header=1.*header=0"):
         read(text)
     assert (len(read(text, header=1).features), len(read(text, header=0).features)) == (6, 7)
 
@@ -169,3 +169,47 @@ def test_faults_far_below_the_first_rows_are_found(read):
 
 def test_an_unusual_separator(read):
     assert_array_equal(read(CSV.replace(",", ":"), separator=":").features, X)
+
+
+NAMED = [f"{name},{line}" for name, line in zip(["who", "Ann", "Bo", "Cy", "Di", "Ed", "Max"], LINES, strict=True)]
+SUMMED = {
+    "none, and a person called Max": NAMED,
+    "subtotals": [*NAMED[:4], "East Total,4.25,68,0.75\n", *NAMED[4:], "Subtotal,15.25,85,13.75\n", "Total,,,\n"],
+    "a total on top": [NAMED[0], "Total,19.5,153,14.5\n", *NAMED[1:]],
+    "a longer name": [*NAMED, "Overall mean (n = 6),3.25,25.5,2.42\n"],
+    "unnamed means": [*NAMED, ",3.25,25.5,2.4167\n"],
+    "a block": [*NAMED, "\n", "Mean,3.25,25.5,2.42\n", "Min,0.5,12,-3.5\n", "N,6,6,6\n"],
+}
+
+
+@pytest.mark.parametrize("form", SUMMED)
+def test_summary_rows_are_no_observations(read, form):
+    table = read("".join(SUMMED[form]))
+    assert_array_equal(table.features, X)
+    assert table.ids["who"].tolist() == ["Ann", "Bo", "Cy", "Di", "Ed", "Max"]
+    assert bool(table.notes) == (SUMMED[form] is not NAMED)
+
+
+@pytest.mark.parametrize("name", ["Cy", "Max"])
+def test_a_row_that_is_only_called_total_stays(read, name):
+    assert_array_equal(read("".join(NAMED).replace(name, "Total Energies")).features, X)
+
+
+def test_a_quoted_empty_cell_keeps_its_row_in_one_column(read):
+    assert_array_equal(read('x\n1.5\n""\n""\n2.5\n""\n').features["x"], [1.5, np.nan, np.nan, 2.5, np.nan])
+
+
+@pytest.mark.parametrize(("separator", "mark", "end"), [(",", ".", "\n"), (";", ",", "\r\n"), ("  ", ".", " \n")])
+def test_a_file_of_several_blocks(read, separator, mark, end):
+    x = np.random.default_rng(0).normal(size=(997, 3))
+    x[5::7, 1] = x[100, 0] = np.nan
+    rows = [separator.join(map(repr, row)).replace(".", mark).replace("nan", "NA") + end for row in x.tolist()]
+    table = read(separator.join("abc") + end + "".join(rows) * 90)
+    assert_array_equal(table.features, np.tile(x, (90, 1)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("symbol", ["°C", "é", "α", "≥"])
+def test_symbols_in_a_short_unicode_file(read, symbol, encoding):
+    table = read(f"k,x\n{symbol},1.5\n{symbol * 2},2.5\n{symbol}1,7\n", encoding=encoding)
+    assert table.ids["k"].tolist() == [symbol, symbol * 2, f"{symbol}1"]

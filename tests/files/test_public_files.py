@@ -41,7 +41,7 @@ def test_each_form_of_the_papers_data_is_the_same_table(shared, name, options):
 
 
 def test_two_sheets_with_tables_are_named(shared):
-    with pytest.raises(ValueError, match=r"sheets 'Training_Data', 'Test_Data'.*--sheet"):
+    with pytest.raises(ValueError, match=r"sheets 'Training_Data', 'Test_Data'.*sheet="):
         read_table(shared.path("ukm_original.xls"))
 
 

@@ -3,30 +3,26 @@
 import re
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from .cells import Body, Grid, NoTableError, is_filled, option
+from .cells import Body, Grid, NoTableError, is_filled
 from .header import Start, find_start
 from .numbers import MISSING, looks_numeric
-
-_SUMMARY = re.compile(
-    r"((grand )?totals?|sum|summe|gesamt|mean|average|avg|median|min|max|sd|std|std?\.? ?dev\.?):?", re.IGNORECASE
-)
+from .totals import is_summary, subtotals
 
 
 def find_body(grid: Grid, header: int | None) -> Body:
     start = find_start(grid, header)
     filled = np.stack([is_filled(column) for column in grid.columns])
-    used = filled.any(axis=0)
-    comment = pc.match_substring_regex(grid.columns[0], r"^#+(\s|$)").to_numpy() & (grid.widths != start.width)
-    stop = _find_stop(grid, start, filled)
-    filled[:, start.data : stop] &= ~comment[start.data : stop]
+    used = np.asarray(filled.any(axis=0))
+    stop = _find_stop(grid, start, filled, used)
+    if (comment := grid.widths != start.width).any():
+        comment &= pc.match_substring_regex(grid.columns[0], r"^#+(\s|$)").to_numpy()
+        filled[:, start.data : stop] &= ~comment[start.data : stop]
     rows = start.data + np.flatnonzero((used & ~comment)[start.data : stop])
     if not len(rows):
         raise NoTableError("It has column names and no data rows. Export it again with its rows.")
-    counts = filled[:, start.data : stop].sum(axis=1)
+    counts = np.array([np.count_nonzero(column) for column in filled[:, start.data : stop]])
     names = _names(grid, start, rows, counts)
     aside = _side_notes(names, counts, len(rows))
     if aside:
@@ -34,7 +30,8 @@ def find_body(grid: Grid, header: int | None) -> Body:
     _check_widths(grid, start, rows, names, filled, aside)
     rows = _with_empty_rows(grid, start, rows, counts)
 
-    skipped = np.setdiff1d(np.flatnonzero(used), rows, assume_unique=True)
+    used[rows] = False
+    skipped = np.flatnonzero(used)
     skipped = skipped[skipped != start.header]
     if len(skipped) > 50 + 10 * len(rows):
         raise NoTableError("Hardly any of its lines are rows of numbers. Save the table by itself, as CSV.")
@@ -43,12 +40,16 @@ def find_body(grid: Grid, header: int | None) -> Body:
     if gaps := rows[-1] - rows[0] + 1 - len(rows):
         first = rows[(np.diff(rows) > 1).argmax()] + 2
         notes.append(f"Skipped blank or comment rows inside the table: {gaps}, from row {first}.")
+    if (totals := subtotals(grid, start, rows)).any():
+        notes.append(f"Skipped rows of totals inside the table: {totals.sum()}, from row {rows[totals][0] + 1}.")
+        rows = rows[~totals]
     if start.header is None:
         notes.append("No row of names was found, so the columns are numbered from 1.")
 
     kept = [index for index, name in enumerate(names) if name or counts[index] or index < start.width]
+    unbroken = rows[-1] - rows[0] + 1 == len(rows)
     columns = [
-        grid.columns[index].take(rows) if gaps else grid.columns[index][rows[0] : rows[-1] + 1] for index in kept
+        grid.columns[index][rows[0] : rows[-1] + 1] if unbroken else grid.columns[index].take(rows) for index in kept
     ]
     aside = {kept.index(index) for index in aside}
     return Body([names[index] for index in kept], columns, rows + 1, grid.separator, aside, notes)
@@ -60,13 +61,13 @@ def _skipped(grid: Grid, rows: np.ndarray, where: str) -> str:
     return f"Skipped {span}, {where} the data: {text[:40]!r}{'...' * (len(text) > 40 or len(rows) > 1)}"
 
 
-def _find_stop(grid: Grid, start: Start, filled: np.ndarray) -> int:
+def _find_stop(grid: Grid, start: Start, filled: np.ndarray, in_use: np.ndarray) -> int:
     """The row after the last of the data, which footnotes and totals may follow."""
-    used = start.data + np.flatnonzero(filled[:, start.data :].any(axis=0))
+    used = start.data + np.flatnonzero(in_use[start.data :])
     while len(used) > 1:
         row = used[-1]
         cells = grid.block(row, row + 1)[0]
-        if not _is_footnote(grid, start, row, cells, filled) and not _is_total(grid, start, row, cells):
+        if not _is_footnote(grid, start, row, cells, filled) and not is_summary(grid, start, row):
             break
         used = used[:-1]
     return int(used[-1]) + 1 if len(used) else start.data
@@ -86,34 +87,6 @@ def _is_footnote(grid: Grid, start: Start, row: int, cells: np.ndarray, filled: 
     return bool(gap_above or in_numbers or grid.widths[row] < start.width or re.search(r": |^[#*]|^```", words[0]))
 
 
-def _is_total(grid: Grid, start: Start, row: int, cells: np.ndarray) -> bool:
-    for index in np.flatnonzero(cells != "")[:1].tolist() + np.flatnonzero(cells != "")[-1:].tolist():
-        # A class called "Average" comes more than once.
-        if (
-            _SUMMARY.fullmatch(cells[index])
-            and pc.sum(pc.equal(grid.columns[index][start.data :], cells[index])).as_py() == 1
-        ):
-            return True
-    if row - start.data < 5 or len(start.numeric) < 2:
-        return False
-    totals = [grid.columns[index][start.data : row + 1] for index in start.numeric if cells[index]]
-    # The look at the last rows spares a long file the whole sum.
-    return len(totals) > 1 and all(_tops(_values(text[-50:])) for text in totals) and all(map(_sums_up, totals))
-
-
-def _values(text: pa.ChunkedArray) -> np.ndarray:
-    return pd.to_numeric(pc.replace_substring(text, ",", ".").to_numpy(), errors="coerce")
-
-
-def _tops(values: np.ndarray) -> bool:
-    return bool(abs(values[-1]) > np.fmax.reduce(np.abs(values[:-1])))
-
-
-def _sums_up(text: pa.ChunkedArray) -> bool:
-    values = _values(text)
-    return bool(np.isclose(np.nansum(values[:-1]), values[-1], rtol=1e-6))
-
-
 def _names(grid: Grid, start: Start, rows: np.ndarray, counts: np.ndarray) -> list[str]:
     names = []
     if start.header is not None:
@@ -130,7 +103,7 @@ def _names(grid: Grid, start: Start, rows: np.ndarray, counts: np.ndarray) -> li
             raise ValueError(
                 f"Row {start.header + 1} has {len(names)} names, and the rows below have {start.width} fields. "
                 f"Give each column one name, and quote any name or number that has {grid.separator!r} in it; "
-                f"if that row holds no names, use {option('header', 0)}."
+                f"if that row holds no names, use header=0."
             )
     return names + [""] * (len(grid.columns) - len(names))
 
@@ -178,5 +151,6 @@ def _with_empty_rows(grid: Grid, start: Start, rows: np.ndarray, counts: np.ndar
     """In a table of nothing but numbers and holes, a row of empty cells is data with nothing observed."""
     if np.delete(counts, start.numeric).any() or (counts[start.numeric] == len(rows)).all():
         return rows
-    inside = np.arange(start.data, rows[-1] + 1)
-    return np.union1d(rows, inside[grid.widths[inside] == start.width])
+    kept = grid.widths[: rows[-1] + 1] == start.width
+    kept[rows] = True
+    return start.data + np.flatnonzero(kept[start.data :])

@@ -25,7 +25,7 @@ class Grid:
     separator: str | None  # None for a sheet
 
     def __post_init__(self) -> None:
-        self.columns = [pc.utf8_trim(column, _PADDING) for column in self.columns]
+        self.columns = [_trimmed(column) for column in self.columns]
 
     def __len__(self) -> int:
         return len(self.widths)
@@ -56,10 +56,17 @@ def transpose(rows: Sequence[Sequence[str]]) -> list[pa.ChunkedArray]:
 
 
 def is_filled(column: pa.ChunkedArray) -> np.ndarray:
-    return pc.binary_length(column).to_numpy() > 0
+    return np.concatenate([ends[1:] > ends[:-1] for ends, _ in map(letters_of, column.chunks)])
 
 
-def option(name: str, value: object) -> str:
-    """An option as a Python caller and a user of the command would write it."""
-    plain = str(value).replace("_", "").replace(".", "").lstrip("-").isalnum()
-    return f"{name}={value!r} (--{name} {value if plain else repr(value)})"
+def letters_of(chunk: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Views of where the cells of a chunk start and end, and of the bytes that those offsets point into."""
+    _, offsets, letters = chunk.buffers()
+    ends = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset)
+    return ends, np.frombuffer(letters, np.int8, ends[-1])
+
+
+def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    # As signed bytes, whatever is not ASCII lies below the space.
+    bare = all(letters_of(chunk)[1].min(initial=127) > ord(" ") for chunk in column.chunks)
+    return column if bare else pc.utf8_trim(column, _PADDING)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .binary import PARQUET, WORKBOOKS, read_npy, read_parquet, read_sheets
 from .body import find_body
-from .cells import Body, NoTableError, option
+from .cells import Body, NoTableError
 from .text import read_text
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -39,7 +39,7 @@ def read_body(path: Path, sheet: str | None, header: int | None, separator: str 
 def _refuse(kind: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
-            raise ValueError(f"{option(name, value)} does not apply to {kind}. Leave it out.")
+            raise ValueError(f"{name}={value!r} does not apply to {kind}. Leave it out.")
 
 
 def _read_workbook(path: Path, sheet: str | None, header: int | None) -> Body:
@@ -62,7 +62,7 @@ def _read_workbook(path: Path, sheet: str | None, header: int | None) -> Body:
     name, body = next(iter(found.items()))
     if len(found) > 1:
         raise ValueError(
-            f"It has tables on the sheets {', '.join(map(repr, found))}. Choose one, as in {option('sheet', name)}."
+            f"It has tables on the sheets {', '.join(map(repr, found))}. Choose one, as in sheet={name!r}."
         )
     if isinstance(body, ValueError):
         raise ValueError(f"Sheet {name!r}: {body}")

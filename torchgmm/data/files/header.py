@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from .cells import Grid, NoTableError, option
+from .cells import Grid, NoTableError
 from .numbers import MISSING, looks_numeric
 
 _UNIT = (
@@ -28,7 +28,7 @@ class Start:
 def find_start(grid: Grid, header: int | None) -> Start:
     """`header` is the user's word on the row of names: its number from 1, or 0 for none."""
     if header and header >= len(grid):
-        raise ValueError(f"There are no rows below row {header}. Give header the number of the row with the names.")
+        raise ValueError(f"There are no rows below row {header}. Give header= the number of the row with the names.")
     if not grid.columns:
         raise NoTableError("It is empty. Name another file or sheet.")
     top = header or 0
@@ -43,7 +43,7 @@ def find_start(grid: Grid, header: int | None) -> Start:
     if not len(numeric):
         raise NoTableError(
             "It has no column of numbers. Check that the data rows are there, and name an unusual separator with "
-            f"{option('separator', ':')}."
+            "separator=':'."
         )
     # A row of names can be short: R leaves out the row names' column, and unquoted decimal commas widen the data.
     short = ~with_number & (widths >= max(2, width / 2)) & word.any(axis=1)
@@ -100,7 +100,7 @@ class _Head:
         if merit[upper] == merit[lower]:
             raise ValueError(
                 f"Row {upper + 1} ({self._show(upper)}) and row {lower + 1} ({self._show(lower)}) both look like "
-                f"column names. Choose with {option('header', upper + 1)} or {option('header', lower + 1)}."
+                f"column names. Choose with header={upper + 1} or header={lower + 1}."
             )
         return max(merit, key=merit.__getitem__)
 
@@ -134,8 +134,8 @@ class _Head:
             or (lone_integers and (counts_from_zero or len(first) > 3))
         ):
             raise ValueError(
-                f"Row {row + 1} ({self._show(row)}) could be column names or data. Use {option('header', row + 1)} "
-                f"for names, or {option('header', 0)} for data."
+                f"Row {row + 1} ({self._show(row)}) could be column names or data. Use header={row + 1} "
+                f"for names, or header=0 for data."
             )
         return False
 

@@ -9,18 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .cells import TEXT, option
+from .cells import TEXT, letters_of
 
 # In lower case. These never name a class; the rest of MISSING might.
 NO_LABEL = frozenset({"", "na", "n/a", "nan", "#n/a", "<na>", "null", "?"})
 MISSING = NO_LABEL | {"n.a.", "#na", "-nan", "none", "nil", "missing", "\\n", ".", "..", "...", "-", "--", "–", "—"}
 
-_SYMBOLS = "%$€£¥"
+_SYMBOLS = "%$€£¥¢₹₩₽₺₪₫₦₱₴฿"
 _MISSING_CODES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 99999, 999999)
 
 
 def _pattern(mark: str, grouping: str) -> str:
-    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouping} '’][0-9]{{3}})+)"
+    lakhs = "|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}" if mark == "." else ""
+    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouping} '’][0-9]{{3}})+{lakhs})"
     end = r"\.?" if mark == "." else ""  # "12." is a number; "12," is the start of a list
     return rf"^[+-]?(?:{whole}(?:[{mark}][0-9]+|{end})|[{mark}][0-9]+)(?:[eEdD][+-]?[0-9]+)?$"
 
@@ -33,6 +34,7 @@ def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """Full-width digits, typeset minus signs and no-break spaces, as their plain forms."""
     if pc.all(pc.string_is_ascii(text)).as_py():
         return text
+    text = pc.replace_substring_regex(text, r"\p{No}", "^")  # a power or a footnote's mark is no further digit
     return pc.replace_substring_regex(pc.utf8_normalize(text, "NFKC"), "[−–]", "-")
 
 
@@ -62,8 +64,8 @@ def looks_numeric(cells: np.ndarray) -> np.ndarray:
     return _matches(text, "|".join(_PATTERNS.values())).reshape(cells.shape)
 
 
-def is_one_of(text: pa.ChunkedArray, spellings: Iterable[str]) -> np.ndarray:
-    return pc.is_in(pc.ascii_lower(text), pa.array(list(spellings), TEXT)).to_numpy()
+def is_one_of(text: pa.ChunkedArray | pa.Array, spellings: Iterable[str]) -> np.ndarray:
+    return pc.is_in(pc.ascii_lower(text), pa.array(list(spellings), TEXT)).to_numpy(zero_copy_only=False)
 
 
 @dataclass
@@ -80,22 +82,65 @@ class NumberReader:
     def marks_in(columns: Iterable[pa.ChunkedArray]) -> set[str]:
         return _marks_shown(_fits(pa.chunked_array([chunk for text in columns for chunk in text.chunks], TEXT)))
 
+    def read_plain(self, cells: pa.ChunkedArray | np.ndarray, out: np.ndarray) -> bool:
+        """Fill `out`, if the column holds nothing but ungrouped numbers and missing cells. This frees the GIL."""
+        if isinstance(cells, np.ndarray):
+            return False
+        mark = self._file_mark()
+        point = mark == "." or (mark is None and self._point_is_safe())
+        start = 0
+        # A failing cast is slow, and text fails at once.
+        for chunk in cells[:20].chunks + cells[20:].chunks if len(cells) > 2000 else cells.chunks:
+            values, start = out[start : start + len(chunk)], start + len(chunk)
+            ends, letters = letters_of(chunk)
+            if (absent := self._absent(chunk, ends, letters)).any():
+                chunk = chunk.filter(~absent)
+                ends, letters = letters_of(chunk)
+                values[absent] = np.nan
+            if not point:
+                if (letters[ends[0] :] == ord(".")).any():
+                    return False
+                if mark == ",":
+                    pointed = letters + np.int8(ord(".") - ord(",")) * (letters == ord(","))
+                    chunk = pa.LargeStringArray.from_buffers(len(chunk), pa.py_buffer(ends), pa.py_buffer(pointed))
+            try:
+                found = chunk.cast(pa.float64()).to_numpy()
+            except pa.ArrowInvalid:
+                return False
+            values[~absent if len(found) < len(values) else ...] = found
+        if self.codes:
+            out[np.isin(out, self.codes)] = np.nan
+        return True
+
+    def _absent(self, chunk: pa.Array, ends: np.ndarray, letters: np.ndarray) -> np.ndarray:
+        if not len(letters) or self._digit_codes:
+            return is_one_of(chunk, self.missing)
+        # Only cells that do not end in a digit need looking up.
+        last = letters.take(ends[1:] - 1)
+        absent = (last < ord("0")) | (last > ord("9")) | (ends[1:] == ends[:-1])
+        if absent.any():
+            absent[absent] = is_one_of(chunk.filter(absent), self.missing)
+        return absent
+
+    @cached_property
+    def _digit_codes(self) -> bool:
+        return any(code[-1:].isdigit() for code in self.missing)
+
     def read(
         self, name: str, cells: pa.ChunkedArray | np.ndarray, guess: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The column's values, NaN where a cell is missing or a word, and which cells are words.
+        """The column's values in any spelling, NaN where a cell is missing or a word, and which cells are words.
 
         `guess` is for columns whose values will not be used: an unclear decimal mark is then no error.
         """
         if isinstance(cells, np.ndarray):
             values, words = cells if cells.dtype.kind == "f" else cells.astype(float), np.zeros(len(cells), bool)
         else:
-            absent = is_one_of(cells, self.missing)
-            text = cells.filter(~absent) if absent.any() else cells
-            found = self._read_plain(text)
+            present = ~is_one_of(cells, self.missing)
             values = np.full(len(cells), np.nan)
-            values[~absent] = self._read_any(name, text, np.flatnonzero(~absent), guess) if found is None else found
-            words = np.isnan(values) & ~absent
+            if present.any():
+                values[present] = self._read_any(name, cells.filter(present), np.flatnonzero(present), guess)
+            words = np.isnan(values) & present
         if self.codes:
             values = np.where(np.isin(values, np.array(self.codes, values.dtype)), np.nan, values)
         return values, words
@@ -116,33 +161,22 @@ class NumberReader:
     def _point_is_safe(self) -> bool:
         return self.separator != ";" and "," not in self.shown
 
-    def _read_plain(self, text: pa.ChunkedArray) -> np.ndarray | None:
-        """The fast route, for columns that hold nothing but ungrouped numbers."""
-        mark = self._file_mark()
-        if mark != "." and not (mark is None and self._point_is_safe()):
-            if pc.any(pc.match_substring(text, ".")).as_py():
-                return None
-            if mark == ",":
-                text = pc.replace_substring(text, ",", ".")
-        try:
-            pc.cast(text[:20], pa.float64())  # a failing cast is slow, and text fails at once
-            return pc.cast(text, pa.float64()).to_numpy()
-        except pa.ArrowInvalid:
-            return None
-
     def _read_any(self, name: str, text: pa.ChunkedArray, indices: np.ndarray, guess: bool) -> np.ndarray:
         text = _tidy(text)
-        for symbol in _SYMBOLS:
+        for symbol in set(_SYMBOLS) & set(text[len(text) // 2].as_py() + text[0].as_py()):
             # Where only some cells have the symbol, the others may be in another unit.
-            if symbol in text[len(text) // 2].as_py() or symbol in text[0].as_py():
-                marked = pc.match_substring(text, symbol).to_numpy()
-                if marked.mean() > 0.5:
-                    bare = pc.utf8_trim_whitespace(pc.replace_substring(text, symbol, ""))
-                    text = pc.if_else(marked, bare, pa.scalar("", TEXT))
-        fits = _fits(text)
+            marked = pc.match_substring(text, symbol).to_numpy()
+            if marked.mean() > 0.5:
+                bare = pc.utf8_trim_whitespace(pc.replace_substring(text, symbol, ""))
+                text = pc.if_else(marked | _matches(text, "^0$"), bare, pa.scalar("", TEXT))
         values = np.full(len(text), np.nan)
+        if not _matches(text, "(?i)^([-+.,0-9]|inf(inity)?$)").any():
+            return values
+        fits = _fits(text)
         for mark, chosen in fits.items():
             values[chosen] = _convert(text.filter(chosen), mark)
+        if (infinite := is_one_of(text, ("inf", "+inf", "-inf", "infinity", "-infinity"))).any():
+            values[infinite] = np.inf
         unclear = fits["."] & fits[","]
         if unclear.any():
             unclear &= _matches(text, "[.,]")
@@ -154,7 +188,7 @@ class NumberReader:
                 raise ValueError(
                     f"Column {name!r} has {cell!r} in {self.place(indices[first])}, which could be "
                     f"{cell.replace(',', '.')} or {re.sub('[.,]', '', cell)}. Name the decimal mark with "
-                    f"{option('decimal', '.')} or {option('decimal', ',')}."
+                    f"decimal='.' or decimal=','."
                 )
             values[unclear] = _convert(text.filter(unclear), settled)
         return values
@@ -173,9 +207,9 @@ class NumberReader:
         return None if _OTHER[mark] in used and small and (len(others) or "." in used) else mark
 
 
-def missing_code(values: np.ndarray) -> float | None:
+def missing_code(values: np.ndarray, extremes: Iterable[float]) -> float | None:
     """A value such as -999 that lies so far from the rest that it probably stands for a missing cell."""
-    for extreme in (np.fmin.reduce(values), np.fmax.reduce(values)):
+    for extreme in extremes:
         if abs(extreme) not in _MISSING_CODES:
             continue
         rest = values[(values != extreme) & ~np.isnan(values)]

@@ -9,14 +9,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_ID = re.compile(r"(.*[\W_])?(id|uid|uuid)|id[\W_].*|(user|customer|patient|subject|sample|row|item)id", re.IGNORECASE)
+_ID = re.compile(
+    r"(.*[\W_])?(id|uid|uuid)|id[\W_].*|(user|customer|patient|subject|sample|row|item)id"
+    r"|barcode|isbn|(zip|post(al)?)[\W_]?code|(tele)?phone([\W_]?number)?",
+    re.IGNORECASE,
+)
 _CAMEL_ID = re.compile(r".*[a-z](Id|ID)")
 _SERIAL = re.compile(
     r"index|idx|key|rownames?|row|obs|case|sample|subject|patient|participant|specimen|record|#|unnamed: \d+"
     r"|(.*[\W_])?(no|nr)\.?|(row|case|sample|subject|patient|serial|record|account)[\W_]?number",
     re.IGNORECASE,
 )
+_DATE = re.compile(r"(.*[\W_])?(date|datum|datetime|timestamp)|date[\W_].*", re.IGNORECASE)
 _CLASS = re.compile(r"labels?|class|target|cluster|group|category|species", re.IGNORECASE)
+
+
+class NoColumnError(ValueError):
+    """A name stands for no column, or for several."""
 
 
 def unique_names(names: list[str]) -> list[str]:
@@ -47,7 +56,7 @@ def find_columns(wanted: str | int | Iterable[str | int] | None, names: list[str
         matches = [name] if name in exact else [other for other in names if loose(other) in keys]
         if len(matches) != 1:
             shown = ", ".join(map(repr, (matches or names)[:30])) + ", ..." * (len(matches or names) > 30)
-            raise ValueError(f"There is {'more than one' if matches else 'no'} column {name!r}. Use one of {shown}.")
+            raise NoColumnError(f"There is {'more than one' if matches else 'no'} column {name!r}. Use one of {shown}.")
         found += matches
     return list(dict.fromkeys(found))
 
@@ -56,13 +65,24 @@ def is_id_name(name: str) -> bool:
     return bool(_ID.fullmatch(name) or _CAMEL_ID.fullmatch(name))
 
 
+def _are_dates(name: str, ordered: np.ndarray) -> bool:
+    """Whole numbers such as 20240131; under a date's name, also a spreadsheet's day numbers and Unix times."""
+    if _DATE.fullmatch(name):
+        return bool(ordered[0] > 20_000)
+    if len(ordered) < 5 or ordered[0] < 1900_01_01 or ordered[-1] > 2100_12_31:
+        return False
+    return bool(np.isin(ordered // 100 % 100, range(1, 13)).all() and np.isin(ordered % 100, range(1, 32)).all())
+
+
 def why_not_measured(name: str, values: np.ndarray, cells: pa.ChunkedArray | np.ndarray, corner: bool) -> str | None:
     """Why a column of numbers is no measurement, if it is none. `corner`: it comes first and alone lacks a name."""
-    if (values > np.floor(values)).any() or np.isinf(values).any():
+    if any((part > np.floor(part)).any() for part in (values[:100], values)) or np.isinf(values).any():
         return None
     if is_id_name(name):
         return "an id"
     ordered = np.sort(values[~np.isnan(values)])
+    if _are_dates(name, ordered):
+        return "dates"
     steps = np.diff(ordered)
     if (steps > 0).all():
         if corner:

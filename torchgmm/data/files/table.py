@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +11,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .cells import Body, option
+from .cells import Body
 from .formats import read_body
 from .numbers import MISSING, NO_LABEL, NumberReader, is_one_of, missing_code
-from .roles import find_columns, is_id_name, loose, unique_names, why_not_measured
+from .roles import NoColumnError, find_columns, is_id_name, loose, unique_names, why_not_measured
 
 Names = str | int | Iterable[str | int] | None
 
@@ -60,7 +61,8 @@ def read_table(
         body = read_body(Path(path).expanduser(), sheet, header, separator)
         return _Columns(body, decimal, codes).table(columns, exclude, labels, weights)
     except (ValueError, OSError) as error:
-        raise ValueError(f"{path}: {error}") from error.__cause__
+        kind = NoColumnError if isinstance(error, NoColumnError) else ValueError
+        raise kind(f"{path}: {error}") from error.__cause__
 
 
 class _Columns:
@@ -75,17 +77,34 @@ class _Columns:
         first_rows = (cells[:200] for cells in body.columns[:500] if isinstance(cells, pa.ChunkedArray))
         shown = NumberReader.marks_in(first_rows)
         self.reader = NumberReader(body.separator, shown, decimal, MISSING | self.codes, body.place)
+        self.block = np.empty((len(self.names), len(body.rows)))  # a row for each column that is plain numbers
+        with ThreadPoolExecutor(pa.cpu_count() if len(body.rows) > 10_000 else 1) as pool:
+            plain = pool.map(self.reader.read_plain, body.columns, self.block)
+        self.plain = {name: values for name, values, read in zip(self.names, self.block, plain, strict=True) if read}
+
+    def _read(self, name: str, guess: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        if name in self.plain:
+            return self.plain[name], np.zeros(len(self.body.rows), bool)
+        return self.reader.read(name, self.cells[name], guess)
+
+    def _frame(self, features: dict[str, np.ndarray]) -> pd.DataFrame:
+        names, start = list(features), self.names.index(next(iter(features)))
+        in_place = names == self.names[start : start + len(names)] and features.keys() <= self.plain.keys()
+        block = self.block[start : start + len(names)] if in_place else np.stack(list(features.values()))
+        return pd.DataFrame(block.T, columns=names, copy=False)
 
     def table(self, columns: Names, exclude: Names, labels: Names, weights: Names) -> Table:
         chosen, excluded, label, weight = (
             find_columns(part, self.names) for part in (columns, exclude, labels, weights)
         )
+        if label and label == weight:
+            raise ValueError(f"Column {label[0]!r} is both labels= and weights=. Name two columns, or drop one.")
         if len(label) > 1 or len(weight) > 1:
-            raise ValueError("labels and weights each name one column. Give a single name.")
+            raise ValueError("labels= and weights= each name one column. Give a single name.")
         if clash := [name for name in label + weight + excluded if name in chosen]:
-            raise ValueError(f"Column {clash[0]!r} is in columns and also in labels, weights or exclude. Remove one.")
+            raise ValueError(f"Column {clash[0]!r} is in columns= and also in labels=, weights= or exclude=. Keep one.")
 
-        features = {name: self._measurements(name, *self.reader.read(name, self.cells[name])) for name in chosen}
+        features = {name: self._measurements(name, *self._read(name)) for name in chosen}
         left_out, ids = {}, {}
         for index, name in enumerate(self.names):
             if name in features or name in label or name in weight:
@@ -99,13 +118,13 @@ class _Columns:
                     ids[name] = self._as_written(name)
         if not features:
             reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(left_out.items())[:10])
-            raise ValueError(f"No column is left to cluster ({reasons}). Name some with columns= (--columns).")
-        holes = {name: int(count) for name, values in features.items() if (count := np.isnan(values).sum())}
+            raise ValueError(f"No column is left to cluster ({reasons}). Name some with columns=.")
+        holes = {name: int(count) for name, values in features.items() if (count := np.count_nonzero(np.isnan(values)))}
         if holes:
             listed = ", ".join(f"{count} in {name!r}" for name, count in list(holes.items())[:8])
             self.body.notes.append(f"Missing cells: {listed}{', ...' if len(holes) > 8 else '.'}")
         return Table(
-            features=pd.DataFrame(np.stack(list(features.values())).T, columns=list(features), copy=False),
+            features=self._frame(features),
             labels=self._labels(label[0]) if label else None,
             weights=self._weights(weight[0]) if weight else None,
             left_out=left_out,
@@ -120,7 +139,7 @@ class _Columns:
         if index in self.body.aside:
             return "notes beside the table"
         cells = self.cells[name]
-        values, words = self.reader.read(name, cells, guess=features is None)
+        values, words = self._read(name, guess=features is None)
         numbers = ~np.isnan(values)
         if not numbers.any() and not words.any():
             return "empty"
@@ -142,22 +161,23 @@ class _Columns:
             first = int(words.argmax())
             cell = self.cells[name][first].as_py()[:60]
             more = f", and {words.sum() - 1} more such cells" if words.sum() > 1 else ""
-            names = f" If that row holds the names, use {option('header', int(self.body.rows[0]))}."
+            names = f" If that row holds the names, use header={self.body.rows[0]}."
             raise ValueError(
                 f"Column {name!r} should hold numbers, but has {cell!r} in {self.body.place(first)}{more}. "
-                f"Correct it, read it as a missing cell with {option('missing', cell)}, or leave the column out with "
-                f"{option('exclude', name)}.{names if first == 0 and not any(self.body.names) else ''}"
+                f"Correct it, read it as a missing cell with missing={cell!r}, or leave the column out with "
+                f"exclude={name!r}.{names if first == 0 and not any(self.body.names) else ''}"
             )
-        if (infinite := np.isinf(values)).any():
+        extremes = np.fmin.reduce(values), np.fmax.reduce(values)
+        if np.isinf(extremes).any():
             raise ValueError(
-                f"Column {name!r} has an infinite value in {self.body.place(int(infinite.argmax()))}. "
-                f"Correct it, or read it as a missing cell with {option('missing', 'inf')}."
+                f"Column {name!r} has an infinite value in {self.body.place(int(np.isinf(values).argmax()))}. "
+                f"Correct it, or read it as a missing cell with missing='inf'."
             )
-        if self.doubt_codes and (code := missing_code(values)) is not None:
+        if self.doubt_codes and (code := missing_code(values, extremes)) is not None:
             raise ValueError(
                 f"Column {name!r} has {code:g} in {self.body.place(int((values == code).argmax()))}, far from its "
-                f"other values. If that marks a missing cell, use {option('missing', f'{code:g}')}; "
-                f"if it is a measurement, use {option('missing', '')}."
+                f"other values. If that marks a missing cell, use missing={code:g}; "
+                f"if it is a measurement, use missing=''."
             )
         return values
 
@@ -181,7 +201,7 @@ class _Columns:
         return labels
 
     def _weights(self, name: str) -> pd.Series:
-        values = self._measurements(name, *self.reader.read(name, self.cells[name]))
+        values = self._measurements(name, *self._read(name))
         if (bad := ~(values >= 0)).any():
             raise ValueError(
                 f"Column {name!r} has a missing or negative weight in {self.body.place(int(bad.argmax()))}. "
