@@ -6,15 +6,24 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from .arguments import parse
+from .options import Settings
+from .wording import with_flags
 
 __all__ = ["main"]
+
+
+def _run(command: str, settings: Settings) -> None:
+    try:
+        import_module(f"{__name__}.{command}").run(settings)
+    except ValueError as error:
+        raise ValueError(with_flags(str(error))) from error
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     try:
         command, settings = parse(argv)
-        import_module(f"{__name__}.{command}").run(settings)
+        _run(command, settings)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

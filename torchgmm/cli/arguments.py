@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import values
-from .options import COMMANDS, INPUTS, Option, Settings
-
-_LIBRARY_NAMES = {"n_components": "components", "sample_weight": "weights"}
+from .options import COMMANDS, INPUTS, LIBRARY_NAMES, Option, Settings, flag
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,7 +30,7 @@ def parse(argv: Sequence[str] | None) -> tuple[str, Settings]:
     command = flags.pop("command")
     for name, option in COMMANDS[command].options.items():
         if name in flags:
-            flags[name] = _convert(option, _joined(flags[name]), _flag(name))
+            flags[name] = _convert(option, _joined(flags[name]), flag(name))
     if "config" not in flags:
         return command, flags
     config = _read_config(Path(flags["config"]), command)
@@ -59,12 +57,8 @@ def _parser() -> argparse.ArgumentParser:
         for title, options in command.groups.items():
             group = sub.add_argument_group(title)
             for key, option in options.items():
-                group.add_argument(_flag(key), help=option.help, **_form(option))
+                group.add_argument(flag(key), help=option.help, **_form(option))
     return parser
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _form(option: Option) -> dict[str, Any]:
@@ -98,7 +92,7 @@ def _read_config(path: Path, command: str) -> Settings:
     options = COMMANDS[command].options
     config = {}
     for key, value in written.items():
-        name = _LIBRARY_NAMES.get(key, key.replace("-", "_"))
+        name = LIBRARY_NAMES.get(key, key.replace("-", "_"))
         if name not in options:
             close = get_close_matches(name.lower(), options, n=1)
             hint = (

@@ -8,6 +8,7 @@ import torchgmm
 from .inputs import describe, fit_options, read_data
 from .options import Settings
 from .output import Writers, check_targets, print_json, say, write_csv, write_files
+from .wording import with_flags
 
 _TABLE_FILE = "comparison.csv"
 
@@ -21,7 +22,7 @@ def run(settings: Settings) -> None:
         check_targets([folder / _TABLE_FILE, *models.values()], settings)
     comparison = torchgmm.compare(table.features, methods=methods, labels=table.labels, **fit_options(settings, table))
 
-    text = [describe(table, settings["data"]), str(comparison)]
+    text = [describe(table, settings["data"]), with_flags(str(comparison))]
     if "out" in settings:
         writers: Writers = {folder / _TABLE_FILE: partial(write_csv, comparison.table)}
         writers |= {models[method]: result.save for method, result in comparison.results.items()}
@@ -29,6 +30,6 @@ def run(settings: Settings) -> None:
         text.append(f"Wrote {', '.join(path.name for path in writers)} in {folder}")
     if settings.get("json"):
         facts = {"n_rows": len(table.features), "columns": list(table.features), "left_out": table.left_out}
-        print_json(facts | {"notes": table.notes + comparison.notes, "table": comparison.table})
+        print_json(facts | {"notes": [*table.notes, *map(with_flags, comparison.notes)], "table": comparison.table})
     else:
         say("\n\n".join(text))

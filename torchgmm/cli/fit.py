@@ -16,6 +16,7 @@ from .inputs import MODEL_FILE, describe, fit_options, read_data
 from .options import Settings
 from .output import check_targets, print_json, say, write_csv, write_files
 from .scores import Scorer, by_model, show_by_model
+from .wording import with_flags
 
 _FILES = (MODEL_FILE, "assignments.csv", "table.csv", "report.html")
 
@@ -30,12 +31,12 @@ def fit_table(table: Table, source: str, settings: Settings) -> None:
     scorer = Scorer.of(table, settings)
     result = torchgmm.fit_select(table.features, **fit_options(settings, table))
 
-    text = [describe(table, source), result.summary()]
+    text = [describe(table, source), with_flags(result.summary())]
     content = {
         "n_rows": len(table.features),
         "columns": result.best.columns,
         "left_out": table.left_out | result.left_out,
-        "notes": table.notes + remarks(result),
+        "notes": [*table.notes, *map(with_flags, remarks(result))],
         "best": result.rows[0],
         "table": result.table,
     }

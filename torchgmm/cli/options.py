@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from . import values as to
 
 Settings = dict[str, Any]  # only what the user gave, so that the library's defaults hold for the rest
+LIBRARY_NAMES = {"n_components": "components", "sample_weight": "weights"}
 
 
 class Option(NamedTuple):
@@ -49,7 +50,7 @@ JSON = {"json": Option(to.switch, "", "print one JSON object and nothing else")}
 REPORT = {
     "matching": Option(to.one_of("majority", "one-to-one"), "RULE", "of clusters to labels: majority or one-to-one"),
     "merge": Option(to.merge, "N", "also merge the components into N clusters (default: the suggested number)"),
-    "out": Option(to.text, "DIR", "write model.safetensors, assignments.csv, table.csv and report.html here"),
+    "out": Option(to.path, "DIR", "write model.safetensors, assignments.csv, table.csv and report.html here"),
     **JSON,
 }
 
@@ -78,7 +79,7 @@ COMMANDS = {
         ("model", "data"),
         {
             "columns": {"columns": Option(to.names, "A,B", "the file's columns in the model's order, if names differ")},
-            "output": {"out": Option(to.text, "FILE.csv", "write here (default: standard output)")},
+            "output": {"out": Option(to.path, "FILE.csv", "write here (default: standard output)")},
             "reading the file": FILE,
         },
     ),
@@ -88,13 +89,17 @@ COMMANDS = {
         {
             "columns": COLUMNS,
             "fitting": METHODS | SWEEP,
-            "output": {"out": Option(to.text, "DIR", "write comparison.csv and each method's model here"), **JSON},
+            "output": {"out": Option(to.path, "DIR", "write comparison.csv and each method's model here"), **JSON},
             "reading the file": FILE,
         },
         configurable=True,
     ),
     "demo": Command("run fit on the wine table that ships with scikit-learn", (), {"output": REPORT}),
 }
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def given(settings: Settings, *groups: dict[str, Option]) -> Settings:

@@ -83,9 +83,9 @@ def write_files(writers: Writers) -> None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 draft = drafts.enter_context(atomic_path(path))
                 write(draft)
-                if draft.is_file():
+                if draft.is_file():  # before any is replaced: some disks say only now that they are full
                     with draft.open("rb+") as file:
-                        os.fsync(file.fileno())  # some disks say only now that they are full
+                        os.fsync(file.fileno())
             handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
             try:
                 drafts.close()

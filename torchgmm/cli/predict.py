@@ -4,6 +4,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from torchgmm.data.files.roles import NoColumnError
+
 from .assignments import assignments
 from .inputs import describe, load_mixture, model_path, read_data
 from .options import Settings
@@ -16,7 +18,10 @@ def run(settings: Settings) -> None:
     mixture = load_mixture(settings["model"])
     names = mixture.transform.names
     # A model fitted on a bare array has no names, and takes the file's features in their order.
-    table = read_data(settings if names is None else {"columns": mixture.columns} | settings)
+    try:
+        table = read_data(settings if names is None else {"columns": mixture.columns} | settings)
+    except NoColumnError as error:
+        raise ValueError(f"{error} Where names differ, list them in the model's order with --columns.") from error
     needed = range(mixture.n_features) if names is None else mixture.columns
     if table.features.shape[1] != len(needed):
         raise ValueError(

@@ -12,6 +12,12 @@ def text(value: Any) -> str:
     return str(value)
 
 
+def path(value: Any) -> str:
+    if not text(value):
+        raise ValueError("a path")
+    return str(value)
+
+
 def switch(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError("true or false, without quotes")
