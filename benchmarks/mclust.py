@@ -42,7 +42,8 @@ class Sweep(NamedTuple):
         return model, int(k)
 
 
-def _each(body: str, items: dict[str, Any], limit: float = 300) -> dict[str, Any]:
+def for_each(body: str, items: dict[str, Any], limit: float = 300) -> dict[str, Any]:
+    """The value of the R code `body` for each of `items`, which it sees as `item`."""
     command = ["Rscript", "-e", " ".join(f"{line};" for line in (_FRAME % body.strip()).strip().splitlines())]
     try:
         done = subprocess.run(command, input=json.dumps(items), capture_output=True, text=True, timeout=limit)
@@ -63,10 +64,10 @@ def sweeps(tables: dict[str, np.ndarray]) -> dict[str, Sweep]:
     """Each table is fitted once in a run, after a warm-up."""
     if new := {name: x.tolist() for name, x in tables.items() if name not in _fitted}:
         warm_up = np.random.default_rng(0).normal(size=(12, 2)).tolist()
-        _fitted.update({name: Sweep.of(found) for name, found in _each(_FIT, {"warm-up": warm_up, **new}).items()})
+        _fitted.update({name: Sweep.of(found) for name, found in for_each(_FIT, {"warm-up": warm_up, **new}).items()})
     return {name: _fitted[name] for name in tables}
 
 
 def data_sets(names: list[str]) -> dict[str, np.ndarray]:
     """The numeric columns of tables that ship with R or mclust."""
-    return {name: np.array(rows, float) for name, rows in _each(_TABLE, {name: name for name in names}).items()}
+    return {name: np.array(rows, float) for name, rows in for_each(_TABLE, {name: name for name in names}).items()}

@@ -58,7 +58,7 @@ def bootstrap() -> list[bool]:
     }
     asked = {name: {"x": x.tolist(), "model": model, "k": k} for name, (x, model, k) in cases.items()}
     try:
-        peer = mclust._each(_BOOTSTRAP, asked)
+        peer = mclust.for_each(_BOOTSTRAP, asked)
     except Failure as failure:
         peer = {}
         print(f"  mclust: {failure}")
