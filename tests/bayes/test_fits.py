@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import minimize
+from scipy.special import logsumexp
 from scipy.stats import norm
 
 import torchgmm
@@ -151,6 +152,33 @@ def test_a_distant_cluster_does_not_widen_the_others(rows):
     em, found = (fit_select(x, models="VVV", method=method, init=labels) for method in ("em", "map"))
     ratios = found.best.covariances.diagonal(0, 1, 2) / em.best.covariances.diagonal(0, 1, 2)
     np.testing.assert_allclose(ratios[em.best.weights * len(x) > 20], 1, atol=0.15)
+
+
+@pytest.mark.parametrize("models", ["VVV", ["EII", "VVI", "VVV"]])
+def test_a_typo_that_the_sample_misses_gets_its_own_component(models):
+    x, labels = clusters(20_000, 2, 2, spread=8)
+    want = fit_select(x, models="VVV", init=labels).best.covariances
+    x[77, 1] = 1e7
+    found = fit_select(x, [2, 3], models, "map")["VVV", 3]
+    np.testing.assert_allclose(found.covariances[:2], want, atol=0.03)
+
+
+def test_the_prior_does_not_charge_a_stray_row_by_the_number_of_rows():
+    x = np.r_[np.random.default_rng(0).standard_normal(3000), 1e6]
+    labels = np.r_[np.zeros(3000, int), 1]
+    best = fit_select(x, models="E", method="vi", init=labels).rows[0]
+    sd, offsets = (x[-1] - x.mean()) / 3, np.array([x[:-1].mean(), x[-1]]) - x.mean()
+
+    def log_joint(log_variance):  # with the weights and means integrated out
+        u, squares = (
+            0.05 * covariance_scale(x[:, None])[0] / np.exp(log_variance),
+            3000 * x[:-1].var() / np.exp(log_variance),
+        )
+        return np.log(u) - u - (squares + 2999 * (np.log(2 * np.pi) + log_variance) + np.log(3000)) / 2
+
+    grid = np.linspace(-0.3, 0.3, 601)
+    evidence = logsumexp(log_joint(grid), b=1e-3) + norm.logpdf(offsets, 0, sd).sum() + np.log(2 / (3001 * 3002))
+    assert best["elbo"] == pytest.approx(evidence, abs=0.2)
 
 
 def test_nearly_collinear_columns_keep_their_thin_directions():

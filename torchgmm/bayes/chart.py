@@ -67,7 +67,7 @@ class Chart:
     """
 
     def __init__(self, layout: Layout, anchor: Parameters, n: float, spread: Tensor, equal_weights: bool) -> None:
-        """`n` is the rows' total weight, and `spread` (d,) the columns' variances."""
+        """`n` is the rows' total weight, and `spread` (d,) scales the prior on means."""
         self.layout, self.anchor, self.n, self.spread, self.equal_weights = layout, anchor, n, spread, equal_weights
         self.d, self.family = len(spread), family(layout.fits[0].model)
         distinct = {fit: _places(fit, self.d, equal_weights) for fit in set(layout.fits)}

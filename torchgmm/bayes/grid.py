@@ -13,18 +13,13 @@ from torchgmm.bayes.variational import find_posteriors
 from torchgmm.core.cell import Cell
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Parameters, Statistics, each, join
+from torchgmm.core.tensors import Parameters, Statistics, join
 from torchgmm.data.source import Source
 from torchgmm.em.degeneracy import too_few_rows, too_many_parameters
 from torchgmm.em.fits import Status
 from torchgmm.em.grid import Start, canonical, fit_cells
 from torchgmm.em.starts import from_partitions
 from torchgmm.em.table import Options
-
-
-def _own(fit: Fit, p: Parameters) -> Parameters:
-    """A copy that autograd may use, with no axes that the model does not have."""
-    return each(Tensor.clone, p._replace(axes=None) if fit.model.kind == "diagonal" else p)
 
 
 def _judge(source: Source, cells: list[Cell], criterion: str) -> None:
@@ -50,8 +45,7 @@ def fit_bayes_cells(
     optima = fit_cells(source, fits, start, earlier)
     with torch.inference_mode(False), torch.enable_grad():
         target = Target.of(source, prior, fits, options.equal_weights)
-        candidates = [(cell.fit, _own(cell.fit, cell.parameters)) for cell in optima if cell.parameters is not None]
-        best = starts.best_starts(target, fits, candidates, start, options.seed)
+        best = starts.best_starts(target, optima, start, earlier)
         found = [Cell(fit, Status.OK.text, best[fit]) if fit in best else Cell(fit, Status.EMPTY.text) for fit in fits]
         mode.score(target, mode.fitted(found))
         _judge(source, found, options.criterion)

@@ -1,8 +1,9 @@
-"""The variances S, and their correlated counterpart, that the prior on covariances is scaled to."""
+"""What the prior is scaled to: variances for the means, and S and its correlated counterpart for the covariances."""
 
 import torch
 from torch import Tensor
 
+from torchgmm.data.devices import block_rows
 from torchgmm.data.source import Source
 
 _ROWS = 4000
@@ -10,6 +11,19 @@ _WIDEST_GAPS = 20  # at most, and no more than a quarter of a column's gaps
 _ALLOWANCE = 2.0
 _ROUNDING = 1e-12
 _LEAST_EIGENVALUE = 1e-8
+_FARTHEST = 6.0  # standard deviations
+
+
+def mean_spread(source: Source) -> Tensor:
+    """(d,) the columns' variances, widened where a value lies further out than six standard deviations.
+
+    One stray row in n can lie √n out. Its component would pay n / 8 nats, or stretch to the centre.
+    """
+    reach = torch.zeros_like(source.variance)
+    for x, weight, _ in source.chunks(block_rows(source.d, source.device), torch.float64):
+        sizes = x.abs().nan_to_num_()
+        reach = reach.maximum((sizes if weight is None else sizes * (weight > 0)[:, None]).amax(0))
+    return source.variance.maximum((source.gather(reach[None]).amax(0) / _FARTHEST).square())
 
 
 def covariance_scale(source: Source) -> Tensor:

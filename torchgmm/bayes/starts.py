@@ -1,4 +1,4 @@
-"""Where SVI starts: EM's optima, and for cells that EM leaves without one, partitions."""
+"""Where SVI starts: EM's optima, and for cells that EM leaves without one, partitions and other models' optima."""
 
 from dataclasses import replace
 
@@ -6,14 +6,16 @@ import numpy as np
 import torch
 
 from torchgmm.bayes.target import Target
+from torchgmm.core.cell import Cell
 from torchgmm.core.layout import Layout
-from torchgmm.core.models import Fit
+from torchgmm.core.models import MODELS, Fit, for_width
 from torchgmm.core.tensors import Parameters, Statistics, each, join
 from torchgmm.em.fits import Fits
-from torchgmm.em.grid import Start
+from torchgmm.em.grid import Start, fit_cells
 from torchgmm.em.m_step import m_step, orthonormalise
 from torchgmm.em.search import single_starts
 from torchgmm.em.starts import from_partitions
+from torchgmm.em.table import Options
 
 Candidate = tuple[Fit, Parameters]
 
@@ -28,17 +30,32 @@ def split(layout: Layout, p: Parameters) -> list[Parameters]:
     return [each(lambda field: field[a:b], p) for a, b in zip(layout.bounds, layout.bounds[1:], strict=False)]  # noqa: B023
 
 
+def _own(fit: Fit, p: Parameters) -> Parameters:
+    """A copy that autograd may use, with no axes that the model does not have."""
+    return each(torch.clone, p._replace(axes=None) if fit.model.kind == "diagonal" else p)
+
+
 def _ridge_step(target: Target, layout: Layout, s: Statistics, old: Parameters | None) -> Parameters:
     """An M-step with one small pseudo-row in each component, so that nothing is singular."""
     ridge = 2 * target.prior.rate * (target.scale if s.scatter.ndim == 2 else target.scale.diag())
     return m_step(layout, s._replace(mass=s.mass + 1, scatter=s.scatter + ridge), old, target.equal_weights)
 
 
+def _first_step(target: Target, layout: Layout, s: Statistics) -> Parameters:
+    if layout.fits[0].model.kind == "diagonal" and s.scatter.ndim == 3:
+        s = s._replace(scatter=s.scatter.diagonal(dim1=1, dim2=2))
+    return _ridge_step(target, layout, s, None)
+
+
+def _statistics(target: Target, layout: Layout, p: Parameters) -> Statistics:
+    statistics = target.totals(layout, p, True).statistics
+    assert statistics is not None
+    return statistics
+
+
 def _ridge_em(target: Target, layout: Layout, p: Parameters, steps: int) -> list[Candidate]:
     for _ in range(steps):
-        statistics = target.totals(layout, p, True).statistics
-        assert statistics is not None
-        p = _ridge_step(target, layout, statistics, p)
+        p = _ridge_step(target, layout, _statistics(target, layout, p), p)
     return list(zip(layout.fits, split(layout, orthonormalise(layout, p)), strict=True))
 
 
@@ -46,9 +63,7 @@ def from_statistics(target: Target, starts: Fits, steps: int = _PARTITION_STEPS)
     found = []
     for batch in target.batches(starts.layout.fits):
         part = starts.select(np.array(batch))
-        if part.layout.fits[0].model.kind == "diagonal" and part.statistics.scatter.ndim == 3:
-            part = part.diagonal()
-        found += _ridge_em(target, part.layout, _ridge_step(target, part.layout, part.statistics, None), steps)
+        found += _ridge_em(target, part.layout, _first_step(target, part.layout, part.statistics), steps)
     return found
 
 
@@ -73,11 +88,35 @@ def _partitions(target: Target, fits: list[Fit], optima: list[Candidate], start:
     return found
 
 
-def best_starts(
-    target: Target, fits: list[Fit], optima: list[Candidate], start: Start, seed: int
-) -> dict[Fit, Parameters]:
-    """For each of `fits` that has any, the candidate with the highest posterior density."""
-    candidates = optima + _partitions(target, fits, optima, start, seed)
+def _borrowed(target: Target, optima: list[Cell], options: Options) -> list[Candidate]:
+    """For cells with no optimum, the best one with the same K. Unlike a sample, it has seen every stray row."""
+    source, lacking = target.source, [cell.fit for cell in optima if cell.parameters is None]
+    ks = {fit.k for fit in lacking}
+    if unfitted := ks - {cell.fit.k for cell in optima if cell.parameters is not None}:
+        spherical = [Fit(for_width(MODELS["EII"], source.d), k) for k in sorted(unfitted)]
+        optima = optima + fit_cells(source, spherical, "search", options)
+    statistics: dict[int, Statistics] = {}
+    full = any(fit.model.kind == "full" for fit in lacking)
+    for cell in sorted(optima, key=lambda cell: -np.nan_to_num(cell.log_likelihood, nan=-np.inf)):
+        if (p := cell.parameters) is not None and (k := cell.fit.k) in ks and k not in statistics:
+            if full and p.axes is None:
+                p = p._replace(axes=torch.ones_like(p.mean).diag_embed())
+            layout = Layout([Fit(MODELS["VVI" if p.axes is None else "VVV"], k)], source.device)
+            statistics[k] = _statistics(target, layout, p)
+    found, lacking = [], [fit for fit in lacking if fit.k in statistics]
+    for batch in target.batches(lacking):
+        layout = Layout([lacking[f] for f in batch], source.device)
+        s = join([statistics[fit.k] for fit in layout.fits])
+        found += _ridge_em(target, layout, _first_step(target, layout, s), _OPTIMUM_STEPS)
+    return found
+
+
+def best_starts(target: Target, optima: list[Cell], start: Start, options: Options) -> dict[Fit, Parameters]:
+    """For each cell of EM's that has any, the candidate with the highest posterior density."""
+    candidates = [(cell.fit, _own(cell.fit, cell.parameters)) for cell in optima if cell.parameters is not None]
+    candidates += _partitions(target, [cell.fit for cell in optima], candidates, start, options.seed)
+    if start == "search" and target.source.n_rows > _SAMPLE:
+        candidates += _borrowed(target, optima, options)
     best: dict[Fit, tuple[float, Parameters]] = {}
     for batch in target.batches([fit for fit, _ in candidates]):
         layout = Layout([candidates[c][0] for c in batch], target.source.device)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchgmm.bayes.chart import Chart, Point, family
 from torchgmm.bayes.density import log_prior
 from torchgmm.bayes.prior import Prior
-from torchgmm.bayes.scale import correlated_shape, covariance_scale
+from torchgmm.bayes.scale import correlated_shape, covariance_scale, mean_spread
 from torchgmm.bayes.symmetry import log_symmetry
 from torchgmm.core.layout import Layout
 from torchgmm.core.memory import working_budget
@@ -31,7 +31,7 @@ class Target:
 
     source: Source
     prior: Prior
-    spread: Tensor  # (d,) the columns' variances, which scale the prior on means
+    spread: Tensor  # (d,) what scales the prior on means
     scale: Tensor  # (d,) what scales the prior on covariances
     correlated: Tensor | None  # (d, d) a second shape for that prior, which the triangular family needs
     equal_weights: bool
@@ -39,7 +39,7 @@ class Target:
 
     @classmethod
     def of(cls, source: Source, prior: Prior, fits: Sequence[Fit], equal_weights: bool = False) -> "Target":
-        spread = source.variance.clone()  # the source may have been made in inference mode
+        spread = mean_spread(source)
         scale, triangular = covariance_scale(source), any(family(fit.model) == "triangular" for fit in fits)
         return cls(source, prior, spread, scale, correlated_shape(source, scale) if triangular else None, equal_weights)
 
