@@ -184,7 +184,7 @@ def test_typing_errors_that_the_first_sample_misses(typos):
 @pytest.mark.parametrize("init", ["search", "kmeans++"])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_column_that_is_constant_in_the_first_sample(init, seed):
-    x = np.c_[np.random.default_rng(0).standard_normal((20_000, 2)), np.zeros(20_000)]
+    x = np.c_[np.random.default_rng(0).standard_normal((120_000, 2)), np.zeros(120_000)]
     x[-4:, 2] = 1, 2, 3, 4
     best = fit_select(x, 1, "EEE", init=init, seed=seed).best
     assert_allclose(best.covariances[0], np.cov(x.T, bias=True), atol=1e-12)

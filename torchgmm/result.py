@@ -181,7 +181,7 @@ class Result:
         """Write every cell as it was fitted to one safetensors file, which `torchgmm.load` opens."""
         cells, described = pack_cells(self.cells)
         buffers, settings = pack_transform(self.transform)
-        labels = torch.as_tensor(self.labels).to(torch.uint8 if len(self.sizes) <= 256 else torch.int32)
+        labels = torch.as_tensor(self.labels, device="cpu").to(torch.uint8 if len(self.sizes) <= 256 else torch.int32)
         header = {name: getattr(self, name) for name in _SETTINGS} | {"cells": described, "preprocessing": settings}
         header |= {"equal_weights": bool(self.equal_weights), "tensor_labels": isinstance(self.labels, torch.Tensor)}
         archive.write(

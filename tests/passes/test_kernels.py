@@ -20,6 +20,7 @@ INTEGERS = ("m", "components", "fits", "weight_slab", "weight_fit", "stride", "s
 
 
 def test_kernels_keep_the_contract_under_the_interpreter():
+    pytest.importorskip("triton", minversion="3.7")  # older interpreters fail under NumPy 2.4
     # Triton reads the variable as it is imported.
     environment = {**os.environ, "TRITON_INTERPRET": "1", "TORCHGMM_KERNELS": "1"}
     command = [sys.executable, "-m", "tests.passes.interpreted"]

@@ -34,7 +34,7 @@ class Cell:
 
 
 def _arrays(cell: Cell) -> Tensors:
-    arrays = {"history": torch.tensor(cell.history, dtype=torch.float64), **nest("guide", cell.guide)}
+    arrays = {"history": torch.tensor(cell.history, dtype=torch.float64, device="cpu"), **nest("guide", cell.guide)}
     if (p := cell.parameters) is None:
         return arrays
     copies = {"I": 0, "E": 1, "V": cell.fit.k}[cell.fit.model.orientation]
@@ -47,7 +47,9 @@ def pack_cells(cells: Sequence[Cell]) -> tuple[Tensors, list[Header]]:
     fields: dict[str, list[Tensor]] = defaultdict(list)
     headers = []
     for cell in cells:
-        arrays = _arrays(cell) | {name: torch.tensor(getattr(cell, name), dtype=torch.float64) for name in _FIGURES}
+        arrays = _arrays(cell) | {
+            name: torch.tensor(getattr(cell, name), dtype=torch.float64, device="cpu") for name in _FIGURES
+        }
         for name, array in arrays.items():
             fields[name].append(array.flatten().cpu())
         headers.append(

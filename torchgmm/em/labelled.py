@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchgmm.core.linalg import is_graded
 from torchgmm.core.models import Fit, Model, for_width
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.ranks import Ranks
 from torchgmm.data.source import Source
+from torchgmm.em.degeneracy import singular
 from torchgmm.em.dims import Dims, dims_of_partition
-from torchgmm.em.m_step import orthonormalise
+from torchgmm.em.m_step import m_step, orthonormalise
 from torchgmm.em.starts import from_partitions
 from torchgmm.em.trainer import Settings, train
 
@@ -34,7 +36,9 @@ def label_codes(labels: Any, n_rows: int, ranks: Ranks | None = None) -> tuple[T
                 "Label every row, or leave those rows out."
             )
     classes = pd.factorize(np.concatenate([part for part in ranks.collect(own) if len(part)]), sort=True)[1]
-    return torch.as_tensor(pd.Index(classes).get_indexer(own)[codes], dtype=torch.long, device="cpu"), np.asarray(classes)
+    return torch.as_tensor(pd.Index(classes).get_indexer(own)[codes], dtype=torch.long, device="cpu"), np.asarray(
+        classes
+    )
 
 
 def labelled_fit(source: Source, codes: Tensor, model: Model, dims: Dims) -> Fit:
@@ -47,11 +51,16 @@ def fit_labelled(source: Source, codes: Tensor, fit: Fit, equal_weights: bool = 
     source.check_order()
     if not len(fits):
         raise ValueError("A group has no rows with positive weight. Drop its label, or give its rows weight.")
-    fits.labels = codes[None]
     # These have no closed form, and rounds of the M-step are cheaper than passes.
     iterative = fit.model.name in ("VEI", "VEE", "EVE", "VVE", "VEV")
-    fits = train(source, fits, Settings(1e-11, equal_weights=equal_weights, rounds=10 if iterative else 1))
-    if not fits.usable[0] or fits.parameters is None:
+    if iterative or fit.model.kind == "subspace" or source.has_missing:
+        fits.labels = codes[None]
+        fits = train(source, fits, Settings(1e-11, equal_weights=equal_weights, rounds=10 if iterative else 1))
+        usable = fits.usable[0]
+    else:
+        fits.parameters = m_step(fits.layout, fits.statistics, None, equal_weights, is_graded(source.variance))
+        usable = not singular(fits.layout, fits.parameters, fits.statistics, source.variance)[0]
+    if not usable or fits.parameters is None:
         raise ValueError(
             f"Model {fit.model.name} has a singular covariance for these labels: the smallest group has "
             f"{int(codes.bincount().min())} rows for {source.d} columns, or a column is constant within a group. "

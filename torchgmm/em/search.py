@@ -23,6 +23,7 @@ INITS = ("search", "hierarchical", "kmeans++", "random")
 _FIRST_SAMPLE = 2000
 _GROWTH = 8
 _WILD_ROWS = 3
+_CHEAP_PASS = 1e5  # densities; a sample saves nothing on so small a pass
 _AFFORDABLE_ROWS = 20_000  # up to which the last wave for every cell runs on all rows, not on the sample
 _FIRST_HASTE = 0.02  # a partition is far from any optimum, so its first steps say little
 _MODEL_BASED_UP_TO = 600  # rows up to which the search can afford the very start that mclust uses
@@ -95,7 +96,8 @@ def single_starts(source: Source, cells: Sequence[Fit], init: str, seed: int) ->
 
 
 def from_single_starts(source: Source, cells: Sequence[Fit], starts: Fits, options: Options) -> Table:
-    rungs = _ladder(source, _first_rows(cells, source.d))
+    cheap = source.resident and source.n_rows * sum(cell.k for cell in cells) <= _CHEAP_PASS
+    rungs = [source] if cheap else _ladder(source, _first_rows(cells, source.d))
     table = Table(rungs[0], cells, replace(options, rules=options.rules and len(rungs) == 1), source.n)
     table.offer(starts, _SAMPLE_LOOSENESS if len(rungs) > 1 else 0.0)
     for rung in rungs[1:]:
