@@ -18,13 +18,18 @@ from .fields import parse
 from .numbers import looks_numeric
 
 _SEPARATORS = "\t;|, "  # on equal evidence, the earlier one
+# What systems and spreadsheets save in. Each further candidate costs a pass over the file.
+_ENCODINGS = [
+    *("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "mac_roman", "cp850", "koi8_r", "euc_jp"),
+    *("gb18030", *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1259)))),
+]
 _GIBBERISH = 0.2  # charset-normalizer's usual limit on the mess in a reading
 _GLUED = re.compile(r"\d[\t;|, ]+[+-]?\d")
 
 
 def read_text(path: Path, separator: str | None) -> Grid:
     with pa.input_stream(path) as stream:  # unpacks .gz, .bz2 and .zst
-        readings = from_bytes(stream.read(), threshold=np.inf)
+        readings = from_bytes(stream.read(), threshold=np.inf, cp_isolation=_ENCODINGS)
     # Valid UTF-8 is UTF-8, though a table's symbols can look likelier as Korean. UTF-16 shows by its zero bytes.
     unicode = [found for found in readings if "utf_8" in found.could_be_from_charset and 0 not in found.raw[:16]]
     decoded = next(iter(unicode or [found for found in readings if found.bom or found.chaos < _GIBBERISH]), None)
