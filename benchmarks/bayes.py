@@ -17,7 +17,7 @@ import pandas as pd
 import pyro
 import torch
 
-from benchmarks import bayes_stock
+from benchmarks import bayes_evidence, bayes_stock
 from tests.bayes.evidence import separated_evidence, simulate
 from tests.oracles import MODELS, clusters
 from torchgmm import compare, fit_select
@@ -65,6 +65,17 @@ def evidence():
             elbo = fit_select(x, 2, model, "vi").rows[0]["elbo"]
             gaps[model] = round(float(elbo - separated_evidence(model, x, labels, particles=1500, moves=60)), 2)
         print("elongated:" if contrast else "round:", gaps, flush=True)
+
+
+def paper():
+    """The ELBO's three leaders and EM's choice on the paper's data, against importance sampling."""
+    x = table("ukm_train")
+    result = fit_select(x, method="vi")
+    for cell in (("EVE", 7), ("VVE", 5), ("EEI", 9), ("EEI", 4)):
+        bound, found = bayes_evidence.estimate(torch.tensor(x.to_numpy()), result[cell])
+        test = result[cell].posterior.log_predictive(table("ukm_test")).mean()
+        ours = by_cell(result, "elbo")[cell]
+        print(f"{cell}: ELBO {ours:.1f}, independent bound {bound:.1f}, evidence {found:.1f}; test sheet {test:.2f}")
 
 
 def nuts():
@@ -197,6 +208,7 @@ CHECKS = {
         memory,
         singular,
         evidence,
+        paper,
         nuts,
         coverage,
         selection,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -35,4 +36,4 @@ def share_effort(target: Target, cells: Sequence[Cell], everyone: bool) -> tuple
     behind = (rough.max() - rough - _REACH) / sizes  # in nats per parameter
     refined = sure | (behind < 1 / 2)
     whitened = refined & (sizes <= _WHITENED_UP_TO) & (sure | (sizes <= _LARGE) | (behind < 1 / 16))
-    return [cells[c] for c in np.flatnonzero(refined)], [cells[c] for c in np.flatnonzero(whitened)]
+    return list(compress(cells, refined)), list(compress(cells, whitened))
