@@ -72,3 +72,11 @@ def test_a_version_1_result_with_its_posteriors():
     predictive = {"VVI": [-18.393697719, -21.161691756], "VVE": [-18.781124472, -21.329132910]}
     for model, values in (predictive | {"VVV": [-24.242939143, -26.769416038]}).items():
         np.testing.assert_allclose(result[model, 2].posterior.log_predictive(NEW_ROWS), values, rtol=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_shared_subspace_is_saved_bit_for_bit_whichever_component_is_heaviest(seed, tmp_path):
+    x, labels = clusters(200, 7, 3, seed=seed)
+    result = torchgmm.fit_select(x, models="ABQD", init=labels, max_iter=5)
+    result.save(tmp_path / "result")
+    assert np.array_equal(torchgmm.load(tmp_path / "result").best.log_prob(x), result.best.log_prob(x))

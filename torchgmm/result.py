@@ -169,7 +169,9 @@ class Result:
                     f"Use a simpler model or fewer components, or {summary.firmer_prior(self.method)}."
                 )
             order = p.order()
-            p = p._replace(axes=None) if fit.model.kind == "diagonal" else p
+            if p.axes is not None and fit.model.orientation != "V":
+                # Copies of shared axes can differ by rounding, and a saved result keeps the first.
+                p = p._replace(axes=p.axes[:1].expand_as(p.axes) if fit.model.orientation == "E" else None)
             fit = fit._replace(dims=tuple(fit.dims[c] for c in order.tolist()) if fit.dims else ())
             p = each(lambda field: field[order].contiguous(), p)
             mixture = self._mixtures[place] = GaussianMixture.from_fit(fit, p, self.transform, self.equal_weights)
