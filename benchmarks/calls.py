@@ -1,4 +1,4 @@
-"""Time the calls on a fitted mixture, and small fits, beside their peers: python -m benchmarks.calls [WORD ...]
+"""Time the calls on a fitted mixture, and single fits, beside their peers: python -m benchmarks.calls [WORD ...]
 
 With words, only the groups whose names hold one of them run.
 """
@@ -6,6 +6,7 @@ With words, only the groups whose names hold one of them run.
 import pickle
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from sklearn import mixture
+from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
 from sklearn.naive_bayes import GaussianNB
@@ -167,6 +169,29 @@ def small_fits() -> Iterator[Race]:
         yield Race(f"DataLoader {n:,} x {d}", partial(fit_select, loader, **options), partial(_collected, loader))
 
 
+def larger_fits() -> Iterator[Race]:
+    """Ten iterations from one start, on overlapping clusters."""
+    for model, n, d in ("V", 300_000, 1), ("VII", 70_000, 24), ("EEE", 70_000, 24), ("EEE", 20_000, 100):
+        x = np.random.default_rng(0).normal(size=(n, d))
+        start = GaussianMixture.from_parameters(np.full(K, 1 / K), x[:K], np.tile(np.eye(d), (K, 1, 1)))
+        ours = partial(fit_select, x, K, model, init=start, tol=0, max_iter=10)
+        kind = "tied" if model == "EEE" else "spherical"
+        peer = mixture.GaussianMixture(K, covariance_type=kind, init_params="random_from_data", tol=0, max_iter=10)
+        yield Race(f"{model} {n:,} x {d}", ours, partial(peer.fit_predict, x))
+        if model == "VII":
+            yield Race(
+                f"{model} {n:,} x {d}, weights",
+                partial(ours, sample_weight=1 + np.arange(n) % 3),
+                partial(peer.fit_predict, x),
+            )
+            kmeans = KMeans(K, init=x[:K], n_init=1, tol=0, max_iter=10)
+            yield Race(
+                f"CEM as k-means {n:,} x {d}",
+                partial(fit_select, x, K, "EII", "cem", init=start, equal_weights=True, tol=0, max_iter=10),
+                partial(kmeans.fit, x),
+            )
+
+
 def _collected(loader: Any) -> Any:
     return mixture.GaussianMixture(3, random_state=0).fit_predict(torch.cat([x for (x,) in loader]).numpy())
 
@@ -186,6 +211,7 @@ GROUPS = {
     reduce: "scikit-learn's PCA and discriminant analysis",
     files: "pickle, which neither checks the file nor waits for the disk",
     small_fits: "scikit-learn",
+    larger_fits: "scikit-learn",
     imports: "importing torch",
 }
 
@@ -206,6 +232,7 @@ def _best_times(calls: list[Callable[[], Any]]) -> list[float]:
 
 def main(words: list[str]) -> int:
     missed = 0
+    warnings.filterwarnings("ignore", "Best performing initialization did not converge")
     for group, peer_name in GROUPS.items():
         if words and not any(word in group.__name__ for word in words):
             continue
