@@ -1,0 +1,69 @@
+"""Fitting many rows by way of ever larger samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.models import Fit
+from torchgmm.data.source import Source
+from torchgmm.em.fits import Fits, Status
+from torchgmm.em.moves import Move, apply_moves
+from torchgmm.em.outliers import wild_rows
+from torchgmm.em.starts import refreshed
+from torchgmm.em.table import Options, Table
+from torchgmm.em.waves import Effort
+
+_FIRST_SAMPLE = 2000
+_GROWTH = 8
+_WILD_ROWS = 3
+FIRST_HASTE = 0.02  # a partition is far from any optimum, so its first steps say little
+SAMPLE_LOOSENESS = 0.1
+
+
+def first_rows(cells: Sequence[Fit], d: int) -> int:
+    return max(_FIRST_SAMPLE, 20 * max(cell.n_parameters(d) for cell in cells) // d)
+
+
+def ladder(source: Source, rows: int) -> list[Source]:
+    """Samples of growing size, and then all rows: each leaves the next little to do."""
+    rungs = [] if source.resident and source.n_rows <= 2 * rows else [source.sample(rows)]
+    while 3 * (rows := _GROWTH * rows) <= source.n_rows and rungs[-1].n_rows < source.sample_limit:
+        rungs.append(source.sample(rows))
+    return [*rungs, source]
+
+
+def climb(
+    table: Table, source: Source, cells: Sequence[Fit], options: Options, population: float, searching: bool = False
+) -> Table:
+    """Carry a sample's fits over to more rows."""
+    larger = Table(source, cells, options, population)
+    fits = table.fits
+    if source.ranks.size > 1:  # each rank searched the sample alone, and machines round differently
+        fits = source.ranks.agree(fits and fits.to(torch.device("cpu")))
+    if fits is None:
+        return larger
+    fits = fits.to(source.device).restarted()
+    wanted = larger.standings.cells(fits.layout) >= 0
+    larger.adopt(fits.select(np.flatnonzero(wanted & ~fits.usable)))
+    larger.offer(fits.select(np.flatnonzero(wanted & fits.usable)), SAMPLE_LOOSENESS)
+    singular = np.flatnonzero(wanted & (fits.records["status"] == Status.SINGULAR))
+    if len(singular) and fits.statistics.trace is None:
+        larger.offer(refreshed(source, fits.select(singular)), SAMPLE_LOOSENESS, FIRST_HASTE)
+    if searching and fits.usable.any():
+        _make_room(larger, fits, wild_rows(source, table.source, table.leader(), _WILD_ROWS))
+    return larger
+
+
+def _make_room(table: Table, fits: Fits, wild: Tensor) -> None:
+    """Give rows unlike any in the sample components of their own, or they would drag the sample's fits apart."""
+    cells = {cell[:2]: cell for cell in table.cells}
+    moves = [
+        Move(cells[fit.model, fit.k + count], donor, births=tuple(range(count)))
+        for donor, (fit, usable) in enumerate(zip(fits.layout.fits, fits.usable, strict=True))
+        for count in range(1, len(wild) + 1)
+        if usable and (fit.model, fit.k + count) in cells
+    ]
+    if moves:
+        table.offer(apply_moves(fits, moves, table.source.variance.sqrt(), wild), SAMPLE_LOOSENESS, Effort().haste)
