@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_iris, make_blobs
 from sklearn.metrics import adjusted_rand_score
 
 from tests.oracles import log_likelihood
@@ -188,3 +188,25 @@ def test_a_column_that_is_constant_in_the_first_sample(init, seed):
     x[-4:, 2] = 1, 2, 3, 4
     best = fit_select(x, 1, "EEE", init=init, seed=seed).best
     assert_allclose(best.covariances[0], np.cov(x.T, bias=True), atol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["id", "Unnamed: 0"])
+def test_a_frames_id_column_is_left_out_and_named(name):
+    x, truth = two_groups()
+    frame = pd.DataFrame(x, columns=["a", "b", "c"]).assign(**{name: np.random.default_rng(0).permutation(300)})
+    result = fit_select(frame, KS)
+    assert_finds(result, truth)
+    assert list(result.left_out) == [name]
+
+
+def test_a_typing_error_in_wide_data():
+    x, truth = make_blobs(400, 60, centers=3, random_state=4)
+    x[5, 1], truth[5] = 99, 3
+    result = fit_select(x, range(1, 6))
+    assert_finds(result, truth)
+    assert "only row 5" in result.summary()
+
+
+def test_wide_clusters_whose_shared_noise_is_not_round():
+    x, truth = make_blobs(600, 100, centers=6, random_state=1)
+    assert_finds(fit_select(x + np.random.default_rng(0).normal(size=(600, 1)), range(1, 9)), truth)

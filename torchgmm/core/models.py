@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple
 
 Kind = Literal["diagonal", "full", "subspace"]
 
-WIDE = 50  # above this many columns, models="auto" is WIDE_MODEL and its spherical rival
+WIDE = 50  # above this many columns, models="auto" is WIDE_MODEL and its rivals
 WIDE_MODEL = "AkjBkQkD"
-# One subspace can span the means of several round clusters, and costs less than giving each its own.
-_WIDE_RIVAL = "VII"
+# One subspace can span the means of several like clusters for less than giving each its own, and a stray row
+# can have a component only where the covariance is shared.
+WIDE_RIVALS = ("AjBQD", "EII", "VII")
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +158,7 @@ def named_models(names: str | Iterable[str]) -> list[Model] | None:
 def resolve_models(models: list[Model] | None, d: int) -> list[Model]:
     """The distinct models to fit on d columns, simplest first."""
     if models is None:
-        models = _CLASSIC if d <= WIDE else [MODELS[WIDE_MODEL], MODELS[_WIDE_RIVAL]]
+        models = _CLASSIC if d <= WIDE else [MODELS[name] for name in (WIDE_MODEL, *WIDE_RIVALS)]
     chosen = {for_width(model, d) for model in models}
     return [model for model in MODELS.values() if model in chosen]
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torchgmm.data.arrays import column_label, listed
 from torchgmm.data.dependence import dependent_columns
+from torchgmm.data.names import is_id_name, is_serial_name
 from torchgmm.data.rounding import is_constant
 from torchgmm.data.survey import Survey
 
@@ -36,8 +37,21 @@ def _two_valued(found: Survey, usable: np.ndarray) -> np.ndarray:
     return suspects[_three_values(found.ranks.gather(seen))[2].isnan().cpu().numpy()]
 
 
+def _ids(found: Survey) -> list[int]:
+    """Columns of distinct whole numbers under a name such as "id" or "Unnamed: 0"."""
+    named = [column for column, name in enumerate(found.names or ()) if is_id_name(name) or is_serial_name(name)]
+    if not named or len(named) == found.width:
+        return []
+    sample = found.pool.draw(4096)[0][:, named].cpu().double()
+    return [
+        column
+        for column, values in zip(named, sample.T, strict=True)
+        if torch.equal(values, values.round()) and len(values.unique()) == len(values)
+    ]
+
+
 def unusable_columns(found: Survey, keep: bool, standardize: bool) -> dict[int, str]:
-    """Reasons by input column. With `keep`, only columns that cannot even be centred and scaled are given up."""
+    """Reasons by input column. With `keep`, only ids and columns that cannot be centred and scaled go."""
     moments = found.moments
     constant = is_constant(moments.mean, moments.variance, found.dtype)
     reasons = (
@@ -46,11 +60,13 @@ def unusable_columns(found: Survey, keep: bool, standardize: bool) -> dict[int, 
         else {}
     )
     reasons |= dict.fromkeys(np.flatnonzero(moments.mass == 0).tolist(), "every cell is missing")
+    ids = _ids(found)
+    reasons |= dict.fromkeys(ids, "an id; rename it if it is a measurement")
     if not keep:
         # Columns share one scale, in which such a variance underflows. Some encoders have dead outputs of 1e-33.
         faint = ~constant & (moments.variance < _FAINT * moments.variance[~constant].max(initial=0)) & (not standardize)
         reasons |= dict.fromkeys(np.flatnonzero(faint).tolist(), _FAINT_REASON)
-        usable = np.flatnonzero(~constant & ~faint)
+        usable = np.setdiff1d(np.flatnonzero(~constant & ~faint), ids)
         two_valued = _two_valued(found, usable)
         reasons |= dict.fromkeys(two_valued.tolist(), "only two distinct values")
         for column, others in dependent_columns(found, np.setdiff1d(usable, two_valued, assume_unique=True)).items():

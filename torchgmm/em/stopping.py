@@ -6,13 +6,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from torchgmm.core.layout import Layout
-from torchgmm.core.models import MODELS, Fit
+from torchgmm.core.models import MODELS, WIDE, Fit
 
 LEADER_TOLERANCE = 3e-4  # nats
 _PER_NAT_BEHIND = 3e-3  # how the tolerance grows with a cell's distance from the best
 _LARGE = 4e4  # numbers in the data, from which passes are dear and it grows up to ten times as fast
 _MODEL_LEADER = 0.02  # each model's best K is quoted too, so its distance counts for this share only
 _LOOSEST, _LOOSEST_PER_NUMBER = 0.3, 8e-6  # however far behind it is
+_HOPELESS_PER_ROW = 2.0  # nats behind, on wide data, from which neither bound holds and a model gets no waves
 _LONGEST_LAG = 10
 _LARGEST_FACTOR = 20.0
 
@@ -36,9 +37,11 @@ class Standings:
     """The best log-likelihood so far in each cell of a table, and from that each fit's tolerance."""
 
     def __init__(
-        self, cells: Sequence[Fit], penalty: np.ndarray, with_entropy: bool, tightest: float, size: float
+        self, cells: Sequence[Fit], penalty: np.ndarray, with_entropy: bool, tightest: float, n_rows: int, d: int
     ) -> None:
-        """`penalty` is in nats, per cell, and `size` is the data's rows times its columns."""
+        """`penalty` is in nats, per cell."""
+        size = n_rows * d
+        self.hopeless = _HOPELESS_PER_ROW * n_rows if d > WIDE else np.inf
         self.penalty, self.with_entropy, self.tightest = penalty, with_entropy, tightest
         self.best = np.full(len(cells), -np.inf)
         self.slope = _PER_NAT_BEHIND * min(max(size / _LARGE, 1) ** 0.5, 10)
@@ -81,5 +84,6 @@ class Standings:
         leaders = np.full(len(MODELS), -np.inf)
         np.fmax.at(leaders, self.models, scores)
         behind = leaders.max() - scores
-        behind = np.minimum(behind, 10 * (leaders[self.models] - scores) + _MODEL_LEADER * behind)
-        return self.tightest + np.minimum(self.slope * behind, self.loosest)[cells] + self.haste * gap
+        counted = np.minimum(behind, 10 * (leaders[self.models] - scores) + _MODEL_LEADER * behind)
+        slack = np.where(behind > self.hopeless, self.slope * behind, np.minimum(self.slope * counted, self.loosest))
+        return self.tightest + slack[cells] + self.haste * gap

@@ -44,7 +44,7 @@ class Table:
         # On a sample, a fit flatters itself by about a nat per parameter.
         penalties = share * penalty(options.criterion, sizes, population or source.n) + (1 - share) * sizes
         tightest = 1e-9 if options.hard else LEADER_TOLERANCE
-        self.standings = Standings(cells, penalties, options.criterion == "icl", tightest, source.n_rows * source.d)
+        self.standings = Standings(cells, penalties, options.criterion == "icl", tightest, source.n_rows, source.d)
         self.fits: Fits | None = None
         self.refused: dict[Fit, Status] = {}  # cells that were dropped on the way to this table
         self.place = np.full(len(cells), -1)  # of each cell in `fits`

@@ -76,6 +76,8 @@ class Explorer:
         for c in ranking:
             ranked[table.cells[c].k].append(c)
         pairs, heaviest, bounds = merge_order(table.fits), self._split_order(), table.fits.layout.bounds.tolist()
+        bar = scores[ranking[0]] - table.standings.hopeless
+        hopeless = {table.cells[c].model for c in ranking} - {table.cells[c].model for c in ranking if scores[c] >= bar}
         moves: list[Move] = []
 
         def add(target: int, donors: Iterable[int], changes: list[Change], limit: int) -> None:
@@ -93,7 +95,7 @@ class Explorer:
             return [own] if own is not None and own in fitted else ranked[cell.k + step][:1]
 
         for c, cell in enumerate(table.cells):
-            if cell.k == 1:
+            if cell.k == 1 or cell.model in hopeless:
                 continue
             scout = c in ranked[cell.k][:1] or (effort.leaders is not None and c in fitted)
             others = [donor for donor in ranked[cell.k] if donor != c]

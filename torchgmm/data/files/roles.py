@@ -9,17 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_ID = re.compile(
-    r"(.*[\W_])?(id|uid|uuid)|id[\W_].*|(user|customer|patient|subject|sample|row|item)id"
-    r"|barcode|isbn|(zip|post(al)?)[\W_]?code|(tele)?phone([\W_]?number)?",
-    re.IGNORECASE,
-)
-_CAMEL_ID = re.compile(r".*[a-z](Id|ID)")
-_SERIAL = re.compile(
-    r"index|idx|key|rownames?|row|obs|case|sample|subject|patient|participant|specimen|record|#|unnamed: \d+"
-    r"|(.*[\W_])?(no|nr)\.?|(row|case|sample|subject|patient|serial|record|account)[\W_]?number",
-    re.IGNORECASE,
-)
+from torchgmm.data.names import is_id_name, is_serial_name
+
 _DATE = re.compile(r"(.*[\W_])?(date|datum|datetime|timestamp)|date[\W_].*", re.IGNORECASE)
 _CLASS = re.compile(r"labels?|class|target|cluster|group|category|species", re.IGNORECASE)
 
@@ -61,10 +52,6 @@ def find_columns(wanted: str | int | Iterable[str | int] | None, names: list[str
     return list(dict.fromkeys(found))
 
 
-def is_id_name(name: str) -> bool:
-    return bool(_ID.fullmatch(name) or _CAMEL_ID.fullmatch(name))
-
-
 def _are_dates(name: str, ordered: np.ndarray) -> bool:
     """Whole numbers such as 20240131; under a date's name, also a spreadsheet's day numbers and Unix times."""
     if _DATE.fullmatch(name):
@@ -90,7 +77,7 @@ def why_not_measured(name: str, values: np.ndarray, cells: pa.ChunkedArray | np.
         in_order = len(values) >= 5 and (np.diff(values) == 1).all()
         if in_order or (len(ordered) >= 20 and (steps == 1).all()):
             return "a counter"
-        if _SERIAL.fullmatch(name):
+        if is_serial_name(name):
             return "an id"
     if _CLASS.fullmatch(name) and (steps > 0).sum() < len(ordered) / 5:
         return "class codes"

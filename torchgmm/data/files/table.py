@@ -11,10 +11,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchgmm.data.names import is_id_name
+
 from .cells import Body
 from .formats import read_body
 from .numbers import MISSING, NO_LABEL, NumberReader, is_one_of, missing_code
-from .roles import NoColumnError, find_columns, is_id_name, loose, unique_names, why_not_measured
+from .roles import NoColumnError, find_columns, loose, unique_names, why_not_measured
 
 Names = str | int | Iterable[str | int] | None
 
