@@ -207,6 +207,6 @@ def test_a_typing_error_in_wide_data():
     assert "only row 5" in result.summary()
 
 
-def test_wide_clusters_whose_shared_noise_is_not_round():
+def test_a_shared_subspace_parts_wide_clusters_whose_noise_is_not_round():
     x, truth = make_blobs(600, 100, centers=6, random_state=1)
-    assert_finds(fit_select(x + np.random.default_rng(0).normal(size=(600, 1)), range(1, 9)), truth)
+    assert_finds(fit_select(x + np.random.default_rng(0).normal(size=(600, 1)), range(1, 9), "AjBQD"), truth)

@@ -48,7 +48,7 @@ def fit_select(
             NaN is a missing cell.
         n_components: One K or several. The default is 1 to 9, or to 20 for more than 50 columns.
         models: Names such as "VVV", or families: "spherical", "diagonal", "ellipsoidal", "subspace", "all".
-            "auto" is all 14 for up to 50 columns, and beyond that AkjBkQkD, AjBQD, EII and VII.
+            "auto" is all 14 for up to 50 columns, and beyond that AkjBkQkD, EII and VII.
         method: "em" (the exact MLE), "cem" (classification EM), or, with Pyro, "map" or "vi".
         criterion: "bic", "icl" or "aic" (lower is better), or "elbo", the default under "vi" (higher is better).
         init: "search" tries many starts for each cell. "hierarchical", "kmeans++" and "random" try one. Labels (n,) or
@@ -116,9 +116,8 @@ def fit_select(
     notes = list(source.notes)
     if asked is None and source.d > WIDE:
         notes.append(
-            f"With {source.d} columns, the subspace model {WIDE_MODEL} was fitted, beside {', '.join(WIDE_RIVALS)}, "
-            "in place "
-            "of the 14 usual models. To use those, pass reduce= or name them in models=."
+            f"With {source.d} columns, the subspace model {WIDE_MODEL} was fitted, beside {' and '.join(WIDE_RIVALS)}, "
+            "in place of the 14 usual models. To use those, pass reduce= or name them in models=."
         )
 
     with progress_bar(progress) as tick:

@@ -9,9 +9,9 @@ Kind = Literal["diagonal", "full", "subspace"]
 
 WIDE = 50  # above this many columns, models="auto" is WIDE_MODEL and its rivals
 WIDE_MODEL = "AkjBkQkD"
-# One subspace can span the means of several like clusters for less than giving each its own, and a stray row
+# One subspace can span the means of several round clusters for less than giving each its own, and a stray row
 # can have a component only where the covariance is shared.
-WIDE_RIVALS = ("AjBQD", "EII", "VII")
+WIDE_RIVALS = ("EII", "VII")
 
 
 @dataclass(frozen=True, eq=False)
