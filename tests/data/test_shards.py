@@ -1,5 +1,6 @@
 """Three real gloo processes on loopback run this file as a script; the tests compare what they saw."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -60,7 +61,6 @@ def run_rank(rank, folder):
             fault()
         seen[cause] = str(caught.value)
     (folder / str(rank)).write_bytes(pickle.dumps(seen))
-    dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
@@ -105,3 +105,6 @@ def test_every_rank_raises_the_same_error(ranks, cause):
 
 if __name__ == "__main__":
     run_rank(int(sys.argv[1]), Path(sys.argv[2]))
+    # Caught errors hold the group in cycles, and gloo aborts if its threads are still at work as Python exits.
+    dist.destroy_process_group()
+    gc.collect()

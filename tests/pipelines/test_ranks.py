@@ -1,5 +1,6 @@
 """Three real gloo processes on loopback run this file as a script; the tests compare what they saw."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -125,3 +126,6 @@ def test_a_rank_that_dies_gives_the_others_an_error_not_a_timeout(folder):
 
 if __name__ == "__main__":
     run_rank(int(sys.argv[1]), Path(sys.argv[2]))
+    # Caught errors hold the group in cycles, and gloo aborts if its threads are still at work as Python exits.
+    dist.destroy_process_group()
+    gc.collect()
