@@ -1,12 +1,6 @@
 """Three real gloo processes on loopback run this file as a script; the tests compare what they saw."""
 
-import gc
-import os
 import pickle
-import subprocess
-import sys
-from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +8,7 @@ import torch
 import torch.distributed as dist
 from numpy.testing import assert_allclose
 
+from tests import gloo
 from torchgmm.data.prepare import make_source
 
 RNG = np.random.default_rng(0)
@@ -40,7 +35,6 @@ def digest(source):
 
 
 def run_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=30), world_size=3, rank=rank)
     group, seen = dist.group.WORLD, {}
     for name, (x, shards, options) in CASES.items():
         seen[name] = digest(make_source(x[shards[rank]], sample_weight=W[shards[rank]], process_group=group, **options))
@@ -66,16 +60,7 @@ def run_rank(rank, folder):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "PYTHONPATH": str(Path(__file__).parents[2]),
-    }
-    workers = [subprocess.Popen([sys.executable, __file__, str(rank), folder], env=environment) for rank in range(3)]
-    try:
-        assert [worker.wait(80) for worker in workers] == [0, 0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    gloo.launch(__file__, folder, 80)
     return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(3)]
 
 
@@ -104,7 +89,4 @@ def test_every_rank_raises_the_same_error(ranks, cause):
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), Path(sys.argv[2]))
-    # Caught errors hold the group in cycles, and gloo aborts if its threads are still at work as Python exits.
-    dist.destroy_process_group()
-    gc.collect()
+    gloo.serve(run_rank, 30)

@@ -1,13 +1,8 @@
 """Three real gloo processes on loopback run this file as a script; the tests compare what they saw."""
 
-import gc
 import os
 import pickle
-import subprocess
-import sys
 import time
-from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +10,7 @@ import torch.distributed as dist
 from numpy.testing import assert_array_equal
 from torch.utils.data import DataLoader
 
+from tests import gloo
 from tests.pipelines.cases import CASES, LABELS, SEARCH, START, STEPS, WEIGHTS, X, assert_same, digest, in_memory
 from torchgmm import fit_select
 from torchgmm.data import devices
@@ -50,7 +46,6 @@ def fits_of_shard(own, group):
 
 
 def run_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=PATIENCE), world_size=3, rank=rank)
     groups, seen = {2: dist.new_group([0, 1]), 3: dist.group.WORLD}, {}
     for name, cuts in CUTS.items():
         if rank < len(cuts) - 1:
@@ -68,17 +63,7 @@ def run_rank(rank, folder):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "PYTHONPATH": str(Path(__file__).parents[2]),
-        "OMP_NUM_THREADS": "1",
-    }
-    workers = [subprocess.Popen([sys.executable, __file__, str(rank), folder], env=environment) for rank in range(3)]
-    try:
-        assert [worker.wait(3 * PATIENCE) for worker in workers] == [0, 0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    gloo.launch(__file__, folder, 3 * PATIENCE)
     return folder
 
 
@@ -125,7 +110,4 @@ def test_a_rank_that_dies_gives_the_others_an_error_not_a_timeout(folder):
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), Path(sys.argv[2]))
-    # Caught errors hold the group in cycles, and gloo aborts if its threads are still at work as Python exits.
-    dist.destroy_process_group()
-    gc.collect()
+    gloo.serve(run_rank, PATIENCE)
