@@ -13,6 +13,7 @@ from torchgmm.data.source import Source
 from torchgmm.em.degeneracy import too_many_parameters
 from torchgmm.em.dims import DEFAULT_DIMS, Dims, is_rule
 from torchgmm.em.starts import subspace_width
+from torchgmm.em.stopping import MAX_ITER
 
 METHODS = ("em", "cem", "map", "vi")
 _COPIES = 8  # of every cell's covariances that a search holds at its peak
@@ -43,7 +44,7 @@ def checked_max_iter(tol: Any, max_iter: Any) -> int:
     if max_iter is None and tol == 0:
         raise ValueError("tol=0 runs exactly max_iter iterations. Give max_iter too, or a positive tol.")
     if max_iter is None:
-        return 2000 if tol is None else 20000  # a given tol means plain EM, which takes more steps
+        return MAX_ITER if tol is None else 10 * MAX_ITER  # a given tol means plain EM, which takes more steps
     if not _is_count(max_iter, 1):
         raise ValueError(f"max_iter={max_iter!r} is not a number of iterations. Give a whole number from 1.")
     return int(max_iter)

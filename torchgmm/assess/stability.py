@@ -17,6 +17,7 @@ from torchgmm.core.tensors import Parameters, join
 from torchgmm.data.arrays import is_stream
 from torchgmm.data.prepare import source_for
 from torchgmm.data.transform import Transform
+from torchgmm.em.stopping import HARD_TOLERANCE
 from torchgmm.em.trainer import Settings
 from torchgmm.nn import GaussianMixture, units
 from torchgmm.nn.starting import whole_number
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _TOLERANCE = 1e-3  # nats; a refit gains about half a nat for each parameter
-_SETTLED = 1e-9  # CEM runs until no row moves
 _RESTARTS = 4
 
 _QUANTITIES: dict[str, Callable[[Parameters, Transform], Tensor]] = {
@@ -122,7 +122,7 @@ def stability(
     if source.n < 2:
         raise ValueError(f"x has {source.n:g} rows by weight, too few to resample. Pass the rows that were fitted.")
     labels = torch.as_tensor(gmm.predict(x), device=source.device)
-    tolerance, dtype = (_SETTLED, torch.float64) if hard else (_TOLERANCE, source.dtype)
+    tolerance, dtype = (HARD_TOLERANCE, torch.float64) if hard else (_TOLERANCE, source.dtype)
     settings = Settings(tolerance, dtype=dtype, hard=hard, equal_weights=gmm.equal_weights)
     parts = list(bootstrap(source, gmm.fit_spec, parameters_of(gmm), labels, n_refits, restarts, settings, seed))
 

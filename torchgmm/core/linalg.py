@@ -1,5 +1,6 @@
 """Batched decompositions that keep small variances and never raise for one bad matrix."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,6 +53,12 @@ def triangular_axes(matrices: Tensor) -> Tensor:
     factor, singular = torch.linalg.cholesky_ex(matrices, upper=True)
     pivots = factor.diagonal(dim1=1, dim2=2).masked_fill(singular.bool()[:, None], torch.nan)
     return torch.linalg.solve_triangular(factor, torch.diag_embed(pivots), upper=True)
+
+
+def random_probes(means: Tensor, width: int) -> Tensor:
+    """(C, d, width) fixed directions from which subspace iteration starts, for components with `means` (C, d)."""
+    c, d = means.shape
+    return means.new_tensor(np.random.default_rng(0).standard_normal((d, width))).expand(c, -1, -1)
 
 
 def low_rank_factor(product: Tensor, probes: Tensor) -> Tensor:

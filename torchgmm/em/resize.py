@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from torchgmm.core.layout import Layout
+from torchgmm.core.linalg import random_probes
 from torchgmm.core.tensors import Parameters, take
 from torchgmm.em.degeneracy import too_many_parameters
 from torchgmm.em.dims import choose_dims, probe_width
@@ -21,9 +22,9 @@ _POWER_STEPS = 3
 def with_probes(p: Parameters, width: int, towards: torch.Tensor | None = None) -> Parameters:
     """The same Gaussians, carrying `width` axes; the spare ones lean `towards` a factor, or are random."""
     assert p.axes is not None
-    (c, d, _), q = p.axes.shape, p.variance.shape[1]
+    q = p.variance.shape[1]
     if towards is None:
-        towards = p.axes.new_tensor(np.random.default_rng(0).standard_normal((d, width))).expand(c, -1, -1)
+        towards = random_probes(p.mean, width)
     own = p.axes[..., :q]
     spare = factor_spectrum(towards - own @ (own.mT @ towards))[1][..., : width - q]
     return p._replace(axes=torch.linalg.qr(torch.cat([own, spare], 2))[0])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout, Segments
-from torchgmm.core.linalg import finite
+from torchgmm.core.linalg import finite, random_probes
 from torchgmm.core.models import MODELS, Fit
 from torchgmm.core.tensors import Parameters, Statistics, take
 from torchgmm.data.source import Source
@@ -45,9 +45,7 @@ def partition_statistics(source: Source, labels: Tensor, ks: list[int], cross: b
     statistics = one_pass(ListedMoments(source.variance.new_zeros(c, d), cross=False))
     if not width:
         return one_pass(ListedMoments(statistics.mean, cross))
-    factor = torch.as_tensor(np.random.default_rng(0).standard_normal((d, width)), device=source.device).expand(
-        c, d, -1
-    )
+    factor = random_probes(statistics.mean, width)
     for _ in range(1 if width == d else _POWER_STEPS):
         statistics = one_pass(ListedMoments(statistics.mean, cross, torch.linalg.qr(finite(factor))[0]))
         factor = statistics.scatter

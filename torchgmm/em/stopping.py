@@ -9,6 +9,8 @@ from torchgmm.core.layout import Layout
 from torchgmm.core.models import MODELS, WIDE, Fit
 
 LEADER_TOLERANCE = 3e-4  # nats
+HARD_TOLERANCE = 1e-9  # CEM runs until no row moves
+MAX_ITER = 2000
 _PER_NAT_BEHIND = 3e-3  # how the tolerance grows with a cell's distance from the best
 _LARGE = 4e4  # numbers in the data, from which passes are dear and it grows up to ten times as fast
 _MODEL_LEADER = 0.02  # each model's best K is quoted too, so its distance counts for this share only

@@ -12,7 +12,7 @@ from torchgmm.core.tensors import Parameters, take
 from torchgmm.data.source import Source
 from torchgmm.em import degeneracy
 from torchgmm.em.fits import Fits, Status, concatenate
-from torchgmm.em.stopping import LEADER_TOLERANCE, Standings
+from torchgmm.em.stopping import HARD_TOLERANCE, LEADER_TOLERANCE, MAX_ITER, Standings
 from torchgmm.em.trainer import Settings, train
 
 _SINGLE_FROM = 1000  # rows from which float32 repays its bookkeeping
@@ -27,7 +27,7 @@ class Options:
     hard: bool = False
     equal_weights: bool = False
     tol: float | None = None
-    max_iter: int = 2000
+    max_iter: int = MAX_ITER
     rules: bool = True  # refuse degenerate fits
     seed: int = 0
     tick: Callable[[int], None] | None = None
@@ -43,7 +43,7 @@ class Table:
         share = source.n / (population or source.n)
         # On a sample, a fit flatters itself by about a nat per parameter.
         penalties = share * penalty(options.criterion, sizes, population or source.n) + (1 - share) * sizes
-        tightest = 1e-9 if options.hard else LEADER_TOLERANCE
+        tightest = HARD_TOLERANCE if options.hard else LEADER_TOLERANCE
         self.standings = Standings(cells, penalties, options.criterion == "icl", tightest, source.n_rows, source.d)
         self.fits: Fits | None = None
         self.refused: dict[Fit, Status] = {}  # cells that were dropped on the way to this table

@@ -14,7 +14,7 @@ from torchgmm.data.source import Source
 from torchgmm.em import degeneracy
 from torchgmm.em.fits import Fits, Status, concatenate
 from torchgmm.em.m_step import m_step
-from torchgmm.em.stopping import Standings, remaining_gain
+from torchgmm.em.stopping import MAX_ITER, Standings, remaining_gain
 from torchgmm.passes.lane import Job
 from torchgmm.passes.run import Totals, run_pass
 
@@ -27,7 +27,7 @@ _COPIES = 16  # of a batch's statistics that an iteration holds
 @dataclass(frozen=True)
 class Settings:
     tolerance: float | Standings  # nats; 0 runs to max_iter
-    max_iter: int = 2000
+    max_iter: int = MAX_ITER
     dtype: torch.dtype = torch.float64
     momentum: bool = True
     hard: bool = False
