@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from torchgmm.assess.rows import as_mixture, completed, logits, thinned
+from torchgmm.core.counts import whole_number
 from torchgmm.core.criteria import penalty
 from torchgmm.nn import GaussianMixture
-from torchgmm.nn.starting import whole_number
 
 
 class FitIndices(NamedTuple):

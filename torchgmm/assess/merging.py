@@ -1,7 +1,6 @@
 """Merging components into clusters by the entropy criterion of Baudry, Raftery, Celeux, Lo and Gottardo (2010)."""
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torchgmm.assess.rows import as_mixture, logits
-from torchgmm.data.arrays import like_input
+from torchgmm.core.counts import is_count
+from torchgmm.data.arrays import as_tensor, like_input
 from torchgmm.nn import GaussianMixture
 
 _FLOOR = -230.0  # on log odds; keeps logs finite, and products clear of denormal numbers, which are very slow
@@ -29,17 +29,17 @@ class Hierarchy:
     def components(self, n_clusters: int | None = None) -> list[list[int]]:
         """The components in each cluster. Here and below, `n_clusters` defaults to `suggested`."""
         count = self.suggested if n_clusters is None else n_clusters
-        if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= count <= len(self.groups):
+        if not is_count(count, 1) or count > len(self.groups):
             raise ValueError(
                 f"n_clusters={n_clusters!r} is not a level of this hierarchy. "
                 f"Give a whole number from 1 to {len(self.groups)}."
             )
-        return self.groups[count - 1]
+        return self.groups[int(count) - 1]
 
     def predict_proba(self, x: Any, n_clusters: int | None = None) -> Any:
         """(n, n_clusters) the sums of the components' posterior probabilities."""
         groups = self.components(n_clusters)
-        posterior = torch.as_tensor(self.mixture.predict_proba(x))
+        posterior = as_tensor(self.mixture.predict_proba(x))
         return like_input(torch.stack([posterior[:, group].sum(1) for group in groups], 1), x)
 
     def predict(self, x: Any, n_clusters: int | None = None) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchgmm.assess.bootstrap import bootstrap
 from torchgmm.assess.marginals import column_variances
 from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of
+from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
 from torchgmm.core.tensors import Parameters, join
 from torchgmm.data.arrays import is_stream
@@ -20,7 +21,6 @@ from torchgmm.data.transform import Transform
 from torchgmm.em.stopping import HARD_TOLERANCE
 from torchgmm.em.trainer import Settings
 from torchgmm.nn import GaussianMixture, units
-from torchgmm.nn.starting import whole_number
 from torchgmm.request import one_of
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ from torch.distributions import MixtureSameFamily
 from torchgmm.bayes import checks
 from torchgmm.bayes.prior import Prior, checked_prior
 from torchgmm.core.archive import unnest
+from torchgmm.core.counts import whole_number
 from torchgmm.core.models import MODELS, Fit, for_width, get_model, subspace_dims
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.arrays import as_tensor
@@ -25,7 +26,7 @@ from torchgmm.nn.evaluation import ScoringState
 from torchgmm.nn.imputed import shaped_like
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.posterior import Posterior
-from torchgmm.nn.starting import from_arrays, untrained, whole_number
+from torchgmm.nn.starting import from_arrays, untrained
 
 
 class GaussianMixture(ScoringState):

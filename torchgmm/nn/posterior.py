@@ -13,6 +13,7 @@ from torchgmm.bayes.checks import require_pyro
 from torchgmm.bayes.prior import Prior
 from torchgmm.bayes.target import Target
 from torchgmm.bayes.whitening import Colouring, paired_noise
+from torchgmm.core.counts import whole_number
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import MODELS, Fit
 from torchgmm.core.tensors import Parameters, each
@@ -24,7 +25,6 @@ from torchgmm.nn import units
 from torchgmm.nn.evaluation import ScoringState
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.parts import ExactBuffers
-from torchgmm.nn.starting import whole_number
 
 if TYPE_CHECKING:
     import pandas as pd

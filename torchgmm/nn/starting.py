@@ -16,12 +16,6 @@ _ROUNDING = 1e-3  # of weights copied from a printout
 _ASYMMETRY = 1e-5  # in correlation; above float32's rounding
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name}={value!r} cannot be used. Give a whole number from {least}.")
-    return int(value)
-
-
 def untrained(fit: Fit, d: int, seed: int = 0) -> Parameters:
     """Round components about one unit from the origin. Equal means would get equal gradients, and never part."""
     generator = torch.Generator("cpu").manual_seed(seed)

@@ -1,0 +1,16 @@
+"""Checking an argument that must be a whole number."""
+
+from typing import Any
+
+
+def is_count(value: Any, least: int) -> bool:
+    """Whether `value` is an integer from `least`: Python's, NumPy's, or a 0-d array or tensor. A bool is not."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or any(n != 1 for n in getattr(value, "shape", ())):
+        return False
+    return bool(value >= least)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not is_count(value, least):
+        raise ValueError(f"{name}={value!r} cannot be used. Give a whole number from {least}.")
+    return int(value)
