@@ -17,7 +17,7 @@ from torchgmm.core.cell import Cell, pack_cells, unpack_cells
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import for_width, get_model
 from torchgmm.core.tensors import each
-from torchgmm.data.arrays import is_stream
+from torchgmm.data.arrays import as_tensor
 from torchgmm.data.source import Source
 from torchgmm.data.transform import Transform
 from torchgmm.nn import GaussianMixture
@@ -61,14 +61,13 @@ class Result:
         if all(cell.parameters is None for cell in cells):
             raise NoFit(summary.no_fit(Counter(cell.status for cell in cells), source.n, source.d, method))
         result = cls(cells, source.transform, source.n, method, criterion, equal_weights, source.left_out, notes)
-        # An empty shard may be a stream with no batches, which predict refuses.
-        result.labels = result.best.predict(x if source.local_rows or not is_stream(x) else [])
+        result.labels = result.best.predict(source.reread(x))
         if source.reordered():
             result.notes.append(
                 "The stream changes its order from pass to pass, so result.labels cannot be matched to its rows. "
                 "Use result.best.predict(batch)."
             )
-        counts = torch.as_tensor(result.labels, device=source.device).bincount(minlength=result.best.n_components)
+        counts = as_tensor(result.labels).bincount(minlength=result.best.n_components)
         result.sizes = source.total(counts).tolist()
         return result
 

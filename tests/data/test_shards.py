@@ -1,6 +1,7 @@
 """Three real gloo processes on loopback run this file as a script; the tests compare what they saw."""
 
 import pickle
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from numpy.testing import assert_allclose
 
 from tests import gloo
+from torchgmm.data import devices
 from torchgmm.data.prepare import make_source
 
 RNG = np.random.default_rng(0)
@@ -40,7 +42,8 @@ def run_rank(rank, folder):
         seen[name] = digest(make_source(x[shards[rank]], sample_weight=W[shards[rank]], process_group=group, **options))
     stream = [(X[SHARDS[rank]], W[SHARDS[rank]])] if rank else []
     seen["stream"] = digest(make_source(stream, sample_weight=1, process_group=group))
-    changing = make_source(stream, sample_weight=1, keep_columns=True, process_group=group)
+    with patch.object(devices, "RESIDENT_BYTES", 0):  # or the stream would be held, and not read again
+        changing = make_source(stream, sample_weight=1, keep_columns=True, process_group=group)
     del stream[rank % 2 :]
     faults = {
         "first pass": lambda: digest(changing),

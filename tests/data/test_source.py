@@ -1,3 +1,5 @@
+from itertools import chain, repeat
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -136,11 +138,14 @@ def test_a_shuffled_loader_leaves_the_global_generator_alone(either_way):
 
 @pytest.mark.parametrize("later", [[X[:499]], [X, X[:1]], []])
 def test_a_stream_that_changes_length_is_an_error(later, either_way):
-    stream = [X]
-    source = make_source(stream)
-    stream[:] = later
+    class Changing:
+        passes = chain([[X]], repeat(later))
+
+        def __iter__(self):
+            return iter(next(self.passes))
+
     with pytest.raises(ValueError, match="500 rows on its first pass"):
-        all_rows(source)
+        all_rows(make_source(Changing()))
 
 
 @pytest.mark.parametrize(

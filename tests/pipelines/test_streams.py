@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from tests.pipelines.cases import CASES, SEARCH, START, STEPS, TRUTH, WEIGHTS, X, assert_same, digest, in_memory
 from torchgmm import GaussianMixture, fit_select
@@ -27,6 +27,18 @@ class Reshuffled:
     def __iter__(self):
         self.passes += 1
         return iter(np.split(self.rng.permutation(self.x), np.sort(self.rng.integers(0, len(self.x), 5))))
+
+
+class Counted(Dataset):
+    def __init__(self, x):
+        self.x, self.fetched = x, 0
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, row):
+        self.fetched += 1
+        return self.x[row]
 
 
 def memmap(x, folder):
@@ -86,6 +98,44 @@ def test_a_stream_is_read_once_an_iteration_for_the_whole_grid(monkeypatch):
         return stream.passes
 
     assert passes(7) - passes(2) == 5
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("reduce", [None, 2])
+def test_a_small_loader_is_read_once_and_a_batch(shuffle, reduce):
+    x = np.c_[X, X.sum(1), TRUTH > 0]  # columns whose rejection is confirmed on all rows
+    dataset, options = Counted(x), {"init": TRUTH, "models": "VVI", "reduce": reduce}
+    result, want = fit_select(DataLoader(dataset, 100, shuffle), **options), fit_select(x, **options)
+    assert dataset.fetched == len(x) + 100
+    assert_same(digest(result), digest(want))
+    assert_array_equal(result.labels, want.labels)
+
+
+def test_any_other_small_stream_is_read_twice():
+    stream = Reshuffled(X)
+    fit_select(stream, 2, "VVV", init="kmeans++", reduce=2)
+    assert stream.passes == 2
+
+
+def test_a_loader_that_augments_its_rows_is_noticed(either_way):
+    class Jittered(Counted):
+        def __getitem__(self, row):
+            return super().__getitem__(row) + 1e-6 * self.fetched
+
+    either_way()
+    with pytest.raises(ValueError, match="changes its order"):
+        GaussianMixture.from_labels(DataLoader(Jittered(X), 100), TRUTH)
+
+
+@pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"collate_fn": lambda rows: 2 * torch.stack(rows)}])
+def test_a_loader_over_a_tensor_gives_what_iterating_it_gives(options, either_way):
+    loader = DataLoader(torch.tensor(X).mul(100).long(), batch_size=300, **options)
+    want = fit_select(torch.cat(list(loader)), 2, "VVV", init="kmeans++")
+    either_way()
+    result = fit_select(loader, 2, "VVV", init="kmeans++")
+    assert result.n == want.n
+    assert result.table.bic[0] == pytest.approx(want.table.bic[0], abs=0.01)
+    assert_array_equal(want.best.predict(loader), want.labels)
 
 
 def test_the_default_search_finds_the_truth_in_a_stream(either_way):

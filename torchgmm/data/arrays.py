@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torch.utils.data import DataLoader, Dataset, RandomSampler, SequentialSampler, TensorDataset, default_collate
 
 Names = tuple[str, ...] | None
+
 
 _LOADER_OPTIONS = (
     "batch_size",
@@ -212,12 +213,26 @@ def unshuffled(x: Any) -> Any:
     return DataLoader(x.dataset, **{option: getattr(x, option) for option in _LOADER_OPTIONS})
 
 
+def has_fixed_length(x: Any) -> bool:
+    """Whether x is a DataLoader that just stacks its dataset's items, in their order."""
+    plain = type(x) is DataLoader and x.batch_size is not None and x.collate_fn is default_collate
+    return plain and type(x.sampler) is SequentialSampler
+
+
+def _unsplit(x: Any) -> Any:
+    """Such a loader over tensors, as one batch: fetching and stacking them row by row costs more than a fit."""
+    if not has_fixed_length(x) or type(x.dataset) not in (TensorDataset, Tensor):
+        return x
+    rows = len(x.dataset) - (len(x.dataset) % x.batch_size if x.drop_last else 0)
+    return [x.dataset[:rows]] if rows else []
+
+
 def batch_items(x: Any, key: int | str | None = None) -> Iterator[tuple[Any, Any]]:
     """One pass over a stream: each batch's rows as they came, and its item `key`."""
     unbatched = isinstance(x, Dataset) or (isinstance(x, DataLoader) and x.batch_sampler is None)
     # A DataLoader draws its seeds from the global generator as it starts.
     with torch.random.fork_rng(devices=[]):
-        iterator = iter(x)
+        iterator = iter(_unsplit(x))
         first = list(islice(iterator, 1))
     for batch in chain(first, iterator):
         rows, item = _unpack(batch, key)

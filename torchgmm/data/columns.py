@@ -1,4 +1,4 @@
-"""The columns that no Gaussian can describe, each with its reason."""
+"""The columns that no Gaussian can describe, each with its reason, and those that it describes badly."""
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torchgmm.data.arrays import column_label, listed
 from torchgmm.data.dependence import dependent_columns
 from torchgmm.data.names import is_id_name, is_serial_name
 from torchgmm.data.rounding import is_constant
+from torchgmm.data.sampling import Pool
 from torchgmm.data.survey import Survey
 
 _FAINT = 1e-36  # of the largest variance; float32 ends at 1e-38
@@ -22,13 +23,14 @@ def _three_values(x: Tensor) -> Tensor:
 
 
 def _two_valued(found: Survey, usable: np.ndarray) -> np.ndarray:
-    """Those of the `usable` columns that take only two values on all rows."""
-    sample = found.pool.draw(256)[0].cpu().double()
-    suspects = usable[_three_values(sample)[2].isnan().numpy()[usable]]
+    """Of the columns that the mask `usable` marks, those that take only two values on all rows."""
+    rows = found.glance
+    varied = ((rows > np.fmin.reduce(rows)) & (rows < np.fmax.reduce(rows))).any(0)
+    suspects = np.flatnonzero(usable & ~varied)
     if not len(suspects):
         return suspects
     columns = torch.from_numpy(suspects).to(found.device)
-    seen = _three_values(sample[:, suspects]).to(found.device)
+    seen = _three_values(torch.from_numpy(rows[:, suspects])).to(found.device)
     with found.ranks.together():
         for x, _ in found.counted_blocks():
             seen = _three_values(torch.cat([seen, x[:, columns].double()]))
@@ -52,24 +54,23 @@ def _ids(found: Survey) -> list[int]:
 
 def unusable_columns(found: Survey, keep: bool, standardize: bool) -> dict[int, str]:
     """Reasons by input column. With `keep`, only ids and columns that cannot be centred and scaled go."""
-    moments = found.moments
-    constant = is_constant(moments.mean, moments.variance, found.dtype)
-    reasons = (
-        dict.fromkeys(np.flatnonzero(constant).tolist(), "constant")
-        if standardize or not keep or constant.all()
-        else {}
-    )
-    reasons |= dict.fromkeys(np.flatnonzero(moments.mass == 0).tolist(), "every cell is missing")
-    ids = _ids(found)
+    mean, variance, reasons = found.moments.mean, found.moments.variance, {}
+    constant, ids = is_constant(mean, variance, found.dtype), _ids(found)
+    if standardize or not keep or constant.all():
+        reasons = dict.fromkeys(constant.nonzero()[0].tolist(), "constant")
+    reasons |= dict.fromkeys((found.moments.mass == 0).nonzero()[0].tolist(), "every cell is missing")
     reasons |= dict.fromkeys(ids, "an id; rename it if it is a measurement")
     if not keep:
-        # Columns share one scale, in which such a variance underflows. Some encoders have dead outputs of 1e-33.
-        faint = ~constant & (moments.variance < _FAINT * moments.variance[~constant].max(initial=0)) & (not standardize)
-        reasons |= dict.fromkeys(np.flatnonzero(faint).tolist(), _FAINT_REASON)
-        usable = np.setdiff1d(np.flatnonzero(~constant & ~faint), ids)
+        usable = ~constant
+        if not standardize:
+            # Columns share one scale, in which such a variance underflows. Some encoders have dead outputs of 1e-33.
+            faint = usable & (variance < _FAINT * variance[usable].max(initial=0))
+            reasons |= dict.fromkeys(faint.nonzero()[0].tolist(), _FAINT_REASON)
+        usable[list(reasons)] = False
         two_valued = _two_valued(found, usable)
         reasons |= dict.fromkeys(two_valued.tolist(), "only two distinct values")
-        for column, others in dependent_columns(found, np.setdiff1d(usable, two_valued, assume_unique=True)).items():
+        usable[two_valued] = False
+        for column, others in dependent_columns(found, usable.nonzero()[0]).items():
             labels = [column_label(found.names, other) for other in others]
             reasons[column] = f"a linear combination of {listed(labels, 4) or 'other columns'}"
     reasons = dict(sorted(reasons.items()))
@@ -80,3 +81,16 @@ def unusable_columns(found: Survey, keep: bool, standardize: bool) -> dict[int, 
             "Pass more rows, or columns of measurements that vary; yes/no data need a latent class model."
         )
     return reasons
+
+
+def tied_columns(pool: Pool, columns: np.ndarray) -> np.ndarray:
+    """Those `columns` in which a quarter of the rows share one value, or that take only a handful of values."""
+    rows = pool.draw(512)[0].cpu().double().numpy()
+    if len(rows) < 20:
+        return columns[:0]
+    values = np.sort(rows.T[columns], axis=1)  # NaN sorts last, and equals nothing
+    quarter = len(rows) // 4
+    piled = (values[:, quarter:] == values[:, :-quarter]).any(1)
+    distinct = 1 + (values[:, 1:] > values[:, :-1]).sum(1)
+    coarse = distinct <= np.minimum(10, (values == values).sum(1) // 5)
+    return columns[(piled | coarse) & (distinct > 1)]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.data.rounding import ARITHMETIC, noise_variance, relative_noise
+from torchgmm.data.rounding import ARITHMETIC, MOST, noise_variance, relative_noise
 from torchgmm.data.sampling import sample_limit
 from torchgmm.data.survey import Survey
 
@@ -123,6 +123,15 @@ def _counterexamples(found: Survey, columns: Tensor, relations: Relations) -> tu
     return found.ranks.total(broken.double()).cpu() > 0, found.ranks.gather(witnesses[broken]).cpu()
 
 
+def _plainly_independent(rows: np.ndarray) -> bool:
+    """Whether every direction has twice the variance that rounding could. A relation would hold on any rows."""
+    centred = torch.from_numpy(rows - rows[0])  # first, so that a constant column becomes exactly zero
+    centred -= centred.mean(0)
+    scatter = centred.mT @ centred
+    scatter.diagonal().mul_(1 - 2 * MOST)
+    return not torch.linalg.cholesky_ex(scatter)[1]
+
+
 def _complete(x: Tensor) -> Tensor:
     return x[~x.sum(1).isnan()]
 
@@ -131,6 +140,8 @@ def dependent_columns(found: Survey, usable: np.ndarray) -> dict[int, list[int]]
     """Each of the `usable` input columns that the others determine, with the columns that do."""
     d, columns = len(usable), torch.from_numpy(usable)
     if d < 2 or min(found.tally.counted_rows, sample_limit(found.width)) <= d:
+        return {}
+    if not found.tally.has_nan and found.ranks.agree(_plainly_independent(found.glance.take(usable, 1))):
         return {}
     rows = max(1024, 4 * d)
     x = found.pool.draw(min(rows * (16 if found.tally.has_nan else 1), sample_limit(found.width)))[0].cpu()

@@ -1,6 +1,6 @@
 """Exact principal axes of the scaled rows, for `reduce=`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
@@ -15,7 +15,7 @@ from torchgmm.data.transform import Transform
 
 _DIRECT = 2048  # up to this many rows or columns, a full decomposition is the quickest
 _LARGEST = 16384
-_PANEL = 128  # columns of the covariance formed at once; only panels on and above the diagonal are
+_PANEL = 64  # columns of a symmetric product formed at once
 
 
 def check_reduce(reduce: Any) -> None:
@@ -33,14 +33,24 @@ def _rows(found: Survey, transform: Transform) -> Iterator[Tensor]:
         yield transform.scaled(x) if weight is None else transform.scaled(x).mul_(weight.sqrt()[:, None])
 
 
+def _gram(blocks: Iterable[Tensor], total: Tensor) -> Tensor:
+    """Σ z'z over the blocks, added up in the zeros `total`. Only panels on and above the diagonal are multiplied."""
+    for z in blocks:
+        # Two halves side by side are quicker than one long, thin product.
+        halves = z.unflatten(0, (2, -1)) if len(z) >= 2 * len(total) and len(z) % 2 == 0 else None
+        for first in range(0, len(total), _PANEL):
+            panel = slice(first, first + _PANEL)
+            if halves is None:
+                total[panel, first:].addmm_(z[:, panel].mT, z[:, first:])
+            else:
+                total[panel, first:] += (halves[..., panel].mT @ halves[..., first:]).sum(0)
+    return total.triu_().add_(total.triu(1).mT)
+
+
 def _from_covariance(found: Survey, transform: Transform) -> tuple[Tensor, Tensor]:
-    upper = transform.centre.new_zeros(transform.d, transform.d)
     with found.ranks.together():
-        for z in _rows(found, transform):
-            for first in range(0, transform.d, _PANEL):
-                upper[first : first + _PANEL, first:].addmm_(z[:, first : first + _PANEL].mT, z[:, first:])
-    upper = found.ranks.total(upper).triu_() / found.tally.n
-    values, axes = spectrum((upper + upper.triu(1).mT)[None])
+        scatter = _gram(_rows(found, transform), transform.centre.new_zeros(transform.d, transform.d))
+    values, axes = spectrum(found.ranks.total(scatter)[None] / found.tally.n)
     return values[0], axes[0]
 
 
@@ -49,10 +59,10 @@ def _from_rows(found: Survey, transform: Transform, count: int | None) -> tuple[
     with found.ranks.together():
         z = torch.cat([transform.centre.new_zeros(0, transform.d), *_rows(found, transform)])
     z = found.ranks.gather(z)
-    values, vectors = torch.linalg.eigh(z @ z.mT)
+    values, vectors = torch.linalg.eigh(_gram([z.mT], z.new_zeros(len(z), len(z))))
     rank = int((values > 1e-13 * values[-1]).sum())
     values, vectors = values.flip(0)[:rank][:count], vectors.flip(1)[:, :rank][:, :count]
-    return values / found.tally.n, torch.linalg.qr(z.mT @ vectors)[0]
+    return values / found.tally.n, torch.linalg.qr((vectors.mT @ z).mT)[0]
 
 
 def _from_passes(found: Survey, transform: Transform, count: int) -> tuple[Tensor, Tensor]:
@@ -108,7 +118,7 @@ def reduced(found: Survey, transform: Transform, reduce: float) -> tuple[Transfo
     count = int(reduce) if reduce >= 1 else None
     values, axes = _spectrum(found, transform, count)
 
-    relative = relative_noise(found.pool.draw(128)[0].cpu().double().numpy()[:, columns].copy())
+    relative = relative_noise(found.pool.draw(128)[0].cpu().double().numpy().take(columns, 1))
     spread, noise = (
         torch.from_numpy(part).to(found.device) / transform.scale.square()
         for part in (variance, noise_variance(relative, mean**2 + variance, variance))

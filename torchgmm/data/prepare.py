@@ -16,7 +16,6 @@ from torchgmm.data.ranks import Ranks
 from torchgmm.data.reader import Reader, Table, open_reader
 from torchgmm.data.source import Source
 from torchgmm.data.survey import Survey, survey
-from torchgmm.data.ties import tie_notes
 from torchgmm.data.transform import Transform
 
 Device = torch.device | str | int | None
@@ -83,7 +82,7 @@ def _source(found: Survey, transform: Transform, variance: Tensor, log_offset: f
         variance=variance.to(found.device),
         log_offset=log_offset,
         has_missing=found.tally.has_nan,
-        has_empty_rows=found.tally.empty_rows > 0,
+        empty_rows=found.tally.empty_rows,
         keeps_copy=8 * (found.reader.length or 0) * transform.d <= spare_bytes(found.device),
         streamed=found.streamed,
     )
@@ -123,7 +122,7 @@ def make_source(
 
     keep = reduce is not None or (keep_columns(found.width) if callable(keep_columns) else keep_columns)
     reasons = unusable_columns(found, keep, standardize)
-    columns = np.delete(np.arange(found.width), list(reasons))
+    columns = np.delete(np.arange(found.width), list(reasons)) if reasons else np.arange(found.width)
     transform = _scaling(found, columns, bool(standardize)).to(found.device)
     if reasons and found.tally.has_nan:
         # Without those columns there may be no missing cell left, or more rows with nothing observed.
@@ -134,13 +133,10 @@ def make_source(
     if reduce is None:
         variance = torch.from_numpy(found.moments.variance[columns]) / transform.scale.cpu().square()
         source = _source(found, transform, variance, _scale_offset(found.moments.mass[columns], transform))
-        source.notes += tie_notes(found, columns)
     else:
         _refuse_missing(found)
         source = _source(found, *reduced(found, transform, reduce))
     source.left_out = {column_label(found.names, column): reason for column, reason in reasons.items()}
-    if empty := found.tally.empty_rows:
-        source.notes.append(f"Rows with nothing observed do not count in n: {empty:,} of {found.tally.rows:,}.")
     return source
 
 

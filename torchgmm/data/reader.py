@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
@@ -17,10 +18,11 @@ from torchgmm.data.arrays import (
     as_tensor,
     batch_items,
     column_names,
+    has_fixed_length,
     is_stream,
     unshuffled,
 )
-from torchgmm.data.devices import CPU, Block, block_rows, moved
+from torchgmm.data.devices import CPU, Block, block_rows, moved, spare_bytes
 
 
 def _weights(values: Any, rows: int) -> Tensor:
@@ -39,6 +41,11 @@ class Reader(ABC):
     dtype: torch.dtype | None = None
     device = CPU  # where the rows are
     reordered = False
+
+    @property
+    @abstractmethod
+    def indexed(self) -> "Table | None":
+        """The rows as a table, unless they are a stream too large to hold."""
 
     @abstractmethod
     def _blocks(self, rows: int | None, device: torch.device) -> Iterator[Block]: ...
@@ -64,6 +71,10 @@ class Table(Reader):
         self.dtype, self.device = head.dtype, head.device
         self.weight = None if weight is None else _weights(weight, self.length)
 
+    @property
+    def indexed(self) -> "Table":
+        return self
+
     def _blocks(self, rows: int | None, device: torch.device) -> Iterator[Block]:
         rows = rows or block_rows(self.width, device)
         for start in range(0, self.length, rows):
@@ -87,7 +98,7 @@ class Table(Reader):
 
 
 class Stream(Reader):
-    """A re-iterable of batches; `key` names the item of each batch that holds weights."""
+    """A re-iterable of batches, held once read if it is small. `key` names the item of a batch that holds weights."""
 
     def __init__(self, x: Any, key: Any = None, names: Names = None, width: int | None = None) -> None:
         if isinstance(x, Iterator):
@@ -103,6 +114,11 @@ class Stream(Reader):
         self.stream, self.names, self.width = unshuffled(x), names, width
         self.key: Any = key
         self.first_row: Tensor | None = None
+        self._held: Table | None = None
+
+    @property
+    def indexed(self) -> Table | None:
+        return self._held
 
     def _batches(self) -> Iterator[Block]:
         seen = 0
@@ -112,9 +128,9 @@ class Stream(Reader):
             if self.width is None:
                 self.names = column_names(rows)
             x = as_rows(rows, self.names, self.width).detach()
-            x = x if x.is_floating_point() else x.double()
             self.width, self.device = x.shape[1], x.device
-            self.dtype = torch.promote_types(self.dtype or x.dtype, x.dtype)
+            dtype = x.dtype if x.is_floating_point() else torch.float64
+            self.dtype = torch.promote_types(self.dtype or dtype, dtype)
             if not seen:
                 row = x[0].to(CPU, torch.float64).nan_to_num()
                 self.reordered |= self.first_row is not None and not torch.equal(row, self.first_row)
@@ -122,7 +138,7 @@ class Stream(Reader):
             seen += len(x)
             if self.length is not None and seen > self.length:
                 break
-            yield x, None if self.key is None else _weights(weight, len(x)).double()
+            yield x, None if self.key is None else _weights(weight, len(x))
         if self.length not in (None, seen):
             raise ValueError(
                 f"The stream gave {self.length} rows on its first pass and {'more' if seen > self.length else seen} "  # type: ignore[operator]
@@ -131,6 +147,28 @@ class Stream(Reader):
         self.length = seen
 
     def _blocks(self, rows: int | None, device: torch.device) -> Iterator[Block]:
+        if self._held is not None:
+            return self._held._blocks(rows, device)
+        blocks = self._regrouped(rows, device)
+        return self._holding(blocks) if self.length is None else blocks
+
+    def _holding(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        """The first pass."""
+        kept, size = [], 0
+        for block in blocks:
+            kept.append(block)
+            size += block[0].nbytes
+            yield block
+            if 2 * size > spare_bytes(self.device):
+                kept.clear()
+                yield from blocks
+        if kept:
+            self._held = Table(*joined(kept), self.names)
+            # Only a second reading shows whether the stream keeps its order and its length.
+            for _ in islice(self._batches(), 1 if has_fixed_length(self.stream) else None):
+                pass
+
+    def _regrouped(self, rows: int | None, device: torch.device) -> Iterator[Block]:
         pieces: list[Block] = []
         held = 0
         for x, weight in self._batches():
@@ -139,7 +177,8 @@ class Stream(Reader):
             while start < len(x):
                 part = slice(start, start + rows - held)
                 # Copies, because a stream may fill the same buffer again.
-                pieces.append((x[part].clone(), None if weight is None else weight[part].clone()))
+                own = None if weight is None else weight[part].to(torch.float64, copy=True)
+                pieces.append((x[part].to(self.dtype, copy=True), own))
                 start, held = part.stop, held + len(pieces[-1][0])
                 if held == rows:
                     yield joined(pieces)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 ARITHMETIC = 1e-12  # share of a variance that is lost in forming and factoring a covariance, or in a float32 network
-_MOST = 1e-3  # a share of the variance above this is spread that a Gaussian can describe, whatever its cause
+MOST = 1e-3  # a share of the variance above this is spread that a Gaussian can describe, whatever its cause
 _EPS = 2.0**-52
 
 
@@ -33,4 +33,4 @@ def relative_noise(rows: np.ndarray) -> np.ndarray:
 
 def noise_variance(relative: np.ndarray, mean_square: np.ndarray, variance: np.ndarray) -> np.ndarray:
     """Per column: a direction v with no more variance than Σ v² noise holds nothing but rounding."""
-    return np.minimum(relative * mean_square, _MOST * variance) + ARITHMETIC * variance
+    return np.minimum(relative * mean_square, MOST * variance) + ARITHMETIC * variance

@@ -1,5 +1,6 @@
 """Nested random samples: each row gets a key from its position and the seed, and a sample is the smallest keys."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torchgmm.data.devices import CPU, Block
 from torchgmm.data.ranks import Ranks
 from torchgmm.data.reader import Reader, Table, joined
 
-_STEP, _MIX_1, _MIX_2 = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_STEP, _MIX_1, _MIX_2 = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
 
 
 def sample_limit(width: int) -> int:
@@ -18,12 +19,19 @@ def sample_limit(width: int) -> int:
     return max(4096, min(2**17, 2**23 // max(width, 1)))
 
 
-def _keys(start: int, rows: int, salt: int, device: torch.device) -> Tensor:
+@lru_cache(maxsize=16)
+def _salt(seed: int) -> int:
+    return int(np.random.SeedSequence(seed % 2**64).generate_state(1, np.uint64)[0]) >> 2
+
+
+def _keys(first: int, rows: int) -> np.ndarray:
     """SplitMix64's multiply-and-shift rounds. They are one-to-one, so no two rows tie."""
-    keys = torch.arange(start + salt, start + salt + rows, device=device).mul_(_STEP)
+    keys = np.arange(first, first + rows, dtype=np.uint64)
+    keys *= _STEP
     for shift, factor in ((30, _MIX_1), (27, _MIX_2)):
-        keys.bitwise_xor_((keys >> shift).bitwise_and_(2 ** (64 - shift) - 1)).mul_(factor)
-    return keys
+        keys ^= keys >> shift
+        keys *= factor
+    return keys.view(np.int64)
 
 
 def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
@@ -52,6 +60,11 @@ class Pool(NamedTuple):
         """At most `rows` input rows, in the input's order."""
         return self.table.take(self.positions[_smallest(self.keys, rows)])
 
+    def spaced(self, rows: int) -> np.ndarray:
+        """That many input rows, evenly spaced, in float64: quicker than a draw, where any rows will do."""
+        positions = self.positions[:: max(len(self.positions) // rows, 1)][:rows]
+        return self.table.take(positions)[0].cpu().double().numpy()
+
     def narrowed(self, rows: int) -> "Pool":
         """The pool that holds just that draw."""
         chosen = _smallest(self.keys, rows)
@@ -63,23 +76,24 @@ class Reservoir:
 
     def __init__(self, reader: Reader, seed: int, offset: int) -> None:
         self.reader = reader
-        self.salt = int(np.random.SeedSequence(seed % 2**64).generate_state(1, np.uint64)[0] >> np.uint64(2)) + offset
+        self.salt = _salt(seed) + offset
         self.bound: int | None = None  # keys above it can no longer be among the smallest
         self.keys: list[np.ndarray] = []
         self.positions: list[np.ndarray] = []
         self.blocks: list[Block] = []
         self.held = 0
 
-    def add(self, x: Tensor, weight: Tensor | None, counted: Tensor | None, start: int) -> None:
+    def add(self, x: Tensor, weight: Tensor | None, counted: np.ndarray | None, start: int) -> None:
         """Offer the rows of x, or those that `counted` marks."""
-        keys = _keys(start, len(x), self.salt, x.device)
+        keys = _keys(self.salt + start, len(x))
         if self.bound is not None:
             counted = keys < self.bound if counted is None else counted & (keys < self.bound)
-        index = torch.arange(len(x), device=x.device) if counted is None else counted.nonzero()[:, 0]
-        self.keys.append((keys if counted is None else keys[index]).cpu().numpy())
-        self.positions.append(index.cpu().numpy() + start)
+        index = np.arange(len(x)) if counted is None else np.flatnonzero(counted)
+        self.keys.append(keys if counted is None else keys[index])
+        self.positions.append(index + start)
         if not isinstance(self.reader, Table):
-            self.blocks.append((x[index].cpu(), None if weight is None else weight[index].cpu()))
+            x, weight = (x, weight) if counted is None else Table(x, weight).take(index)
+            self.blocks.append((x.cpu(), None if weight is None else weight.cpu()))
         self.held += len(index)
         if self.held > 2 * sample_limit(x.shape[1]):
             self._prune(sample_limit(x.shape[1]))
@@ -95,8 +109,8 @@ class Reservoir:
     def _local(self) -> Pool | None:
         if not self.held:
             return None
-        if isinstance(self.reader, Table):
-            return Pool(self.reader, np.concatenate(self.positions), np.concatenate(self.keys))
+        if self.reader.indexed is not None:
+            return Pool(self.reader.indexed, np.concatenate(self.positions), np.concatenate(self.keys))
         return Pool.of(joined(self.blocks), np.concatenate(self.keys))
 
     def pool(self, ranks: Ranks, width: int) -> Pool:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchgmm.data.arrays import column_label, listed
+from torchgmm.data.columns import tied_columns
 from torchgmm.data.devices import Block, block_rows
 from torchgmm.data.ranks import Ranks
-from torchgmm.data.reader import Reader
+from torchgmm.data.reader import Reader, Table
 from torchgmm.data.sampling import Pool, sample_limit
 from torchgmm.data.transform import Transform
 
@@ -38,11 +40,10 @@ class Source:
     variance: Tensor  # (d,) float64, in working coordinates; a sample keeps that of all rows
     log_offset: float  # weighted sum of transform.log_offset
     has_missing: bool
-    has_empty_rows: bool
+    empty_rows: int  # those with nothing observed
     keeps_copy: bool  # of this rank's working rows, on the device
     streamed: bool  # on any rank
     left_out: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
     cache: dict[Any, Any] = field(default_factory=dict, init=False)  # for what readers derive from the rows
     _copies: dict[torch.dtype, Block] = field(default_factory=dict, init=False)
     _samples: dict[int, "Source"] = field(default_factory=dict, init=False)
@@ -64,6 +65,19 @@ class Source:
     def sample_limit(self) -> int:
         return sample_limit(self.transform.width)
 
+    @property
+    def notes(self) -> list[str]:
+        """What a summary should say about the rows."""
+        notes, transform = [], self.transform
+        if transform.projection is None and len(tied := tied_columns(self.pool, transform.columns.cpu().numpy())):
+            names = listed([column_label(transform.names, column) for column in tied])
+            notes.append(
+                f"Many rows share the same values in {names}, so clusters may follow those ties and not real groups."
+            )
+        if self.empty_rows:
+            notes.append(f"Rows with nothing observed do not count in n: {self.empty_rows:,} of {self.n_rows:,}.")
+        return notes
+
     def total(self, t: Tensor) -> Tensor:
         """The sum over ranks."""
         return self.ranks.total(t)
@@ -83,6 +97,14 @@ class Source:
                 "The stream changes its order from pass to pass, so labels cannot be matched to its rows. "
                 "Turn its shuffling off."
             )
+
+    def reread(self, x: Any) -> Any:
+        """The input `x` for another reading, or in place of a stream, the rows that are held of it."""
+        if isinstance(self.reader, Table):
+            return x
+        if self.reader.indexed is not None:
+            return [self.reader.indexed.table]
+        return x if self.local_rows else []  # an empty shard may have no batches, which predict refuses
 
     def chunks(self, rows: int, dtype: torch.dtype) -> Iterator[Chunk]:
         """One pass, at most `rows` rows at a time. With streamed shards, every rank must finish the pass."""
@@ -118,7 +140,7 @@ class Source:
                 n_rows=rows,
                 log_offset=0.0,
                 has_missing=self.has_missing and bool(x.isnan().any(0)[self.transform.columns.to(x.device)].any()),
-                has_empty_rows=False,
+                empty_rows=0,
                 keeps_copy=True,
                 streamed=False,
             )
@@ -128,10 +150,18 @@ class Source:
         rows = multiple * max(1, block_rows(self.transform.width, self.device) // multiple)
         for raw, weight in self.reader.blocks(self.device, rows):
             x = self.transform.apply(raw, dtype)
-            if self.has_empty_rows:
+            if self.empty_rows:
                 observed = ~x.isnan().all(1)
                 weight = observed if weight is None else weight * observed
-            yield x, None if weight is None else weight.to(dtype)
+            yield x, None if weight is None else weight.to(dtype).contiguous()
+
+    def _converts_in_one_piece(self, dtype: torch.dtype) -> bool:
+        """Whether that takes no memory to speak of, beyond the copy itself."""
+        table, width = self.reader.indexed, self.transform.width
+        if table is None or not table.length:
+            return False
+        direct = self.d == width and table.device == self.device and dtype in (torch.float64, table.dtype)
+        return direct or table.length <= block_rows(width, self.device)
 
     def _copy(self, dtype: torch.dtype) -> Block:
         if dtype in self._copies:
@@ -140,6 +170,8 @@ class Source:
             # A stream is copied once, so that a shuffled one has the same order in both precisions.
             x, weight = self._copy(torch.float64)
             x, weight = x.to(dtype), None if weight is None else weight.to(dtype)
+        elif self._converts_in_one_piece(dtype):
+            [(x, weight)] = self._working(dtype, self.local_rows)
         else:
             x, weight, start = torch.empty(self.local_rows, self.d, dtype=dtype, device=self.device), None, 0
             for block, block_weight in self._working(dtype):

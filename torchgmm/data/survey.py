@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +73,11 @@ class Survey:
     moments: Moments
     pool: Pool
 
+    @cached_property
+    def glance(self) -> np.ndarray:
+        """A few rows that count, in float64. They clear most columns of suspicion, and convict none."""
+        return self.pool.spaced(max(192, 2 * self.width))
+
     def counted_blocks(self) -> Iterator[Block]:
         """A pass over this rank's rows of positive weight."""
         for x, weight in self.reader.blocks(self.device):
@@ -102,35 +107,39 @@ def _check_finite(x: Tensor, start: int, names: Names) -> None:
         )
 
 
-def _tally(x: Tensor, weight: Tensor | None) -> tuple[Tally, Tensor | None]:
+def _sums(rows: Tensor, weight: Tensor | None) -> np.ndarray:
+    return (rows.sum(0) if weight is None else weight @ rows).cpu().numpy()
+
+
+@np.errstate(over="ignore", invalid="ignore")  # `survey` reports infinity and overflow
+def _tally(x: Tensor, weight: Tensor | None) -> tuple[Tally, np.ndarray | None]:
     """A block's tally, and which of its rows count (None for all)."""
-    rows = x.double()  # perhaps the input itself
-    tally = Tally(rows=len(x))
-    counted = None if weight is None else weight > 0
-    weight = rows.new_ones(len(x)) if weight is None else weight
-    first, observed = weight @ rows, None
-    mass = weight.sum().expand_as(first)
-    if not first.isfinite().all() or (counted is not None and not rows.sum().isfinite()):
+    rows, observed, tally = x.double(), None, Tally(rows=len(x))  # `rows` may be the input itself
+    first = _sums(rows, weight)
+    # A product may skip the rows of weight 0.
+    if not np.isfinite(first).all() or (weight is not None and not rows.sum().isfinite()):
         observed = rows.isnan().logical_not_().double()
         cells = observed.sum(1)
         tally.has_nan, tally.empty_rows = bool((cells < x.shape[1]).any()), int((cells == 0).sum())
-        weight = weight * (cells > 0)
-        counted = weight > 0
+        if tally.empty_rows:
+            weight = (cells > 0).double() if weight is None else weight * (cells > 0)
         rows = rows.nan_to_num(0.0, torch.inf, -torch.inf)
-        first, mass = weight @ rows, weight @ observed
-    if counted is not None and not counted.all():
+        first = _sums(rows, weight)
+    counted = None if weight is None or weight.all() else weight > 0
+    if counted is not None:
         rows = rows * counted[:, None]  # their squares could overflow; infinity still shows, as NaN
-    divisor = mass.where(mass > 0, 1.0)
+    tally.n = float(len(x) if weight is None else weight.sum())
+    tally.counted_rows = len(x) if counted is None else int(counted.sum())
+    mass = np.full(x.shape[1], tally.n) if observed is None else _sums(observed, weight)
+    divisor = np.where(mass > 0, mass, 1.0)
     mean = first / divisor
-    rows = rows - mean if rows is x else rows.sub_(mean)
+    centre = torch.from_numpy(mean).to(x.device)
+    rows = rows - centre if rows is x else rows.sub_(centre)
     if observed is not None:
         rows.mul_(observed)
-    # What the deviations sum to is the rounding error of the mean.
-    error = (weight @ rows) / divisor
-    squares = (weight @ rows.square_() - mass * error.square()).clamp_(min=0)
-    tally.moments = Moments(*torch.stack([mass, mean + error, squares]).cpu().numpy())
-    tally.n, tally.counted_rows = float(weight.sum()), len(x) if counted is None else int(counted.sum())
-    return tally, counted
+    error = _sums(rows, weight) / divisor  # what the deviations sum to is the rounding error of the mean
+    tally.moments = Moments(mass, mean + error, np.maximum(_sums(rows.square_(), weight) - mass * error**2, 0))
+    return tally, None if counted is None else counted.cpu().numpy()
 
 
 def _check_shards(shapes: list[tuple[int | None, Names]]) -> None:

@@ -1,4 +1,4 @@
-"""Tied values: the spike that they invite, and a word of warning."""
+"""Tied values, and how narrow a component can be before it sits on them."""
 
 import math
 
@@ -6,9 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.data.arrays import column_label, listed
 from torchgmm.data.source import Source
-from torchgmm.data.survey import Survey
 
 
 def _commonest(values: np.ndarray, weight: np.ndarray | None) -> float | None:
@@ -72,21 +70,3 @@ def tie_floor(source: Source) -> Tensor:
     working = torch.from_numpy(reach).to(source.device) / (1.0 if projected else source.transform.scale)
     source.cache["tie_floor"] = working.square() / 4
     return source.cache["tie_floor"]
-
-
-def tie_notes(found: Survey, columns: np.ndarray) -> list[str]:
-    """Name the columns in which a quarter of the rows share one value, or that take only a handful of values."""
-    rows = found.pool.draw(512)[0].cpu().double().numpy()
-    if len(rows) < 20:
-        return []
-    values = np.sort(rows.T[columns], axis=1)  # NaN sorts last, and equals nothing
-    quarter = len(rows) // 4
-    piled = (values[:, quarter:] == values[:, :-quarter]).any(1)
-    distinct = 1 + (values[:, 1:] > values[:, :-1]).sum(1)
-    coarse = distinct <= np.minimum(10, (values == values).sum(1) // 5)
-    tied = [column_label(found.names, column) for column in columns[(piled | coarse) & (distinct > 1)]]
-    if not tied:
-        return []
-    return [
-        f"Many rows share the same values in {listed(tied)}, so clusters may follow those ties and not real groups."
-    ]

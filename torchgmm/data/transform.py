@@ -30,6 +30,8 @@ class Transform:
         return self.columns.shape[0] if self.projection is None else self.projection.shape[1]
 
     def to(self, device: torch.device | str) -> "Transform":
+        if self.centre.device == device:
+            return self
         return replace(
             self,
             columns=self.columns.to(device),
