@@ -13,7 +13,7 @@ from torchgmm import request
 from torchgmm.assess.external import ari, mismatch
 from torchgmm.bayes.checks import check_method
 from torchgmm.bayes.prior import checked_prior
-from torchgmm.data.arrays import as_numbers, as_rows, is_stream
+from torchgmm.data.arrays import as_rows, as_tensor, is_stream
 from torchgmm.em.labelled import label_codes
 from torchgmm.nn import GaussianMixture
 from torchgmm.result import NoFit, Result
@@ -154,7 +154,7 @@ def _legend(first: str, given: bool, can_split: bool) -> list[str]:
 def _log_density(mixture: GaussianMixture, rows: Any) -> np.ndarray:
     with torch.no_grad():
         scores = mixture.log_prob(rows) if mixture.posterior is None else mixture.posterior.log_predictive(rows)
-    return torch.as_tensor(scores).double().numpy(force=True)
+    return as_tensor(scores).double().numpy(force=True)
 
 
 def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
@@ -162,7 +162,7 @@ def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
     best, rows = result.best, as_rows(x)
     columns = result.transform.columns.to(rows.device)
     given = options.get("sample_weight")
-    weight = np.ones(len(rows)) if given is None else torch.as_tensor(as_numbers(given)).double().numpy(force=True)
+    weight = np.ones(len(rows)) if given is None else as_rows(given)[:, 0].double().numpy(force=True)
     weight = weight * (~rows.isnan()[:, columns].all(1)).numpy(force=True)
     fixed: dict[str, Any] = {
         "n_components": best.n_components,

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torchgmm.core.criteria import penalty
 from torchgmm.data.arrays import like_input
 from torchgmm.em.dims import DEFAULT_DIMS, Dims
+from torchgmm.em.fits import Status
 from torchgmm.selection import fit_select
 
 
@@ -72,8 +73,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         self.result_ = fit_select(rows, sample_weight=sample_weight, seed=int(seed), **options)
         self.mixture_, self.labels_ = self.result_.best, self.result_.labels
         self.model_, self.n_components_ = self.mixture_.model, self.mixture_.n_components
-        winner = self.result_.rows[0]
-        self.n_iter_, self.converged_ = winner["n_iter"], winner["status"] == "ok"
+        self.n_iter_, self.converged_ = self.result_.winner.n_iter, self.result_.winner.status == Status.OK.text
         return self
 
     @property

@@ -4,16 +4,17 @@ from collections import Counter
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from torchgmm.core.cell import Cell
 from torchgmm.core.models import get_model
+from torchgmm.data.arrays import as_tensor
+from torchgmm.em.fits import Status
 
 if TYPE_CHECKING:
     from torchgmm.result import Result
 
 _CLOSE = 2.0  # in BIC: the data hardly tell such fits apart
 _RUNNERS_UP = 3
+_FITTED = (Status.OK.text, Status.MAX_ITER.text)
 _TINY = 3  # rows
 _POOR_SHORTFALL = 1.0  # nats
 
@@ -72,7 +73,7 @@ def _approximation(result: "Result") -> list[str]:
 
 
 def _fitted(result: "Result") -> list[dict[str, Any]]:
-    return [row for row in result.rows if row["status"] in ("ok", "max_iter")]
+    return [row for row in result.rows if row["status"] in _FITTED]
 
 
 def _runners_up(result: "Result") -> list[dict[str, Any]]:
@@ -100,11 +101,11 @@ def _tiny_clusters(result: "Result") -> list[str]:
     notes = []
     for cluster, size in enumerate(result.sizes):
         if 0 < size <= min(_TINY, sum(result.sizes) / 20):
-            rows = (torch.as_tensor(result.labels) == cluster).nonzero()[:, 0].tolist()
-            notes.append(
-                f"Cluster {cluster} holds only {'row' if size == 1 else 'rows'} {', '.join(map(str, rows))} "
-                "(counting from 0). Check for typing errors."
-            )
+            rows = (as_tensor(result.labels) == cluster).nonzero()[:, 0].tolist()
+            noun = "row" if size == 1 else "rows"
+            sharded = len(result.labels) < sum(result.sizes)  # then a rank knows only its own rows' places
+            held = f"{size} {noun}" if sharded else f"{noun} {', '.join(map(str, rows))} (counting from 0)"
+            notes.append(f"Cluster {cluster} holds only {held}. Check for typing errors.")
     return notes
 
 
@@ -116,10 +117,10 @@ def remarks(result: "Result") -> list[str]:
         notes.append(
             f"A close call: {' and '.join(close)} came within {margin} of the best, so the data hardly choose."
         )
-    if best["status"] == "max_iter":
+    if best["status"] == Status.MAX_ITER.text:
         notes.append("The best fit stopped at max_iter, and may not have converged. Raise max_iter.")
     notes += [f"Left out {column}: {reason.rstrip('.')}." for column, reason in result.left_out.items()]
-    if refused := Counter(row["status"] for row in result.rows if row["status"] not in ("ok", "max_iter")):
+    if refused := Counter(row["status"] for row in result.rows if row["status"] not in _FITTED):
         notes.append(f"{refused.total()} of {len(result.rows)} cells were refused or have no fit: {_counted(refused)}.")
     return notes + _passed_over(result) + _approximation(result) + _tiny_clusters(result) + result.notes
 
