@@ -213,3 +213,23 @@ def test_a_file_of_several_blocks(read, separator, mark, end):
 def test_symbols_in_a_short_unicode_file(read, symbol, encoding):
     table = read(f"k,x\n{symbol},1.5\n{symbol * 2},2.5\n{symbol}1,7\n", encoding=encoding)
     assert table.ids["k"].tolist() == [symbol, symbol * 2, f"{symbol}1"]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_long_file_between_a_title_and_a_footnote(read, end):
+    table = read(f"Survey,of,2024,wave 2\n\na,b,c\n{BODY * 3000}\nSource: us\n".replace("\n", end))
+    assert_array_equal(table.features, np.tile(X, (3000, 1)))
+    assert_array_equal(table.rows, np.arange(18_000) + 4)
+    assert table.notes[1] == "Skipped row 18005, below the data: 'Source: us'"
+
+
+@pytest.mark.parametrize("shift", range(0, 12, 3))
+def test_line_breaks_inside_quotes_throughout_a_long_file(read, shift):
+    table = read("Survey" + "!" * shift + "\n\nx,note\n" + '1.5,"a\nb"\n2.5,c\n' * 10_000)
+    assert table.ids["note"].tolist() == ["a\nb", "c"] * 10_000
+
+
+def test_a_line_longer_than_the_csv_modules_limit(read):
+    x = np.random.default_rng(0).normal(size=(3, 8000))
+    lines = [[f'"gene {column}"' for column in range(8000)], *(map(repr, row) for row in x.tolist())]
+    assert_array_equal(read("\n".join(map(",".join, lines))).features, x)

@@ -7,7 +7,8 @@ import pandas as pd
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
 
-from .cells import TEXT, Body, Grid, transpose
+from .cells import Body, Grid, transpose
+from .strings import TEXT
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
@@ -63,7 +64,7 @@ def read_npy(path: Path) -> Body:
         raise ValueError(f"The array has shape {array.shape}. Save it as (rows, columns), with at least one of each.")
     if array.dtype.names:
         return _from_frame(pd.DataFrame(array))
-    columns = np.ascontiguousarray(array.reshape(len(array), -1).T, dtype=array.dtype.newbyteorder("="))
+    columns = array.astype(array.dtype.newbyteorder("="), copy=False).reshape(len(array), -1).T
     cells = [column if array.dtype.kind in "iuf" else _as_text(pd.Series(column)) for column in columns]
     return Body([""] * len(cells), cells, np.arange(1, len(array) + 1))
 
@@ -98,4 +99,4 @@ def _stack(name: str, series: pd.Series) -> np.ndarray:
 
 
 def _as_text(series: pd.Series) -> pa.ChunkedArray:
-    return pa.chunked_array([series.astype("string").fillna("").str.strip().to_numpy(object)], TEXT)
+    return pa.chunked_array(pa.table([series.astype("string").fillna("").str.strip()], ["text"])[0].cast(TEXT))

@@ -5,29 +5,29 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
-from .cells import Body, Grid, NoTableError, is_filled
+from .cells import Body, Grid, NoTableError
 from .header import Start, find_start
 from .numbers import MISSING, looks_numeric
+from .strings import matches
 from .totals import is_summary, subtotals
 
 
 def find_body(grid: Grid, header: int | None) -> Body:
     start = find_start(grid, header)
-    filled = np.stack([is_filled(column) for column in grid.columns])
-    used = np.asarray(filled.any(axis=0))
-    stop = _find_stop(grid, start, filled, used)
+    used = np.asarray(grid.filled.any(axis=0))
+    stop = _find_stop(grid, start, used)
     if (comment := grid.widths != start.width).any():
-        comment &= pc.match_substring_regex(grid.columns[0], r"^#+(\s|$)").to_numpy()
-        filled[:, start.data : stop] &= ~comment[start.data : stop]
+        comment &= matches(grid.columns[0], r"^#+(\s|$)")
+        grid.filled[:, start.data : stop] &= ~comment[start.data : stop]
     rows = start.data + np.flatnonzero((used & ~comment)[start.data : stop])
     if not len(rows):
         raise NoTableError("It has column names and no data rows. Export it again with its rows.")
-    counts = np.array([np.count_nonzero(column) for column in filled[:, start.data : stop]])
+    counts = np.array([np.count_nonzero(column) for column in grid.filled[:, start.data : stop]])
     names = _names(grid, start, rows, counts)
     aside = _side_notes(names, counts, len(rows))
     if aside:
-        rows = rows[np.delete(filled[:, rows], list(aside), axis=0).any(axis=0)]
-    _check_widths(grid, start, rows, names, filled, aside)
+        rows = rows[np.delete(grid.filled[:, rows], list(aside), axis=0).any(axis=0)]
+    _check_widths(grid, start, rows, names, aside)
     rows = _with_empty_rows(grid, start, rows, counts)
 
     used[rows] = False
@@ -56,41 +56,41 @@ def find_body(grid: Grid, header: int | None) -> Body:
 
 
 def _skipped(grid: Grid, rows: np.ndarray, where: str) -> str:
-    text = " ".join(" ".join(grid.block(rows[0], rows[0] + 1)[0]).split())
+    text = " ".join(" ".join(grid.row(rows[0])).split())
     span = f"row {rows[0] + 1}" if len(rows) == 1 else f"rows {rows[0] + 1} to {rows[-1] + 1}"
     return f"Skipped {span}, {where} the data: {text[:40]!r}{'...' * (len(text) > 40 or len(rows) > 1)}"
 
 
-def _find_stop(grid: Grid, start: Start, filled: np.ndarray, in_use: np.ndarray) -> int:
+def _find_stop(grid: Grid, start: Start, in_use: np.ndarray) -> int:
     """The row after the last of the data, which footnotes and totals may follow."""
     used = start.data + np.flatnonzero(in_use[start.data :])
     while len(used) > 1:
         row = used[-1]
-        cells = grid.block(row, row + 1)[0]
-        if not _is_footnote(grid, start, row, cells, filled) and not is_summary(grid, start, row):
+        if not _is_footnote(grid, start, row) and not is_summary(grid, start, row):
             break
         used = used[:-1]
     return int(used[-1]) + 1 if len(used) else start.data
 
 
-def _is_footnote(grid: Grid, start: Start, row: int, cells: np.ndarray, filled: np.ndarray) -> bool:
+def _is_footnote(grid: Grid, start: Start, row: int) -> bool:
+    cells = grid.row(row)
     words = [cell for cell in cells if cell.lower() not in MISSING]
     if not words:
         return False
     if grid.separator == " " and grid.widths[row] != start.width:
         return not looks_numeric(cells).any() or cells[0].startswith("#")
-    if looks_numeric(cells[start.numeric]).any() or (cells != "").sum() > max(1, start.width // 2):
+    if (cells != "").sum() > max(1, start.width // 2) or looks_numeric(cells[start.numeric]).any():
         return False
     # A lone id with empty measurements is a data row, unless something sets it apart.
-    in_numbers = len(start.numeric) > 1 and filled[start.numeric, row].any()
-    gap_above = not filled[:, row - 1].any()
+    in_numbers = len(start.numeric) > 1 and grid.filled[start.numeric, row].any()
+    gap_above = not grid.filled[:, row - 1].any()
     return bool(gap_above or in_numbers or grid.widths[row] < start.width or re.search(r": |^[#*]|^```", words[0]))
 
 
 def _names(grid: Grid, start: Start, rows: np.ndarray, counts: np.ndarray) -> list[str]:
     names = []
     if start.header is not None:
-        names = grid.block(start.header, start.header + 1)[0, : grid.widths[start.header]].tolist()
+        names = grid.row(start.header)[: grid.widths[start.header]].tolist()
         if names[0] == "#" and len(names) > start.width:
             del names[0]
         names[0] = names[0].removeprefix("# ")
@@ -110,8 +110,7 @@ def _names(grid: Grid, start: Start, rows: np.ndarray, counts: np.ndarray) -> li
 
 def _are_row_names(grid: Grid, rows: np.ndarray) -> bool:
     first = grid.columns[0].take(rows)
-    fractions = pc.match_substring_regex(first, r"^-?\d*[.,]\d*[1-9]\d*$")
-    return pc.count_distinct(first).as_py() == len(rows) and not pc.all(fractions).as_py()
+    return pc.count_distinct(first).as_py() == len(rows) and not matches(first, r"^-?\d*[.,]\d*[1-9]\d*$").all()
 
 
 def _side_notes(names: list[str], counts: np.ndarray, n_rows: int) -> set[int]:
@@ -127,20 +126,18 @@ def _side_notes(names: list[str], counts: np.ndarray, n_rows: int) -> set[int]:
     return aside
 
 
-def _check_widths(
-    grid: Grid, start: Start, rows: np.ndarray, names: list[str], filled: np.ndarray, aside: set[int]
-) -> None:
+def _check_widths(grid: Grid, start: Start, rows: np.ndarray, names: list[str], aside: set[int]) -> None:
     """A field too few or too many moves values into the wrong columns."""
     widths = grid.widths[rows]
     wrong = widths <= max((index for index in start.numeric if index not in aside), default=0)
     width = max([start.width, *(index + 1 for index, name in enumerate(names) if name)])
-    if width < len(filled):
-        wrong |= filled[width, rows]
+    if width < len(grid.columns):
+        wrong |= grid.filled[width, rows]
     if grid.separator == " ":
         wrong |= widths != start.width
     if wrong.any():
         row = rows[wrong.argmax()]
-        text = (grid.separator or " ").join(grid.block(row, row + 1)[0, : grid.widths[row]])
+        text = (grid.separator or " ").join(grid.row(row)[: grid.widths[row]])
         raise ValueError(
             f"Row {row + 1} ({text[:60]!r}) has {grid.widths[row]} fields, and the table has {start.width}. "
             f"Write NA for a missing cell, quote a value that has {grid.separator!r} in it, or delete the row."

@@ -6,10 +6,8 @@ from itertools import zip_longest
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-TEXT = pa.large_string()
-_PADDING = " \t\n\r\0\u00a0\u200b\u202f\u3000\ufeff"
+from .strings import TEXT, trimmed
 
 
 class NoTableError(ValueError):
@@ -25,14 +23,18 @@ class Grid:
     separator: str | None  # None for a sheet
 
     def __post_init__(self) -> None:
-        self.columns = [_trimmed(column) for column in self.columns]
+        self.filled = np.empty((len(self.columns), len(self)), bool)
+        self.columns = list(map(trimmed, self.columns, self.filled))
+        self._rows: dict[int, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.widths)
 
-    def block(self, start: int, stop: int) -> np.ndarray:
-        """These rows as a (rows, columns) array of str."""
-        return np.column_stack([column[start:stop].to_numpy() for column in self.columns])
+    def row(self, index: int) -> np.ndarray:
+        """An array of str."""
+        if index not in self._rows:
+            self._rows[index] = np.array([column[index].as_py() for column in self.columns], dtype=object)
+        return self._rows[index]
 
 
 @dataclass
@@ -53,20 +55,3 @@ class Body:
 
 def transpose(rows: Sequence[Sequence[str]]) -> list[pa.ChunkedArray]:
     return [pa.chunked_array([column], TEXT) for column in zip_longest(*rows, fillvalue="")]
-
-
-def is_filled(column: pa.ChunkedArray) -> np.ndarray:
-    return np.concatenate([ends[1:] > ends[:-1] for ends, _ in map(letters_of, column.chunks)])
-
-
-def letters_of(chunk: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Views of where the cells of a chunk start and end, and of the bytes that those offsets point into."""
-    _, offsets, letters = chunk.buffers()
-    ends = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset)
-    return ends, np.frombuffer(letters, np.int8, ends[-1])
-
-
-def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    # As signed bytes, whatever is not ASCII lies below the space.
-    bare = all(letters_of(chunk)[1].min(initial=127) > ord(" ") for chunk in column.chunks)
-    return column if bare else pc.utf8_trim(column, _PADDING)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from .cells import Grid, NoTableError
 from .numbers import MISSING, looks_numeric
+from .strings import is_one_of, joined
 
 _UNIT = (
     r"([kcdmµμunp]?(m|g|l|s|mol|hz|pa|v|a|w|j|n)|h|min|sec|days?|years?|yrs?|in|ft|lbs?|oz|deg|°[cf]?|[ck]|pp[mb]|bpm"
@@ -32,11 +34,13 @@ def find_start(grid: Grid, header: int | None) -> Start:
     if not grid.columns:
         raise NoTableError("It is empty. Name another file or sheet.")
     top = header or 0
-    cells = grid.block(top, top + max(50, min(1000, 200_000 // len(grid.columns))))
-    number = looks_numeric(cells)
-    word = ~number & ~pd.Series(cells.ravel()).str.lower().isin(MISSING).to_numpy().reshape(cells.shape)
+    widths = grid.widths[top : top + max(50, min(1000, 200_000 // len(grid.columns)))]
+    text = joined(column[top : top + len(widths)] for column in grid.columns)
+    number = looks_numeric(text)
+    word = ~number
+    word[word] = ~is_one_of(text.filter(word), MISSING)
+    number, word = (part.reshape(len(grid.columns), -1).T for part in (number, word))
     with_number = number.any(axis=1)
-    widths = grid.widths[top : top + len(cells)]
     width = int(np.bincount(widths[with_number], minlength=1).argmax())
     usual = with_number & (widths == width)
     numeric = np.flatnonzero(number[usual].sum(axis=0) > np.maximum(word[usual].sum(axis=0), usual.sum() / 20))
@@ -48,7 +52,7 @@ def find_start(grid: Grid, header: int | None) -> Start:
     # A row of names can be short: R leaves out the row names' column, and unquoted decimal commas widen the data.
     short = ~with_number & (widths >= max(2, width / 2)) & word.any(axis=1)
     beyond = short[:, None] & (numeric >= widths[:, None])
-    head = _Head(cells[:, numeric], number[:, numeric], word[:, numeric], beyond)
+    head = _Head(text, numeric, number[:, numeric], word[:, numeric], beyond)
     if header:
         below = 0
         while head.is_units(below) or (len(numeric) > 1 and head.is_names(below)):
@@ -67,20 +71,29 @@ def find_start(grid: Grid, header: int | None) -> Start:
 class _Head:
     """The first rows of the numeric columns."""
 
-    cells: np.ndarray
+    text: pa.ChunkedArray  # those of all columns, one column after the other
+    columns: np.ndarray
     number: np.ndarray
     word: np.ndarray
     beyond: np.ndarray  # past the end of a short row of words
 
+    def cells(self, rows: int | slice) -> np.ndarray:
+        places = np.add.outer(np.arange(len(self.number))[rows], len(self.number) * self.columns)
+        return self.text.take(places.ravel()).to_numpy().reshape(places.shape)
+
     def is_names(self, row: int) -> bool:
-        named = ~self.number[row] & (self.cells[row] != "") | self.beyond[row]
-        named[0] |= self.cells[row, 0] == ""  # the corner above row names
+        filled = self.cells(row) != ""
+        named = ~self.number[row] & filled | self.beyond[row]
+        named[0] |= ~filled[0]  # the corner above row names
         return bool((self.word[row] | self.beyond[row]).any() and named.mean() > 0.5)
 
     def is_units(self, row: int) -> bool:
-        if set(self.cells[row]) - {""} == {"-"}:
-            return not (self.cells[row + 1 :] == "-").any()  # "no unit", unless it is this file's missing cell
-        words = self.cells[row][self.word[row]]
+        cells = self.cells(row)
+        if set(cells) - {""} == {"-"}:
+            return not (
+                self.cells(slice(row + 1, None)) == "-"
+            ).any()  # "no unit", unless it is this file's missing cell
+        words = cells[self.word[row]]
         return bool(len(words) and not self.number[row].any() and all(map(_UNITS.fullmatch, words)))
 
     def names_row(self, right_width: np.ndarray) -> int | None:
@@ -94,7 +107,7 @@ class _Head:
             return upper
         # Group names repeat or leave gaps, and a title has its own width.
         merit = {
-            row: (right_width[row], len(set(self.cells[row]) - {""}), not _REMARK.match(self.cells[row, 0]))
+            row: (right_width[row], len(set(self.cells(row)) - {""}), not _REMARK.match(self.cells(row)[0]))
             for row in (upper, lower)
         }
         if merit[upper] == merit[lower]:
@@ -105,12 +118,13 @@ class _Head:
         return max(merit, key=merit.__getitem__)
 
     def first_data_row(self) -> int:
-        return int(((self.cells != "").any(axis=1) & (self.number.sum(axis=1) >= self.word.sum(axis=1))).argmax())
+        filled = self.cells(slice(None)) != ""
+        return int((filled.any(axis=1) & (self.number.sum(axis=1) >= self.word.sum(axis=1))).argmax())
 
     def is_numbered_header(self, row: int) -> bool:
         """Whether the first row's numbers name the columns, as years, wavelengths or 0, 1, 2 do."""
         chosen = self.number[row]
-        spelled = pd.Series(self.cells[row:, chosen].ravel()).str.replace(",", ".")
+        spelled = pd.Series(self.cells(slice(row, None))[:, chosen].ravel()).str.replace(",", ".")
         if not chosen.any() or len(spelled) < 4 * chosen.sum():
             return False
         values = pd.to_numeric(spelled, errors="coerce").to_numpy(float).reshape(-1, chosen.sum())
@@ -140,4 +154,4 @@ class _Head:
         return False
 
     def _show(self, row: int) -> str:
-        return ", ".join(map(repr, self.cells[row, :3])) + (", ..." if self.cells.shape[1] > 3 else "")
+        return ", ".join(map(repr, self.cells(row)[:3])) + (", ..." if len(self.columns) > 3 else "")

@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .cells import TEXT, letters_of
+from .strings import TEXT, as_floats, distinct, is_one_of, joined, letters_of, matches, respelled
 
 # In lower case. These never name a class; the rest of MISSING might.
 NO_LABEL = frozenset({"", "na", "n/a", "nan", "#n/a", "<na>", "null", "?"})
 MISSING = NO_LABEL | {"n.a.", "#na", "-nan", "none", "nil", "missing", "\\n", ".", "..", "...", "-", "--", "–", "—"}
 
 _SYMBOLS = "%$€£¥¢₹₩₽₺₪₫₦₱₴฿"
+_UNGROUPED = re.compile(r"[+-]?([0-9.,]+(e[+-]?[0-9]+)?|inf|infinity|nan)")
 _MISSING_CODES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 99999, 999999)
 
 
@@ -38,13 +39,15 @@ def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.replace_substring_regex(pc.utf8_normalize(text, "NFKC"), "[−–]", "-")
 
 
-def _matches(text: pa.ChunkedArray, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(text, pattern).to_numpy()
+def _shapes(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The patterns do not tell 1 from 9, and with a 1 for each such digit there are few distinct cells to match."""
+    return pa.chunked_array([respelled(text.combine_chunks(), b"23456789", b"11111111")])
 
 
 def _fits(text: pa.ChunkedArray) -> dict[str, np.ndarray]:
     """For each decimal mark, the cells that are numbers under it."""
-    return {mark: _matches(text, pattern) for mark, pattern in _PATTERNS.items()}
+    shapes = _shapes(text)
+    return {mark: matches(shapes, pattern) for mark, pattern in _PATTERNS.items()}
 
 
 def _marks_shown(fits: dict[str, np.ndarray]) -> set[str]:
@@ -58,14 +61,10 @@ def _convert(text: pa.ChunkedArray, mark: str) -> np.ndarray:
     return pc.cast(plain, pa.float64()).to_numpy()
 
 
-def looks_numeric(cells: np.ndarray) -> np.ndarray:
+def looks_numeric(cells: pa.ChunkedArray | np.ndarray | list[str]) -> np.ndarray:
     """Which of these strings are numbers in some spelling."""
-    text = pc.utf8_trim(_tidy(pa.chunked_array([cells.ravel()], TEXT)), _SYMBOLS + " \t")
-    return _matches(text, "|".join(_PATTERNS.values())).reshape(cells.shape)
-
-
-def is_one_of(text: pa.ChunkedArray | pa.Array, spellings: Iterable[str]) -> np.ndarray:
-    return pc.is_in(pc.ascii_lower(text), pa.array(list(spellings), TEXT)).to_numpy(zero_copy_only=False)
+    shapes, places = distinct(_shapes(cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells], TEXT)))
+    return matches(pc.utf8_trim(_tidy(shapes), _SYMBOLS + " \t"), "|".join(_PATTERNS.values()))[places]
 
 
 @dataclass
@@ -77,49 +76,49 @@ class NumberReader:
     decimal: str | None
     missing: frozenset[str]
     place: Callable[[int], str]
+    spelled_out: bool = False  # some column has missing cells such as NA, so the others are searched for them at once
 
     @staticmethod
     def marks_in(columns: Iterable[pa.ChunkedArray]) -> set[str]:
-        return _marks_shown(_fits(pa.chunked_array([chunk for text in columns for chunk in text.chunks], TEXT)))
+        return _marks_shown(_fits(joined(columns)))
 
     def read_plain(self, cells: pa.ChunkedArray | np.ndarray, out: np.ndarray) -> bool:
         """Fill `out`, if the column holds nothing but ungrouped numbers and missing cells. This frees the GIL."""
         if isinstance(cells, np.ndarray):
-            return False
-        mark = self._file_mark()
-        point = mark == "." or (mark is None and self._point_is_safe())
-        start = 0
-        # A failing cast is slow, and text fails at once.
-        for chunk in cells[:20].chunks + cells[20:].chunks if len(cells) > 2000 else cells.chunks:
-            values, start = out[start : start + len(chunk)], start + len(chunk)
-            ends, letters = letters_of(chunk)
-            if (absent := self._absent(chunk, ends, letters)).any():
-                chunk = chunk.filter(~absent)
-                ends, letters = letters_of(chunk)
-                values[absent] = np.nan
-            if not point:
-                if (letters[ends[0] :] == ord(".")).any():
-                    return False
-                if mark == ",":
-                    pointed = letters + np.int8(ord(".") - ord(",")) * (letters == ord(","))
-                    chunk = pa.LargeStringArray.from_buffers(len(chunk), pa.py_buffer(ends), pa.py_buffer(pointed))
-            try:
-                found = chunk.cast(pa.float64()).to_numpy()
-            except pa.ArrowInvalid:
+            if cells.dtype != out.dtype:
                 return False
-            values[~absent if len(found) < len(values) else ...] = found
+            out[:] = cells
+        elif out.dtype != float or not self._cast(cells, out):
+            return False
         if self.codes:
-            out[np.isin(out, self.codes)] = np.nan
+            out[np.isin(out, np.array(self.codes, out.dtype))] = np.nan
         return True
 
-    def _absent(self, chunk: pa.Array, ends: np.ndarray, letters: np.ndarray) -> np.ndarray:
+    def _cast(self, text: pa.ChunkedArray, out: np.ndarray) -> bool:
+        first = text[0].as_py().lower()
+        if not _UNGROUPED.fullmatch(first) and first not in self.missing:
+            return False  # a failing cast is slow
+        mark, start = self._file_mark(), 0
+        point = mark == "." or (mark is None and self._point_is_safe())
+        for chunk in text.chunks:
+            # Where a point may group thousands, it has to fail the cast.
+            plain = chunk if point else respelled(chunk, b".,", b"?." if mark else b"?,")
+            if self.spelled_out or len(self.missing) > len(MISSING) or (found := as_floats(plain, None)) is None:
+                if (found := as_floats(plain, ~self._absent(chunk))) is None:
+                    return False
+                self.spelled_out = True
+            out[start : start + len(chunk)] = found
+            start += len(chunk)
+        return True
+
+    def _absent(self, chunk: pa.Array) -> np.ndarray:
+        ends, letters = letters_of(chunk)
         if not len(letters) or self._digit_codes:
-            return is_one_of(chunk, self.missing)
+            return is_one_of(pa.chunked_array([chunk]), self.missing)
         # Only cells that do not end in a digit need looking up.
         last = letters.take(ends[1:] - 1)
         absent = (last < ord("0")) | (last > ord("9")) | (ends[1:] == ends[:-1])
-        if absent.any():
-            absent[absent] = is_one_of(chunk.filter(absent), self.missing)
+        absent[absent] = is_one_of(pa.chunked_array([chunk.filter(absent)]), self.missing)
         return absent
 
     @cached_property
@@ -168,9 +167,9 @@ class NumberReader:
             marked = pc.match_substring(text, symbol).to_numpy()
             if marked.mean() > 0.5:
                 bare = pc.utf8_trim_whitespace(pc.replace_substring(text, symbol, ""))
-                text = pc.if_else(marked | _matches(text, "^0$"), bare, pa.scalar("", TEXT))
+                text = pc.if_else(marked | matches(text, "^0$"), bare, pa.scalar("", TEXT))
         values = np.full(len(text), np.nan)
-        if not _matches(text, "(?i)^([-+.,0-9]|inf(inity)?$)").any():
+        if not matches(text, "(?i)^([-+.,0-9]|inf(inity)?$)").any():
             return values
         fits = _fits(text)
         for mark, chosen in fits.items():
@@ -179,7 +178,7 @@ class NumberReader:
             values[infinite] = np.inf
         unclear = fits["."] & fits[","]
         if unclear.any():
-            unclear &= _matches(text, "[.,]")
+            unclear &= matches(text, "[.,]")
         if unclear.any() and not guess:
             settled = self.decimal or self._settle(text.filter(unclear), values[~unclear], _marks_shown(fits))
             if settled is None:
@@ -210,7 +209,7 @@ class NumberReader:
 def missing_code(values: np.ndarray, extremes: Iterable[float]) -> float | None:
     """A value such as -999 that lies so far from the rest that it probably stands for a missing cell."""
     for extreme in extremes:
-        if abs(extreme) not in _MISSING_CODES:
+        if abs(float(extreme)) not in _MISSING_CODES:
             continue
         rest = values[(values != extreme) & ~np.isnan(values)]
         if extreme > 0 and (extreme < 999 or len(rest) < 5 or (values == extreme).sum() < 2):

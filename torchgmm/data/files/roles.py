@@ -7,9 +7,10 @@ from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from torchgmm.data.names import is_id_name, is_serial_name
+
+from .strings import matches
 
 _DATE = re.compile(r"(.*[\W_])?(date|datum|datetime|timestamp)|date[\W_].*", re.IGNORECASE)
 _CLASS = re.compile(r"labels?|class|target|cluster|group|category|species", re.IGNORECASE)
@@ -44,11 +45,11 @@ def find_columns(wanted: str | int | Iterable[str | int] | None, names: list[str
     exact, found = set(names), []
     for name in map(str, listed):
         keys = (loose(name), loose(f"column {name}"))
-        matches = [name] if name in exact else [other for other in names if loose(other) in keys]
-        if len(matches) != 1:
-            shown = ", ".join(map(repr, (matches or names)[:30])) + ", ..." * (len(matches or names) > 30)
-            raise NoColumnError(f"There is {'more than one' if matches else 'no'} column {name!r}. Use one of {shown}.")
-        found += matches
+        alike = [name] if name in exact else [other for other in names if loose(other) in keys]
+        if len(alike) != 1:
+            shown = ", ".join(map(repr, (alike or names)[:30])) + ", ..." * (len(alike or names) > 30)
+            raise NoColumnError(f"There is {'more than one' if alike else 'no'} column {name!r}. Use one of {shown}.")
+        found += alike
     return list(dict.fromkeys(found))
 
 
@@ -81,6 +82,6 @@ def why_not_measured(name: str, values: np.ndarray, cells: pa.ChunkedArray | np.
             return "an id"
     if _CLASS.fullmatch(name) and (steps > 0).sum() < len(ordered) / 5:
         return "class codes"
-    if isinstance(cells, pa.ChunkedArray) and pc.any(pc.match_substring_regex(cells[:1000], r"^0\d{4,}$")).as_py():
+    if isinstance(cells, pa.ChunkedArray) and matches(cells[:1000], r"^0\d{4,}$").any():
         return "codes with leading zeros"
     return None

@@ -15,8 +15,9 @@ from torchgmm.data.names import is_id_name
 
 from .cells import Body
 from .formats import read_body
-from .numbers import MISSING, NO_LABEL, NumberReader, is_one_of, missing_code
+from .numbers import MISSING, NO_LABEL, NumberReader, missing_code
 from .roles import NoColumnError, find_columns, loose, unique_names, why_not_measured
+from .strings import distinct, is_one_of
 
 Names = str | int | Iterable[str | int] | None
 
@@ -79,9 +80,11 @@ class _Columns:
         first_rows = (cells[:200] for cells in body.columns[:500] if isinstance(cells, pa.ChunkedArray))
         shown = NumberReader.marks_in(first_rows)
         self.reader = NumberReader(body.separator, shown, decimal, MISSING | self.codes, body.place)
-        self.block = np.empty((len(self.names), len(body.rows)))  # a row for each column that is plain numbers
-        with ThreadPoolExecutor(pa.cpu_count() if len(body.rows) > 10_000 else 1) as pool:
-            plain = pool.map(self.reader.read_plain, body.columns, self.block)
+        # A row for each column that is plain numbers, in the precision that the file stores, if it stores any.
+        stored = {cells.dtype for cells in body.columns if isinstance(cells, np.ndarray) and cells.dtype.kind == "f"}
+        self.block = np.empty((len(self.names), len(body.rows)), np.result_type(*stored or [float]))
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            plain = (pool.map if len(body.rows) > 5000 else map)(self.reader.read_plain, body.columns, self.block)
         self.plain = {name: values for name, values, read in zip(self.names, self.block, plain, strict=True) if read}
 
     def _read(self, name: str, guess: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -142,14 +145,13 @@ class _Columns:
             return "notes beside the table"
         cells = self.cells[name]
         values, words = self._read(name, guess=features is None)
-        numbers = ~np.isnan(values)
-        if not numbers.any() and not words.any():
+        if np.isnan(values[0]) and np.isnan(values).all() and not words.any():
             return "empty"
         corner = index == 0 and not self.body.names[0] and any(self.body.names)
         if words.any():
             if corner or is_id_name(name):
                 return "row names" if corner else "an id"
-            if features is None or not _mostly_numbers(cells, numbers, words):
+            if features is None or not _mostly_numbers(cells, ~np.isnan(values), words):
                 return "text"
         elif reason := why_not_measured(name, values, cells, corner):
             return reason
@@ -191,16 +193,16 @@ class _Columns:
         cells = self.cells[name]
         if isinstance(cells, np.ndarray):
             return self._as_written(name)
-        labels = self._as_written(name).str.normalize("NFC").mask(is_one_of(cells, NO_LABEL | self.codes))
+        written, places = distinct(cells)
+        labels = written.to_pandas().rename(name).str.normalize("NFC").mask(is_one_of(written, NO_LABEL | self.codes))
         classes = pd.Series(labels.dropna().unique())
         if classes.empty:
             raise ValueError(f"Column {name!r} is empty. Name another column as the labels.")
         if classes.str.fullmatch(r"-?(0|[1-9][0-9]{0,14})(\.0+)?").all():
-            codes = labels.astype(float)
-            return codes if codes.hasnans else codes.astype(int)
-        if len(alike := classes[classes.map(loose).duplicated(keep=False)]):
+            labels = labels.astype(float) if labels.hasnans else labels.astype(float).astype(int)
+        elif len(alike := classes[classes.map(loose).duplicated(keep=False)]):
             self.body.notes.append(f"These labels are spelled alike but count as different classes: {list(alike[:6])}.")
-        return labels
+        return pd.Series(labels.array.take(places), name=name, dtype=labels.dtype, copy=False)
 
     def _weights(self, name: str) -> pd.Series:
         values = self._measurements(name, *self._read(name))

@@ -6,7 +6,7 @@ import re
 from codecs import BOM_UTF8
 from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ from .numbers import looks_numeric
 _SEPARATORS = "\t;|, "  # on equal evidence, the earlier one
 # What systems and spreadsheets save in. Each further candidate costs a pass over the file.
 _ENCODINGS = [
-    *("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "mac_roman", "cp850", "koi8_r", "euc_jp"),
+    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "mac_roman", "cp850", "koi8_r", "euc_jp"),
     *("gb18030", *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1259)))),
 ]
 _GIBBERISH = 0.2  # charset-normalizer's usual limit on the mess in a reading
@@ -35,7 +35,7 @@ def read_text(path: Path, separator: str | None) -> Grid:
     decoded = next(iter(unicode or [found for found in readings if found.bom or found.chaos < _GIBBERISH]), None)
     if decoded is None:
         raise ValueError("This is not a text file. Save it as CSV, or name it .xlsx, .parquet or .npy if it is one.")
-    data = bytes(decoded.raw if decoded.encoding in ("ascii", "utf_8") else decoded.output()).removeprefix(BOM_UTF8)
+    data = bytes(decoded.raw if decoded.encoding == "utf_8" else decoded.output()).removeprefix(BOM_UTF8)
     if not data or data.isspace():
         raise NoTableError("The file is empty. Save or export it again.")
     lines = _first_lines(data)
@@ -53,7 +53,9 @@ def _first_lines(data: bytes) -> list[str]:
 def _fields(line: str, separator: str) -> list[str]:
     if separator == " ":
         line = re.sub("[ \t]+", " ", line).strip(" ")
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    if '"' in line:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return line.split(separator) if line else []
 
 
 @dataclass
@@ -70,13 +72,13 @@ class _Split:
     @classmethod
     def of(cls, lines: list[str], separator: str) -> "_Split":
         rows = [row for line in lines if (row := _fields(line, separator))]
-        cells = np.array([cell for row in rows for cell in row], dtype=object)
+        cells = list(chain.from_iterable(rows))
         widths = np.array([len(row) for row in rows])
         numeric = looks_numeric(cells)
         with_number = np.add.reduceat(numeric, np.cumsum(widths) - widths) > 0
-        width = Counter(widths[with_number] if with_number.any() else widths).most_common(1)[0][0]
+        width = Counter((widths[with_number] if with_number.any() else widths).tolist()).most_common(1)[0][0]
         # Numbers that still have a separator between them speak against this one. Prose is full of spaces.
-        glued = sum(bool(_GLUED.search(cell)) for cell in cells[~numeric])
+        glued = sum(bool(_GLUED.search(cell)) for cell in compress(cells, (~numeric).tolist()))
         score = numeric.sum() * (0.6 if separator == " " else 1) - glued
         regular, headed = (widths[with_number] == width).all(), (widths[~with_number] == width).any()
         return cls(separator, int(width), bool(regular), bool(headed), int(with_number.sum()), score)
@@ -84,16 +86,18 @@ class _Split:
 
 def _choose_split(lines: list[str]) -> _Split:
     sample = "".join(lines)
-    splits = {mark: _Split.of(lines, mark) for mark in _SEPARATORS if mark in sample or mark in "\t "}
-    most = max(split.rows for split in splits.values())
+    splits = {
+        mark: _Split.of(lines, mark) for mark in _SEPARATORS if mark in sample or (mark == " " and "\t" in sample)
+    }
+    most = max((split.rows for split in splits.values()), default=0)
     usable = {mark: split for mark, split in splits.items() if split.width > 1 and split.rows > most / 2}
     if "\t" in usable and " " in usable:
         # Tabs that only line the columns up come in runs, and then count as spaces.
         del usable["\t" if usable[" "].regular and not usable["\t"].regular else " "]
     best = max(usable.values(), key=lambda split: (split.headed, split.score), default=None)
-    whole = splits["\t"]
-    if best is None:
-        return whole
+    if best and (best.separator != "," or best.headed):
+        return best
     # One column with decimal commas splits in two as well, but its name does not, nor do its whole numbers.
-    one_column = best.separator == "," and whole.width == 1 and whole.rows >= best.rows
-    return whole if one_column and not best.headed and (whole.headed or not best.regular) else best
+    whole = splits.get("\t") or _Split.of(lines, "\t")
+    one_column = best is None or (whole.width == 1 and whole.rows >= best.rows and (whole.headed or not best.regular))
+    return best if best and not one_column else whole

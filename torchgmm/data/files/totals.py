@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from .cells import Grid
 from .header import Start
 from .numbers import MISSING, NumberReader
+from .strings import matches
 
 _TOTAL = r"(grand |sub-?)?totals?|sum|summe|gesamt"
 _PLAIN = rf"{_TOTAL}|mean|average|avg|median|sd|std|std?\.? ?dev\.?"
@@ -19,10 +20,10 @@ _DOUBTFUL = re.compile(rf"\b({_PLAIN}|min(imum)?|max(imum)?|overall|all|count|st
 
 def is_summary(grid: Grid, start: Start, row: int) -> bool:
     """Whether the last row so far holds totals, means or the like."""
-    cells, label = grid.block(row, row + 1)[0], _label(grid, start, row)
+    cells, label = grid.row(row), _label(grid, start, row)
     if _SUMMARY.fullmatch(label):
         return True
-    above = grid.block(row - 1, row)[0]
+    above = grid.row(row - 1)
     if label and (not any(above) or _label(grid, start, row - 1)):
         return True
     columns = [grid.columns[index][start.data : row + 1] for index in start.numeric if cells[index]]
@@ -46,8 +47,8 @@ def is_summary(grid: Grid, start: Start, row: int) -> bool:
 def subtotals(grid: Grid, start: Start, rows: np.ndarray) -> np.ndarray:
     """Which of these rows are called a total, and do sum the rows just above, just below, or all the others."""
     called = np.zeros(len(rows), bool)
-    for index in np.setdiff1d(np.arange(start.width), start.numeric)[:3]:
-        called |= pc.match_substring_regex(grid.columns[index], rf"(?i)\b({_TOTAL})\b").to_numpy()[rows]
+    for index in np.delete(np.arange(start.width), start.numeric)[:3]:
+        called |= matches(grid.columns[index], rf"(?i)\b({_TOTAL})\b")[rows]
     if not called.any():
         return called
     values = np.nan_to_num(np.stack([_values(grid, grid.columns[index].take(rows)) for index in start.numeric[:50]], 1))
@@ -64,7 +65,7 @@ def subtotals(grid: Grid, start: Start, rows: np.ndarray) -> np.ndarray:
 
 def _label(grid: Grid, start: Start, row: int) -> str:
     """The row's first or last cell, if that speaks of a summary. A class called "Average" comes more than once."""
-    cells = grid.block(row, row + 1)[0]
+    cells = grid.row(row)
     filled = np.flatnonzero(cells != "")
     for index in (*filled[:1], *filled[-1:]):
         if row >= start.data and _DOUBTFUL.search(cells[index]):
@@ -77,7 +78,8 @@ def _label(grid: Grid, start: Start, row: int) -> str:
 def _values(grid: Grid, text: pa.ChunkedArray) -> np.ndarray:
     shown = NumberReader.marks_in([text[:200]])
     mark = "," if shown == {","} or (not shown and grid.separator == ";") else "."
-    return NumberReader(grid.separator, shown, mark, MISSING, str).read("", text)[0]
+    reader, values = NumberReader(grid.separator, shown, mark, MISSING, str), np.empty(len(text))
+    return values if reader.read_plain(text, values) else reader.read("", text)[0]
 
 
 def _tops(values: np.ndarray) -> bool:
