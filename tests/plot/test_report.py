@@ -71,3 +71,11 @@ def test_labels_must_match_the_rows(fitted):
     result, x, groups = fitted(1, 1)
     with pytest.raises(ValueError, match="one for each row"):
         report(result, x, groups[1:])
+
+
+@pytest.mark.parametrize("d", [2, 7])
+def test_torchs_default_device_is_not_used(fitted, d):
+    result, x, groups = fitted(d, 3)
+    want = report(result, x, groups)
+    with torch.device("meta"):  # whatever lands there has no values
+        assert report(result, x, groups) == want

@@ -2,7 +2,9 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import matplotlib.style
@@ -41,9 +43,13 @@ def _cell(value: Any) -> str:
     return str(value)
 
 
-def _choice(result: Result) -> list[str]:
-    best, name, notes = result.rows[0], result.criterion.upper(), remarks(result)
-    facts = result.summary().removesuffix("".join(f"\n- {note}" for note in notes)).splitlines()[1:]
+def _on_host(values: Any) -> Any:
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else values
+
+
+def _choice(result: Result, reword: Callable[[str], str]) -> list[str]:
+    best, name, notes = result.rows[0], result.criterion.upper(), map(reword, remarks(result))
+    facts = takewhile(lambda line: not line.startswith("- "), result.summary().splitlines()[1:])
     why = "It is the only fit that was asked for."
     if several := len(result.rows) > 1:
         why = (
@@ -120,7 +126,7 @@ def _separation(gmm: GaussianMixture, x: Any, sample_weight: Any) -> list[str]:
 def _agreement(found: np.ndarray, labels: Any, sample_weight: Any) -> list[str]:
     import pandas as pd
 
-    truth = labels.numpy(force=True) if isinstance(labels, torch.Tensor) else labels
+    truth = _on_host(labels)
     if np.shape(truth) != found.shape:
         raise ValueError(f"labels has shape {np.shape(truth)}, and x has {len(found)} rows. Give one for each row.")
     truth = pd.Series(truth)
@@ -142,16 +148,21 @@ def _agreement(found: np.ndarray, labels: Any, sample_weight: Any) -> list[str]:
     return [tag("h2", "Against the known labels"), tag("p", text), folded_table(caption, [header, *lines])]
 
 
-def report(result: Result, x: Any, labels: Any = None, *, sample_weight: Any = None) -> str:
-    """The choice, why, the plots and the tables for the rows x, as HTML. `labels` are known classes, if any."""
+def report(
+    result: Result, x: Any, labels: Any = None, *, sample_weight: Any = None, reword: Callable[[str], str] = str
+) -> str:
+    """The choice, why, the plots and the tables for the rows x, as HTML. `labels` are known classes, if any.
+
+    `reword` is applied to each note, for readers who set the options by other names than Python's.
+    """
     if not isinstance(result, Result):
         raise ValueError(f"A report compares fits, and was given a {type(result).__name__}. Pass fit_select's result.")
     gmm = result.best
-    found = torch.as_tensor(gmm.predict(x)).numpy(force=True)
+    found = _on_host(gmm.predict(x))
     # Text stays text in the pictures, so the browser's fonts draw what matplotlib's lack.
     settings = {"svg.fonttype": "none", "svg.hashsalt": "torchgmm"}
     with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        parts = [*_choice(result), *_clusters(gmm, x, found), *_separation(gmm, x, sample_weight)]
+        parts = [*_choice(result, reword), *_clusters(gmm, x, found), *_separation(gmm, x, sample_weight)]
     parts += [] if labels is None else _agreement(found, labels, sample_weight)
     return document(f"{gmm.model} with K = {gmm.n_components}", parts)

@@ -24,7 +24,7 @@ def _key(ax: Axes, groups: draw.Groups) -> None:
 
 
 def _clusters(ax: Axes | None, view: View, groups: draw.Groups) -> Axes:
-    ax, view = style.panel(ax), view.only(*range(len(view.names)))
+    ax, view = style.panel(ax), view.only()
     if len(view.names) == 1:
         draw.histogram(ax, view, groups)
     else:
@@ -82,8 +82,8 @@ def pairs(gmm: Any, x: Any, columns: Columns = None, *, figure: Figure | None = 
 
 def uncertainty(gmm: Any, x: Any, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
     """One minus each row's largest posterior probability: as its size, or for one column as its height."""
-    view = view_of(gmm, x, columns)
-    ax, view, groups = style.panel(ax), view.only(*range(len(view.names))), draw.singletons(view)
+    view = view_of(gmm, x, columns).only()
+    ax, groups = style.panel(ax), draw.singletons(view)
     doubt = 1 - view.posterior.max(1)
     if len(view.names) == 1:
         draw.dots(ax, view, groups, draw.dot_area(view), doubt)
@@ -117,8 +117,7 @@ def _contours(ax: Axes, view: View) -> None:
 
 def density(gmm: Any, x: Any, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
     """The mixture's marginal density: a curve over a histogram, or the regions that hold given shares of it."""
-    view = view_of(gmm, x, columns)
-    ax, view = style.panel(ax), view.only(*range(len(view.names)))
+    view, ax = view_of(gmm, x, columns).only(), style.panel(ax)
     if len(view.names) == 1:
         groups, places = draw.singletons(view), draw.grid(view, 0, 400)
         draw.histogram(ax, view, groups)

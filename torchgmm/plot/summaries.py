@@ -18,7 +18,7 @@ from torchgmm.plot.view import MOST_ROWS, Columns, places
 from torchgmm.request import checked_criterion
 from torchgmm.result import Result
 
-MOST_PROFILED = 12  # columns
+_MOST_PROFILED = 12  # columns
 
 
 def _ring(ax: Axes, across: float, up: float) -> None:
@@ -53,7 +53,7 @@ def criterion(result: Result, criterion: str | None = None, *, ax: Axes | None =
     return ax
 
 
-def standard_means(gmm: GaussianMixture, columns: Columns, most: int = MOST_PROFILED) -> tuple[list[int], np.ndarray]:
+def standard_means(gmm: GaussianMixture, columns: Columns, most: int) -> tuple[list[int], np.ndarray]:
     """Coordinates, by default the `most` on which the components differ most, and the means there as z-scores."""
     p = parameters_of(gmm)
     centre, spread = overall(p)
@@ -66,7 +66,7 @@ def standard_means(gmm: GaussianMixture, columns: Columns, most: int = MOST_PROF
 def profiles(gmm: Any, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
     """Each cluster's mean on each column, in standard deviations of the whole mixture."""
     gmm = as_mixture(gmm)
-    (chosen, z), names = standard_means(gmm, columns), coordinate_names(gmm)
+    (chosen, z), names = standard_means(gmm, columns, _MOST_PROFILED), coordinate_names(gmm)
     ax = style.panel(ax)
     ax.axhline(0, color="#BBBBBB", linewidth=0.8)
     for cluster, profile in enumerate(z):

@@ -30,8 +30,8 @@ class View(NamedTuple):
     remark: str  # on thinning and projection
 
     def only(self, *axes: int) -> "View":
-        """Some of the coordinates, and the rows that have them all."""
-        chosen = list(axes)
+        """Some of the coordinates, by default all, and the rows that have every one of them."""
+        chosen = list(axes or range(len(self.names)))
         seen = ~np.isnan(self.points[:, chosen]).any(1)
         return self._replace(
             names=[self.names[axis] for axis in chosen],
@@ -62,7 +62,7 @@ def _separating_directions(p: Parameters, rows: Tensor, count: int) -> Tensor:
     """(d, count) Fisher's discriminant directions of the mixture; where those run out, those of most variance."""
     centre, spread = overall(p)
     offsets, z = (p.mean - centre) / spread, (rows - centre) / spread
-    probes = torch.as_tensor(generator(0).standard_normal((len(spread), _PROBES))).to(z)
+    probes = z.new_tensor(generator(0).standard_normal((len(spread), _PROBES)))
     for _ in range(2):
         probes = z.T @ (z @ probes) / len(z) + 1e-3 * probes
     basis = torch.linalg.qr(torch.cat([offsets.T, probes], 1))[0]
@@ -76,10 +76,10 @@ def _separating_directions(p: Parameters, rows: Tensor, count: int) -> Tensor:
 
 
 @torch.no_grad()
-def view_of(gmm: Any, x: Any, columns: Columns, most: int = 2, directions: int = 2, rows: int = MOST_ROWS) -> View:
+def view_of(gmm: Any, x: Any, columns: Columns, most: int = 2, directions: int = 2) -> View:
     """The columns asked for; by default all, or a projection on `directions` if there are more than `most`."""
     gmm = as_mixture(gmm)
-    p, transform, sample = parameters_of(gmm), gmm.transform, thinned(gmm, x, rows)
+    p, transform, sample = parameters_of(gmm), gmm.transform, thinned(gmm, x, MOST_ROWS)
     remarks = [f"{len(sample.rows):,} of {sample.n_rows:,} rows"] if len(sample.rows) < sample.n_rows else []
     if columns is None and transform.d > most:
         working, centre = completed(gmm, sample.rows), overall(p)[0]
@@ -92,7 +92,7 @@ def view_of(gmm: Any, x: Any, columns: Columns, most: int = 2, directions: int =
         if len(chosen) > most:
             raise ValueError(f"This plot draws at most {most} columns, and {len(chosen)} were named. Name fewer.")
         unit = units.column_units(transform)
-        axes = unit[:, None] * (torch.arange(len(unit))[:, None] == torch.tensor(chosen)).to(unit)
+        axes = unit[:, None] * unit.new_tensor(np.arange(len(unit))[:, None] == chosen)
         names = [coordinate_names(gmm)[axis] for axis in chosen]
         reported = p._replace(mean=transform.apply(sample.rows, torch.float64))
         points, means = units.means(reported, transform)[:, chosen], units.means(p, transform)[:, chosen]
