@@ -6,7 +6,11 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+
+from torchgmm.cli.output import write_csv
 
 FIRST = "fit blobs.csv --models EII --components 2 --out run"
 SECOND = "fit blobs.csv --models VII --components 3 --out run"
@@ -74,3 +78,9 @@ def test_control_characters_do_not_reach_the_terminal(command, blobs):
     out = command("fit blobs.parquet --models EII --components 2").out
     assert "\\x1b[2Ja" in out
     assert "\x1b" not in out
+
+
+def test_a_long_csv_keeps_its_order_and_every_digit(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(100_000, 6)), columns=list("abcdef"))
+    write_csv(frame, tmp_path / "long.csv")
+    assert np.array_equal(np.loadtxt(tmp_path / "long.csv", delimiter=",", skiprows=1), frame)

@@ -1,5 +1,9 @@
 """Messages name the command's flags."""
 
+import re
+from html import unescape
+from pathlib import Path
+
 import pytest
 
 from torchgmm.cli.wording import with_flags
@@ -25,6 +29,15 @@ def test_notes(command, blobs):
     line = "fit blobs.csv --models EII --components 1-2"
     assert "Raise --components." in command(line).out
     assert any("Raise --components." in note for note in command(line, "--json").json["notes"])
+
+
+def test_notes_in_the_report(command, blobs):
+    out = command("fit blobs.csv --models VVV --components 4-5 --max-iter 2 --out run").out
+    page = Path("run/report.html").read_text("utf-8")
+    notes = [unescape(note) for note in re.findall("<li>(.*?)</li>", page)]
+    assert notes == re.findall("(?m)^- (.*)", out)
+    assert "Raise --max-iter." in " ".join(notes)
+    assert "n_components" not in page
 
 
 def test_values_can_be_pasted_into_a_shell():

@@ -1,5 +1,7 @@
 """The `torchgmm` command. Torch and pandas load only once the arguments are in order."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -21,6 +23,9 @@ def _run(command: str, settings: Settings) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
+    if argv is None:  # the process is ours: searching the libraries' objects for garbage would take most of a second
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     try:
         command, settings = parse(argv)
         _run(command, settings)

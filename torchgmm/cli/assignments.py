@@ -17,8 +17,9 @@ def assignments(mixture: Any, x: Any, table: Table, merged: np.ndarray | None = 
         found["class"] = np.asarray(mixture.classes)[clusters]
     if merged is not None:
         found["merged_cluster"] = merged
-    found |= {"uncertainty": 1 - posterior.max(axis=1), "log_density": mixture.log_prob(x)}
+    found |= {"uncertainty": 1 - posterior[np.arange(len(clusters)), clusters], "log_density": mixture.log_prob(x)}
     found |= {f"probability_{k}": column for k, column in enumerate(posterior.T)}
     found["file_row"] = table.rows
     carried = pd.concat([table.ids, table.labels], axis=1)
-    return pd.concat([carried.rename(columns={name: f"{name} (input)" for name in found}), pd.DataFrame(found)], axis=1)
+    carried = carried.rename(columns={name: f"{name} (input)" for name in found})
+    return pd.concat([carried, pd.DataFrame(found, copy=False)], axis=1)

@@ -64,7 +64,8 @@ def fit_table(table: Table, source: str, settings: Settings) -> None:
 
 
 def _write_report(result: Any, table: Table, path: Path) -> None:
-    path.write_text(torchgmm.plot.report(result, table.features, table.labels, sample_weight=table.weights), "utf-8")
+    page = torchgmm.plot.report(result, table.features, table.labels, sample_weight=table.weights, reword=with_flags)
+    path.write_text(page, "utf-8")
 
 
 def _merge(mixture: Any, table: Table, wanted: bool | int, scorer: Scorer | None) -> tuple[np.ndarray, dict[str, Any]]:

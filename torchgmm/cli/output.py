@@ -7,7 +7,8 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +22,7 @@ from torchgmm.core.atomic import atomic_path
 from .options import Settings
 
 Writers = dict[Path, Callable[[Path], object]]
+_CELLS = 1 << 18  # that a thread turns into text at a time
 
 
 def say(text: str, stream: IO[str] | None = None) -> None:
@@ -52,7 +54,18 @@ def write_csv(frame: pd.DataFrame, target: Path | IO[bytes]) -> None:
     """UTF-8 with commas. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     columns = [_inert(pa.array(series, from_pandas=True)) for _, series in frame.items()]
     table = pa.table(columns, names=_inert(pa.array(map(str, frame.columns))).to_pylist())
-    arrow_csv.write_csv(table, target)
+    step = _CELLS // len(columns) + 1
+
+    def spell(start: int) -> Any:
+        text = pa.BufferOutputStream()
+        arrow_csv.write_csv(table.slice(start, step), text, arrow_csv.WriteOptions(include_header=not start))
+        return text.getvalue()
+
+    with (
+        target.open("wb") if isinstance(target, Path) else nullcontext(target) as file,
+        ThreadPoolExecutor(pa.cpu_count()) as pool,
+    ):
+        file.writelines(pool.map(spell, range(0, len(table), step)))
 
 
 def _inert(column: Any) -> Any:
