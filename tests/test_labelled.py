@@ -29,8 +29,9 @@ def test_codes_are_places_among_the_sorted_labels(labels):
 
 @pytest.mark.parametrize("cross", [False, True])
 @pytest.mark.parametrize("weighted", [False, True])
-def test_several_partitions_have_their_groups_moments(cross, weighted):
-    rng, n, ks = np.random.default_rng(0), 50_000, [2, 3]
+@pytest.mark.parametrize("ks", [[3], [2, 3]])
+def test_partitions_have_their_groups_moments(ks, cross, weighted):
+    rng, n = np.random.default_rng(0), 100_000
     labels = np.stack([rng.integers(0, k, n) for k in ks])
     weight = rng.integers(0, 3, n) if weighted else None
     source = make_source(rng.normal(size=(n, 3)) + 1e7 * labels[0, :, None], sample_weight=weight)
@@ -51,3 +52,11 @@ def test_a_column_that_is_constant_in_a_large_group_is_singular(model):
     x[labels == 1, 0] = 7.1
     with pytest.raises(ValueError, match="singular covariance"):
         GaussianMixture.from_labels(x, labels, model)
+
+
+def test_a_group_with_as_many_rows_as_columns_is_singular_at_any_scale():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        x = rng.normal(size=(60, 30)) * 10 ** rng.uniform(-5, 5, 30)
+        with pytest.raises(ValueError, match="singular covariance"):
+            GaussianMixture.from_labels(x, np.arange(60) % 2)

@@ -56,6 +56,7 @@ def labelled_fit(source: Source, codes: Tensor, model: Model, dims: Dims) -> Fit
     return Fit(model, k, dims_of_partition(source, codes, model, k, dims))
 
 
+@torch.inference_mode()
 def fit_labelled(source: Source, codes: Tensor, fit: Fit, equal_weights: bool = False) -> Parameters:
     fits = from_partitions(source, [fit], codes[None], [fit.k])
     source.check_order()

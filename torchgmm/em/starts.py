@@ -10,9 +10,9 @@ from torchgmm.core.layout import Layout, Segments
 from torchgmm.core.linalg import finite, random_probes
 from torchgmm.core.models import MODELS, Fit
 from torchgmm.core.tensors import Parameters, Statistics, take
-from torchgmm.data.devices import block_rows
 from torchgmm.data.source import Source
 from torchgmm.em.fits import Fits
+from torchgmm.em.groups import group_means, group_statistics
 from torchgmm.em.m_step import m_step
 from torchgmm.em.subspace_step import SPARE_AXES
 from torchgmm.passes.lane import Job
@@ -29,35 +29,11 @@ def subspace_width(cells: Sequence[Fit], d: int) -> int:
     return min(largest + SPARE_AXES, d) if largest else 0
 
 
-def _moments_about(source: Source, labels: Tensor, groups: Segments, origin: Tensor | None) -> list[Tensor]:
-    """One pass for each group's Σw and Σw·z, where z = x; or, where z = x - its `origin`, also Σw·z²."""
-    c, d = len(groups.owner), source.d
-    sums = [source.variance.new_zeros(c, *shape) for shape in ((), (d,), (d,))[: 2 if origin is None else 3]]
-
-    def add(total: Tensor, own: Tensor, values: Tensor) -> None:
-        if total.is_cpu:
-            total.index_add_(0, own, values)
-        else:  # where index_add_ is not deterministic
-            total.index_put_((own,), values, accumulate=True)
-
-    for x, weight, start in source.chunks(block_rows(len(groups) * d, source.device), torch.float64):
-        own = (labels[:, start : start + len(x)].to(x.device) + groups.offsets[:-1, None]).flatten()
-        z = (x.nan_to_num() if source.has_missing else x).expand(len(groups), -1, -1).flatten(0, 1)
-        if origin is not None:
-            offsets = origin.index_select(0, own)
-            z = torch.sub(z, offsets, out=offsets)
-        mass = x.new_ones(len(own)) if weight is None else weight.repeat(len(groups))
-        weighted = z if weight is None else z * mass[:, None]
-        add(sums[0], own, mass)
-        add(sums[1], own, weighted)
-        if origin is not None:
-            add(sums[2], own, z.mul_(weighted))
-    return [source.total(total) for total in sums]
-
-
 def partition_statistics(source: Source, labels: Tensor, ks: list[int], cross: bool, width: int = 0) -> Statistics:
     """The groups of each partition in `labels` (len(ks), rows), end to end, with missing cells at the column's mean."""
     groups = Segments(np.array(ks), source.device)
+    if not width and (len(ks) == 1 or not cross):  # a search's many small groups would not repay a product each
+        return group_statistics(source, labels, groups, cross)
     c, d = len(groups.owner), source.d
 
     def one_pass(moments: ListedMoments) -> Statistics:
@@ -68,14 +44,7 @@ def partition_statistics(source: Source, labels: Tensor, ks: list[int], cross: b
         moments.sums = source.total(moments.sums)
         return moments.statistics()
 
-    # Moments about a group's own mean keep their digits however far away it lies.
-    mass, first = _moments_about(source, labels, groups, None)
-    divisor = mass.where(mass > 0, 1.0)[:, None]
-    mean = first / divisor
-    if not width and not cross:
-        _, rest, squares = _moments_about(source, labels, groups, mean)
-        error = rest / divisor
-        return Statistics(mass, mean + error, squares.addcmul_(error, rest, value=-1))
+    mean = group_means(source, labels, groups)[1]
     if not width:
         return one_pass(ListedMoments(mean, cross))
     factor = random_probes(mean, width)

@@ -1,0 +1,69 @@
+"""The moments of rows whose groups are known, at a cost that does not grow with the number of groups."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchgmm.core.layout import Segments
+from torchgmm.core.tensors import Statistics
+from torchgmm.data.devices import block_rows
+from torchgmm.data.source import Source
+
+_GROUP_ROWS = 128  # of each group in a chunk, to repay a product of its own
+
+
+def _members(
+    source: Source, labels: Tensor, groups: Segments, least: int = 0
+) -> Iterator[tuple[Tensor, Tensor | None, Tensor]]:
+    """One pass of rows, weights and groups. A row comes once for each partition, with missing cells at 0."""
+    copies = len(groups)
+    for x, weight, start in source.chunks(max(block_rows(copies * source.d, source.device), least), torch.float64):
+        own = (labels[:, start : start + len(x)].to(x.device) + groups.offsets[:-1, None]).flatten()
+        rows = (x.nan_to_num() if source.has_missing else x).expand(copies, -1, -1).flatten(0, 1)
+        yield rows, None if weight is None else weight.repeat(copies)[:, None], own
+
+
+def _add(total: Tensor, own: Tensor, values: Tensor) -> None:
+    if total.is_cpu:
+        total.index_add_(0, own, values)
+    else:  # where index_add_ is not deterministic
+        total.index_put_((own,), values, accumulate=True)
+
+
+def group_means(source: Source, labels: Tensor, groups: Segments) -> tuple[Tensor, Tensor]:
+    """Each group's mass, and its mean but for the rounding of a long sum. `labels` has a row for each partition."""
+    c = len(groups.owner)
+    mass, first = source.variance.new_zeros(c), source.variance.new_zeros(c, source.d)
+    for x, weight, own in _members(source, labels, groups):
+        _add(mass, own, x.new_ones(len(x)) if weight is None else weight[:, 0])
+        _add(first, own, x if weight is None else x * weight)
+    mass = source.total(mass)
+    return mass, source.total(first) / mass.where(mass > 0, 1.0)[:, None]
+
+
+def group_statistics(source: Source, labels: Tensor, groups: Segments, cross: bool) -> Statistics:
+    """Moments about a group's own mean keep their digits however far away it lies."""
+    mass, mean = group_means(source, labels, groups)
+    c, d = mean.shape
+    first, second = torch.zeros_like(mean), mean.new_zeros((c, d, d) if cross else (c, d))
+    for x, weight, own in _members(source, labels, groups, _GROUP_ROWS * c if cross else 0):
+        if cross:
+            own, order = own.sort(stable=True)
+            z, weight = x.index_select(0, order), None if weight is None else weight[order]
+            z -= mean.index_select(0, own)
+        else:
+            z = mean.index_select(0, own)
+            torch.sub(x, z, out=z)
+        weighted = z if weight is None else z * weight
+        _add(first, own, weighted)
+        if cross:
+            sizes = own.bincount(minlength=c).tolist()
+            for total, left, right in zip(second, weighted.mT.split(sizes, 1), z.split(sizes), strict=True):
+                total.addmm_(left, right)
+        else:
+            _add(second, own, z.mul_(weighted))
+    first, second = source.total(first), source.total(second)
+    error = first / mass.where(mass > 0, 1.0)[:, None]
+    left, right = (error[:, :, None], first[:, None]) if cross else (error, first)
+    return Statistics(mass, mean + error, second.addcmul_(left, right, value=-1))
