@@ -174,3 +174,20 @@ def test_no_data_codes_are_outliers_not_nan(name, rows):
         assert_allclose(expected[0, module.predict(x)[0]], expected.max(), rtol=1e-6)
     with pytest.raises(ValueError, match="too large to square in column 0"):
         gmm.log_prob(np.full((rows, 4), -1.7e308))
+
+
+@pytest.mark.parametrize("value", [0.3, -0.3])
+def test_scores_follow_a_write_to_a_long_step_of_zeros(value):
+    gmm, x = GaussianMixture(4, 130).double().eval(), random_rows(2, 130).numpy()
+    gmm.shape_part.step.data[:, -1] = 1
+    before = gmm(x)
+    gmm.orientation_part.step.data[-1, -1] = value
+    assert not np.allclose(gmm(x), before)
+    assert_allclose(gmm(x), scipy_logits(gmm, x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float16])
+def test_a_few_rows_of_any_dtype(dtype):
+    gmm, x = shaken(blank("VVV")), (random_rows(2, 4) > 0).to(dtype)
+    for module in (gmm, shaken(blank("VVV")).train()):
+        assert_allclose(module(x).detach(), scipy_logits(gmm, x.double()), rtol=1e-6)

@@ -1,10 +1,28 @@
-"""A result whose graph is built only if someone asks for its gradient, and then a chunk of rows at a time."""
+"""Backward passes that build their graph only when they run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def replayed(function: Callable[..., Tensor], inputs: Sequence[Any], needed: Sequence[bool], upstream: Tensor) -> Any:
+    """In a backward pass: autograd's gradients of `function(*inputs)`, with None for those that are not needed."""
+    higher_order = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Through views, so that hooks on the inputs fire once, in the outer backward pass.
+        views: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        result = function(*views)
+    wanted = [view for view, need in zip(views, needed, strict=False) if need]
+    found = iter(torch.autograd.grad(result, wanted, upstream, create_graph=higher_order, allow_unused=True))
+    return tuple(next(found) if need else None for need in needed)
+
+
+def is_ordinary(upstream: Tensor) -> bool:
+    """Whether a backward pass may use a written-out gradient: it is neither recorded nor batched."""
+    batched = torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(upstream)
+    return not (batched or torch.is_grad_enabled())
 
 
 class Deferred(torch.autograd.Function):
@@ -23,25 +41,15 @@ class Deferred(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *shared), needed, higher_order = ctx.saved_tensors, ctx.needs_input_grad[3:], torch.is_grad_enabled()
-        totals: list[Any] = [upstream[0].new_empty(x.shape, dtype=x.dtype) if needed[0] else None] + [None] * len(
-            shared
-        )
+        (x, *shared), needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        of_x = upstream[0].new_empty(x.shape, dtype=x.dtype) if needed[0] else None
+        totals: list[Any] = [None] * len(shared)
         for start in range(0, max(len(x), 1), ctx.size):
             part = slice(start, start + ctx.size)
             with torch.enable_grad():
-                # Through views, so that hooks on the inputs fire once, in the outer backward pass.
-                inputs: list[Any] = [
-                    x[part],
-                    *(None if tensor is None else tensor.view_as(tensor) for tensor in shared),
-                ]
-                result = ctx.differentiable(*inputs)
-            places = [place for place, need in enumerate(needed) if need]
-            wanted, options = [inputs[place] for place in places], {"create_graph": higher_order, "allow_unused": True}
-            found = torch.autograd.grad(result, wanted, upstream[0][part], **options)
-            for place, gradient in zip(places, found, strict=True):
-                if place == 0:
-                    totals[0][part] = gradient
-                elif gradient is not None:
-                    totals[place] = gradient if totals[place] is None else totals[place] + gradient
-        return None, None, None, *totals
+                rows = x[part]
+            of_rows, *found = replayed(ctx.differentiable, [rows, *shared], needed, upstream[0][part])
+            if of_x is not None:
+                of_x[part] = of_rows
+            totals = [new if total is None else total + new for total, new in zip(totals, found, strict=True)]
+        return None, None, None, of_x, *totals

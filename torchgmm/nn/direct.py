@@ -4,23 +4,35 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.tensors import Parameters
+from torchgmm.data.transform import Transform
 from torchgmm.passes import reference
+
+_LOWEST = -1e200
 
 
 class DirectScorer:
-    """`reference.log_joint` in float64, with all that does not depend on the rows worked out once."""
+    """`reference.log_joint` plus `offset`, in float64, with all that does not depend on the rows worked out once."""
 
-    def __init__(self, p: Parameters) -> None:
-        self.mean, self.peak = p.mean[:, None], reference.log_peak(p)[:, None]
-        scale = (2 * p.variance).rsqrt()[:, None]
-        self.scale, self.axes, self.correction = scale, None, None
-        if p.axes is not None and p.noise is None:
-            self.axes = p.axes * scale
-        elif p.axes is not None and p.noise is not None:
-            self.scale, self.axes = (2 * p.noise).rsqrt()[:, None, None], p.axes
-            self.correction = (p.axes * (scale - self.scale)).mT
+    def __init__(self, p: Parameters, transform: Transform, offset: Tensor | None) -> None:
+        self.transform, self.peak = transform, reference.log_peak(p)[:, None] + (0 if offset is None else offset)
+        # Without a projection the rows are only centred, and their scale goes into the parameters.
+        unit = transform.scale if transform.projection is None else p.mean.new_ones(transform.d)
+        self.mean, self.scale = (p.mean * unit)[:, None], (2 * p.variance).rsqrt()[:, None]
+        self.axes, self.correction = None if p.axes is None else p.axes / unit[:, None], None
+        if p.axes is None:
+            self.scale = self.scale / unit
+        elif p.noise is None:
+            self.axes *= self.scale
+        else:
+            outside = (2 * p.noise).rsqrt()[:, None, None]
+            self.scale, self.correction = outside / unit, (p.axes * (self.scale - outside)).mT
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor | None:
+        """(m, K) for input rows. None if a cell is missing, infinite or huge, which shows in the result."""
+        if self.transform.projection is None:
+            rows = self.transform.select(x).double().contiguous() - self.transform.centre
+        else:
+            rows = self.transform.apply(x, torch.float64)
         white = rows - self.mean
         if self.axes is None:
             white.mul_(self.scale)
@@ -28,4 +40,6 @@ class DirectScorer:
             white = torch.bmm(white, self.axes)
         else:
             white = torch.baddbmm(white * self.scale, torch.bmm(white, self.axes), self.correction)
-        return (self.peak - white.square_().sum(2)).T
+        length = torch.linalg.vector_norm(white, dim=2)
+        joint = torch.addcmul(self.peak, length, length, value=-1)
+        return joint.T if joint.sum().item() > _LOWEST else None

@@ -11,9 +11,10 @@ from torchgmm.core.tensors import Parameters
 from torchgmm.data.arrays import as_rows, as_table, as_tensor, batches, is_stream, like_input
 from torchgmm.data.transform import Transform
 from torchgmm.nn.deferred import Deferred
-from torchgmm.nn.measures import Measures, constant_offset
-from torchgmm.nn.snapshot import FEW_ROWS, Snapshot, held_tensors
+from torchgmm.nn.measures import Measures, constant_offset, is_tame
+from torchgmm.nn.snapshot import FEW_ROWS, Snapshot
 from torchgmm.nn.state import MixtureState
+from torchgmm.nn.training import TrainingStep, is_covered, make_plan
 from torchgmm.passes.missing.conditional import cells_per_row
 from torchgmm.passes.tiles import tile_cells
 
@@ -36,7 +37,10 @@ class ScoringState(MixtureState):
         return snapshot
 
     def _learning(self) -> bool:
-        return torch.is_grad_enabled() and any(step.requires_grad for step in held_tensors(self)[1])
+        parts = filter(None, self._modules.values())
+        return torch.is_grad_enabled() and any(
+            s is not None and s.requires_grad for p in parts for s in p._parameters.values()
+        )
 
     def _evaluate(self, measure: Measure, x: Any, trains: bool | None) -> Any:
         """`trains`: whether the parameters alone call for a graph; None if nothing does."""
@@ -51,25 +55,46 @@ class ScoringState(MixtureState):
         if not self._learning():
             snapshot = self._current()
             return _with_graph(measure, snapshot.parameters, snapshot.transform, x, step)
-        if self.training or x.requires_grad or x.is_inference():
-            return _with_graph(measure, self.working_parameters(), self.transform, x, step)
-        return self._deferred(measure, x, step)
+        if not (self.training or x.requires_grad or x.is_inference()):
+            return self._deferred(measure, x)
+        if trains and (values := self._training_step(measure, x, step)) is not None:
+            return values
+        return _with_graph(measure, self.working_parameters(), self.transform, x, step)
 
-    def _deferred(self, measure: Measure, x: Tensor, step: Tensor) -> Tensor:
+    def _replayable(self, measure: Measure, transform: Transform) -> tuple[dict[str, Tensor], Callable[..., Tensor]]:
+        """Each part's step, and the measure as a function of the rows and those steps, for a later backward pass."""
+        parts: dict[str, Any] = {name: part for name, part in self._modules.items() if part and part._parameters}
+        steps = {name: part._parameters["step"] for name, part in parts.items()}
+        buffers = {part: part._buffers.copy() for part in parts.values()}  # as they are now, under functional_call
+
+        def plain(x: Tensor, *values: Tensor) -> Tensor:
+            held = {part: own | {"step": value} for (part, own), value in zip(buffers.items(), values, strict=True)}
+            p = self._assemble(lambda part, *inputs: torch.func.functional_call(part, held[part], inputs))
+            return _with_graph(measure, p, transform, x, steps["mean_part"])
+
+        return steps, plain
+
+    def _deferred(self, measure: Measure, x: Tensor) -> Tensor:
         """A fitted module called outside `no_grad` will seldom see a backward pass, so it does not prepare for one."""
         snapshot = self._current()
-        parts = [part for part in self._modules.values() if part is not None and part._parameters]
-        buffers = [part._buffers.copy() for part in parts]  # as they are now, which matters under functional_call
+        steps, plain = self._replayable(measure, snapshot.transform)
+        return Deferred.apply(partial(_without_graph, snapshot, measure, x), plain, None, x, *steps.values())
 
-        def differentiable(x: Tensor, *steps: Tensor) -> Tensor:
-            held: dict[nn.Module, Any] = {
-                part: own | {"step": value} for part, own, value in zip(parts, buffers, steps, strict=True)
-            }
-            p = self._assemble(lambda part, *inputs: torch.func.functional_call(part, held[part], inputs))
-            return _with_graph(measure, p, snapshot.transform, x, step)
+    def _training_step(self, measure: Measure, x: Tensor, step: Tensor) -> Tensor | None:
+        """Logits or log densities with written-out gradients. None for what those do not cover."""
+        if not is_covered(self):
+            return None
+        transform = self.transform
+        rows, dtype = as_rows(x, None, transform.width).to(step.device), _precision(x, step)
+        if not is_tame(rows, transform, dtype) or (plan := make_plan(self, transform, dtype)) is None:
+            return None
+        steps, plain = self._replayable(measure, transform)
 
-        fast = partial(_without_graph, snapshot, measure, x)
-        return Deferred.apply(fast, differentiable, None, x, *(part._parameters["step"] for part in parts))
+        def quick(rows: Tensor, *values: Tensor) -> Tensor:
+            # A copy is kept for the backward pass, so the caller may write to x.
+            return TrainingStep.apply(plan, plain, list(steps), measure is Measures.log_prob, rows.clone(), *values)
+
+        return _like_tensor(_recomputed(quick, _complete_rows(step), rows, *steps.values()), x)
 
 
 def _with_graph(
@@ -82,18 +107,29 @@ def _with_graph(
         with torch.autocast(step.device.type, enabled=False):
             return measure(measures._replace(parameters=Parameters(*fields)), rows)
 
-    if traced or len(rows) <= (size := _graph_rows(p, rows)):
-        return _like_tensor(differentiable(rows, *p), x)
+    return _like_tensor(
+        differentiable(rows, *p) if traced else _recomputed(differentiable, _graph_rows(p, rows), rows, *p), x
+    )
+
+
+def _recomputed(differentiable: Callable[..., Tensor], size: int, rows: Tensor, *shared: Any) -> Tensor:
+    """`differentiable(rows, *shared)`, whose graph never holds more than `size` rows."""
+    if len(rows) <= size:
+        return differentiable(rows, *shared)
     rows = rows.clone() if rows.is_inference() else rows  # which autograd could not keep
-    value = partial(_in_chunks, lambda part: differentiable(part, *p), rows, size)
-    return _like_tensor(Deferred.apply(value, differentiable, size, rows, *p), x)
+    value = partial(_in_chunks, lambda part: differentiable(part, *shared), rows, size)
+    return Deferred.apply(value, differentiable, size, rows, *shared)
 
 
 def _graph_rows(p: Parameters, rows: Tensor) -> int:
-    cells = _GRAPH_TILES * tile_cells(rows.device)
     if len(rows) > _FEW_INCOMPLETE_ROWS and rows.detach().sum().isnan():
+        cells = _GRAPH_TILES * tile_cells(rows.device)
         return max(cells // cells_per_row(p, int(rows.isnan().sum(1).max())), _FEW_INCOMPLETE_ROWS)
-    return max(cells // p.mean.numel(), FEW_ROWS)
+    return _complete_rows(p.mean)
+
+
+def _complete_rows(means: Tensor) -> int:
+    return max(_GRAPH_TILES * tile_cells(means.device) // means.numel(), FEW_ROWS)
 
 
 def _any_input(snapshot: Snapshot, measure: Measure, x: Any) -> Tensor:

@@ -13,6 +13,7 @@ from torchgmm.passes.missing import marginals
 
 # Working rows beyond these could overflow once squared, as no-data codes such as -3.4e38 do.
 _LARGEST = {torch.float32: 1e12, torch.float64: 1e140}
+_FEW_LOGITS = 128  # up to which one scalar operation is quicker than the many inside logsumexp
 _MISSING = "a missing cell (NaN)"
 _UNSCORED = "so that row cannot be scored. Replace it, or drop its row."
 _NO_PROJECTION = (
@@ -34,6 +35,12 @@ def constant_offset(transform: Transform) -> Tensor | None:
     return transform.projected_offset(transform.scale.new_zeros(()))
 
 
+def is_tame(x: Tensor, transform: Transform, dtype: torch.dtype) -> bool:
+    """Whether there are input rows, all complete and too small to overflow."""
+    limit = _LARGEST[dtype] * transform.scale.min().item()
+    return len(x) > 0 and all(abs(end.item()) < limit for end in x.detach().aminmax())
+
+
 class Measures(NamedTuple):
     """Every method takes (m, width) input rows."""
 
@@ -42,6 +49,7 @@ class Measures(NamedTuple):
     dtype: torch.dtype
     offset: Tensor | None  # from `constant_offset`
     scorer: Callable[[Tensor], Tensor] | None = None  # the fast routes for complete rows, which have no autograd
+    direct: Callable[[Tensor], Tensor | None] | None = None  # a `DirectScorer`, for a few rows
     checked: bool = True  # a traced graph cannot branch on values: there, NaN or infinity gives NaN
 
     def joint(self, x: Tensor, normalised: bool = False) -> Tensor:
@@ -49,6 +57,8 @@ class Measures(NamedTuple):
 
         Every density and posterior comes from here.
         """
+        if self.direct is not None and (joint := self.direct(x)) is not None:
+            return joint + self.transform.log_offset(x)[:, None] if normalised and self.offset is None else joint
         rows, gaps = self._rows(x)
         joint = marginals.log_joint(self.parameters, rows, self._complete_joint) if gaps else self._complete_joint(rows)
         if not normalised:
@@ -59,7 +69,10 @@ class Measures(NamedTuple):
         return self.joint(x, normalised=True)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        return self.logits(x).logsumexp(1)
+        logits = self.logits(x)
+        if self.direct is not None and logits.numel() <= _FEW_LOGITS:
+            return logits.logcumsumexp(1).select(1, -1)
+        return logits.logsumexp(1)
 
     def complete_log_prob(self, x: Tensor) -> Tensor:
         self._refuse(x, torch.isnan, _MISSING, _NO_THRESHOLD)

@@ -30,4 +30,4 @@ class Preprocessing(ExactBuffers):
             self.keep(name, getattr(transform, name))
 
     def forward(self) -> Transform:
-        return Transform(**{name: getattr(self, name) for name in _TENSORS}, **self.settings)
+        return Transform(**self._buffers, **self.settings)  # type: ignore[arg-type]

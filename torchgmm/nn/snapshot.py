@@ -1,9 +1,9 @@
 """What is derived from a module's tensors, kept for as long as they stay the same."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from operator import call
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,38 +17,43 @@ from torchgmm.passes.tiles import tile_cells
 
 FEW_ROWS = 256
 _DIRECT_CELLS = 2**13  # rows × components × columns, up to which the plain formula is the quickest
+_LONG_STEP = 2**18  # bytes
+
+Watcher = Callable[[Tensor], bool]  # whether a tensor is still the one that was watched, as it was then
 
 
-def held_tensors(state: MixtureState) -> tuple[list[Tensor], list[Tensor]]:
-    """Buffers and steps, without the generators of `nn.Module`, which take longer than scoring a row."""
-    parts = [part for part in state._modules.values() if part is not None]
-    return (
-        [buffer for part in parts for buffer in part._buffers.values() if buffer is not None],
-        [step for part in parts for step in part._parameters.values() if step is not None],
-    )
+def _buffer_watcher(buffer: Tensor) -> Watcher:
+    if buffer.is_inference():
+        return lambda now: now is buffer
+    version = buffer._version
+    return lambda now: now is buffer and buffer._version == version
 
 
-def _versions(buffers: list[Tensor]) -> list[tuple[int, int]]:
-    return [(id(buffer), 0 if buffer.is_inference() else buffer._version) for buffer in buffers]
-
-
-def _watcher(step: Tensor) -> Callable[[Tensor], bool]:
-    """Tests whether a tensor is `step` as it is now. By value: `.data` and fused optimisers bump no version."""
+def _step_watcher(step: Tensor) -> Watcher:
+    """By value: `.data` and fused optimisers bump no version."""
     if not (step.is_cpu and step.is_contiguous() and step.numel()):
         copy = step.clone()
         return lambda now: now.device == copy.device and torch.equal(now, copy)
-    # Comparing bytes is several times as quick as torch.equal.
-    address, memory = step.data_ptr(), np.from_dlpack(step.detach().flatten().view(torch.uint8)).data
+    address, raw = step.data_ptr(), step.detach().flatten().view(torch.uint8)
+    if len(raw) > _LONG_STEP and not raw.max():  # as in a fitted module: there is no copy to read
+        return lambda now: now.data_ptr() == address and not raw.max()
+    memory = np.from_dlpack(raw).data  # comparing bytes is several times as quick as torch.equal
     saved = bytearray(memory)
     return lambda now: now.data_ptr() == address and saved == memory
 
 
 class Snapshot:
     def __init__(self, state: MixtureState) -> None:
-        self.buffers, steps = held_tensors(state)  # holding the buffers keeps their ids from being reused
-        self.versions = _versions(self.buffers)
+        self.parts = state._modules.copy()
         with torch.inference_mode(False), torch.no_grad():
-            self.watchers = [_watcher(step) for step in steps]
+            # Straight from the modules' dicts: the generators of `nn.Module` take longer than scoring a row.
+            self.watched: list[tuple[Mapping[str, Any], str, Watcher]] = [
+                (held, name, watcher(tensor))
+                for part in filter(None, self.parts.values())
+                for held, watcher in ((part._buffers, _buffer_watcher), (part._parameters, _step_watcher))
+                for name, tensor in held.items()
+                if tensor is not None
+            ]
             self.parameters, self.transform = state.working_parameters(), state.transform
             self.offset = constant_offset(self.transform)
         self.device, self.dtype = state.mean_part.step.device, state.mean_part.step.dtype
@@ -56,8 +61,10 @@ class Snapshot:
         self._routed: dict[torch.dtype, tuple[Measures, int]] = {}
 
     def matches(self, state: MixtureState) -> bool:
-        buffers, steps = held_tensors(state)
-        return _versions(buffers) == self.versions and all(map(call, self.watchers, steps))
+        for held, name, unchanged in self.watched:
+            if name not in held or not unchanged(held[name]):
+                return False
+        return state._modules == self.parts
 
     def fast(self, dtype: torch.dtype, rows: int) -> tuple[Measures, int]:
         """Measures by the fast routes, and their chunk size.
@@ -74,4 +81,5 @@ class Snapshot:
 
     @cached_property
     def _direct(self) -> Measures:
-        return Measures(self.parameters, self.transform, torch.float64, self.offset, DirectScorer(self.parameters))
+        direct = DirectScorer(self.parameters, self.transform, self.offset)
+        return Measures(self.parameters, self.transform, torch.float64, self.offset, direct=direct)

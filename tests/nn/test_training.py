@@ -1,0 +1,124 @@
+"""The written-out gradients of a training step, against autograd through torch.distributions."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.nn.utils import prune
+from torch.testing import assert_close
+
+from tests.nn.cases import CLASSIC, blank, groups, random_rows, shaken
+from torchgmm import GaussianMixture
+
+FORMS = ["VVI", "VVE", "VVV"]
+
+
+def gradients(score, gmm, x):
+    values = score(x)
+    upstream = random_rows(values.numel(), 1, seed=2).view_as(values).to(values.dtype)
+    return values, *torch.autograd.grad(values, [x, *gmm.parameters()], upstream)
+
+
+def stock(gmm, x):
+    exact = copy.deepcopy(gmm).double().train()
+    return gradients(exact.distribution().log_prob, exact, x.detach().double().requires_grad_())
+
+
+def assert_near(found, expected, tolerance):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+def is_written_out(values):
+    node = values.grad_fn
+    return "TrainingStep" in (node.next_functions[0][0] if "ToCopy" in node.name() else node).name()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 5e-5)])
+@pytest.mark.parametrize(
+    ("name", "d"), [("V", 1), *((name, 5) for name in CLASSIC), ("VVV", 33), ("VVE", 64), ("EEV", 70)]
+)
+def test_gradients_match_torch_distributions(name, d, dtype, tolerance):
+    gmm = shaken(GaussianMixture(3, d, name), 0.5 / d**0.5).to(dtype).train()
+    x = random_rows(37, d).to(dtype).requires_grad_()
+    found = gradients(gmm.log_prob, gmm, x)
+    assert is_written_out(found[0]) and found[0].dtype == dtype
+    assert_near(found, stock(gmm, x), tolerance)
+
+
+@pytest.mark.parametrize("options", [{"standardize": True}, {"equal_weights": True}, {"reduce": 4}, {"reduce": 2}])
+@pytest.mark.parametrize("name", FORMS)
+def test_gradcheck_through_preprocessing(name, options):
+    x, labels = groups()
+    x = np.column_stack([x[:, :2], np.ones(len(x)), x[:, 2:]]) * [1, 20, 1, 0.1, 5] - 30
+    gmm = shaken(GaussianMixture.from_labels(x, labels, name, **options), 0.1).train()
+    rows = torch.tensor(x[:3], requires_grad=True)
+    for score in (gmm, gmm.log_prob):
+        assert_close(score(rows).detach().numpy(), score(x[:3]))
+        # gradcheck moves the steps in place.
+        assert torch.autograd.gradcheck(lambda x, *_, score=score: score(x), [rows, *gmm.parameters()], fast_mode=True)
+
+
+@pytest.mark.parametrize(("size", "written_out"), [(0.25, True), (3.0, False)])
+def test_oblique_frames_keep_their_meaning(size, written_out):
+    gmm, x = GaussianMixture(2, 48, "VVV").double(), random_rows(9, 48).requires_grad_()
+    step = shaken(gmm, 0.1).train().orientation_part.step
+    step.data = size * random_rows(*step.shape)
+    found = gradients(gmm.log_prob, gmm, x)
+    assert is_written_out(found[0]) == written_out
+    assert_near(found[:-1], stock(gmm, x)[:-1], 1e-10)
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("distance", [30, 1e6])
+def test_components_far_from_the_centre_keep_their_digits(name, distance):
+    gmm, x = shaken(blank(name)).train(), (random_rows(20, 4) + distance).requires_grad_()
+    gmm.mean_part.step.data += distance
+    assert_near(gradients(gmm.log_prob, gmm, x), stock(gmm, x), 1e-8)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_other_ways_to_differentiate(name):
+    gmm, x = shaken(blank(name)).train(), random_rows(3, 4).requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x, *_: gmm.log_prob(x), [x, *gmm.parameters()], fast_mode=True)
+    jacobian = torch.autograd.functional.jacobian(gmm.distribution().log_prob, x)
+    assert_close(torch.autograd.functional.jacobian(gmm.log_prob, x, vectorize=True), jacobian)
+    values = gmm.log_prob(x)
+    batched = torch.func.vmap(lambda row: torch.autograd.grad(values, x, row)[0])(torch.eye(3).double())
+    assert_close(batched, jacobian)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(gmm.log_prob(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+    assert_close(tangent, jacobian.sum((1, 2)))
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_autocast_changes_no_gradient(name):
+    gmm, x = shaken(blank(name)).float().train(), random_rows(9, 4).float().requires_grad_()
+    expected = gradients(gmm.log_prob, gmm, x)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = gradients(gmm.log_prob, gmm, x)
+    assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_inputs_may_be_written_to_before_the_backward_pass(name):
+    gmm, x = shaken(blank(name)).train(), random_rows(9, 4)
+    steps = list(gmm.parameters())
+    expected, loss = torch.autograd.grad(gmm(x).sum(), steps), gmm(x).add_(1).sum()
+    x.zero_()
+    shaken(gmm)
+    assert_close(torch.autograd.grad(loss, steps, retain_graph=True), expected)
+    with pytest.raises(RuntimeError, match="has changed"):
+        torch.autograd.grad(loss, steps, create_graph=True)
+
+
+def test_frozen_and_pruned_parts():
+    gmm, x = shaken(blank("VVV")).train(), random_rows(9, 4)
+    expected = torch.autograd.grad(gmm.log_prob(x).sum(), gmm.shape_part.step)[0]
+    gmm.requires_grad_(False).shape_part.requires_grad_()
+    gmm.log_prob(x).sum().backward()
+    assert_close([step.grad for step in gmm.parameters()], [None, None, None, expected, None])
+    prune.identity(gmm.shape_part, "step")
+    assert_close(torch.autograd.grad(gmm.log_prob(x).sum(), gmm.shape_part.step_orig)[0], expected)

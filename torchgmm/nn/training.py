@@ -1,0 +1,122 @@
+"""The logits or log densities of a training step as one node of the graph, from the rows and the parts' steps.
+
+Autograd would spend longer on the many small operations between them than on the densities.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from torchgmm.data.transform import Transform
+from torchgmm.nn import rotation
+from torchgmm.nn.deferred import is_ordinary, replayed
+from torchgmm.nn.gradients import Expanded, Whitened
+from torchgmm.nn.measures import constant_offset
+from torchgmm.nn.state import MixtureState
+from torchgmm.passes import reference
+from torchgmm.passes.products import product
+
+
+class Plan(NamedTuple):
+    """All that does not depend on the rows."""
+
+    form: Expanded | Whitened
+    weight: Tensor
+    factors: list[Tensor]  # of the orientation
+    transform: Transform
+    dtype: torch.dtype  # in which the form takes its rows
+
+
+def is_covered(state: MixtureState) -> bool:
+    """Whether the derivatives to come are reverse ones, of the rows and the parts' own steps alone."""
+    if state.fit_spec.model.kind == "subspace" or forward_ad._current_level >= 0:
+        return False
+    for part in filter(None, state._modules.values()):
+        if any(buffer is not None and buffer.requires_grad for buffer in part._buffers.values()):
+            return False
+        if "base" in part._buffers and "step" not in part._parameters:  # pruned or parametrised
+            return False
+    return True
+
+
+def make_plan(state: MixtureState, transform: Transform, dtype: torch.dtype) -> Plan | None:
+    """For densities that are to be reported in `dtype`. None where only the plain formula will do."""
+    model, orientation, axes = state.fit_spec.model, state.orientation_part, None
+    if (offset := constant_offset(transform)) is None:
+        return None
+    kind, working = (Whitened, dtype) if model.orientation == "V" else (Expanded, torch.float64)
+    with torch.set_grad_enabled(False):
+        factors = [] if model.kind == "diagonal" else rotation.factors(orientation.step, transform.d, working)
+        if factors is None:
+            return None
+        if factors:
+            axes = product(factors[0], orientation.base.to(working).mT).mT
+        p = state._assemble(lambda part: axes if part is orientation else part.forward())
+        form = kind.of(p, reference.log_peak(p).add_(offset), dtype)
+    return None if form is None else Plan(form, p.weight, factors, transform, working)
+
+
+class TrainingStep(torch.autograd.Function):
+    """`apply(plan, plain, names, summed, x, *steps)` is `plain(x, *steps)`: the logits, or if `summed` the log density.
+
+    `names` are those of the steps' parts. `plain` itself runs only for a backward pass that is not ordinary.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, plan: Plan, plain: Callable[..., Tensor], names: list[str], summed: bool, x: Tensor, *steps: Tensor
+    ) -> Tensor:
+        prepared = plan.form.prepare(plan.transform.apply(x, plan.dtype))
+        logits = plan.form.joint(prepared)
+        value, posterior = _summed(logits) if summed else (logits.detach(), None)  # a view could not be written to
+        ctx.save_for_backward(x, prepared, posterior, plan.weight, *plan.form, *plan.factors)
+        # Only `plain` needs the steps, so an optimiser may move them before an ordinary backward pass.
+        ctx.held = type(plan.form), plan.transform, plain, names, steps, [step._version for step in steps]
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        kind, transform, plain, names, steps, versions = ctx.held
+        g, needed = upstream[0], ctx.needs_input_grad[4:]
+        if torch.is_autocast_enabled(g.device.type):
+            with torch.autocast(g.device.type, enabled=False):
+                return TrainingStep.backward(ctx, g)
+        x, prepared, posterior, weight, *saved = ctx.saved_tensors
+        if not is_ordinary(g):
+            if versions != [step._version for step in steps]:
+                raise RuntimeError("The mixture has changed since this result. Compute it again.")
+            return None, None, None, None, *replayed(plain, (x, *steps), needed, g)
+        size, g = len(kind._fields), g if posterior is None else posterior * g.unsqueeze(1)
+        of_rows, sums = kind(*saved[:size]).gradients(prepared, g, needed[0])
+        of_log_variance = (sums.squares - sums.mass).mul_(0.5)
+        total, mass = of_log_variance.sum(1, keepdim=True), sums.mass.squeeze(1)
+        gradients = {
+            "weight_part": lambda: torch.addcmul(mass, weight, mass.sum(), value=-1),
+            "mean_part": lambda: sums.of_mean,
+            "volume_part": lambda: total.squeeze(1),
+            "shape_part": lambda: of_log_variance.sub(total, alpha=1 / transform.d),
+            "orientation_part": lambda: rotation.step_gradient(saved[size:], sums.torque),
+        }
+        # Autograd sums a shared part's gradient over the components, and casts each to its input's dtype.
+        of_steps = [gradients[name]() if need else None for name, need in zip(names, needed[1:], strict=True)]
+        return None, None, None, None, _of_input(transform, of_rows) if needed[0] else None, *of_steps
+
+
+def _summed(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The log density and the posterior."""
+    posterior = logits.T.softmax(0)
+    share = posterior.amax(0).log_().nan_to_num_()  # NaN where all logits overflow, and the density is 0
+    return logits.amax(1).sub_(share), posterior.T
+
+
+def _of_input(transform: Transform, of_rows: Tensor) -> Tensor:
+    """The gradient of the input rows, from that of the working rows."""
+    if transform.projection is not None:
+        of_rows = of_rows.double() @ transform.projection.T
+    kept = of_rows.div_(transform.scale.to(of_rows.dtype))
+    if kept.shape[1] == transform.width:
+        return kept
+    return kept.new_zeros(len(kept), transform.width).index_copy_(1, transform.columns, kept)
