@@ -29,6 +29,7 @@ class Case(NamedTuple):
 
 
 SUBSPACE = "AkjBkQkD"
+SHORTCUTS = (Route.LINEAR, "EEI"), (Route.LINEAR, "EEE"), (Route.SPHERICAL, "VII")
 CASES = [
     *(Case(Route.FEATURES, "VVI", d) for d in (1, 3, 100)),
     *(Case(Route.FEATURES, "VVV", d) for d in (1, 2, 3, 4, 17)),
@@ -45,8 +46,14 @@ CASES = [
     *(Case(Route.SUBSPACE, SUBSPACE, d) for d in (3, 17, 100)),
     Case(Route.SUBSPACE, SUBSPACE, 100, 1023, spread=20),
     *(Case(Route.CENTRED, model, 17, 63) for model in ("VVI", "VVV", SUBSPACE)),
+    *(Case(route, model, d) for route, model in SHORTCUTS for d in (3, 100)),
+    *(Case(route, model, 33, 1023, (65,), spread=20) for route, model in SHORTCUTS),
 ]
 VARIANTS = ["plain", "weights", "fit weights", "hard", "labels", "no statistics", "NaN neighbour"]
+# The linear route is never given fits with row weights of their own.
+VARIED = [
+    (case, variant) for case in CASES for variant in VARIANTS if (case.route, variant) != (Route.LINEAR, "fit weights")
+]
 
 
 def mixtures(case, generator):
@@ -59,6 +66,10 @@ def mixtures(case, generator):
     centres, parts = normal(max(case.ks), d) * case.spread / d**0.5, []
     for k in case.ks:
         p = Parameters(normal(k).softmax(0), centres[:k] + normal(k, d) / (4 * d**0.5), (normal(k, d) / d**0.5).exp())
+        if not model.varies:
+            p = p._replace(variance=p.variance[:1].expand(k, d))
+        if model.shape == "I":
+            p = p._replace(variance=p.variance[:, :1].expand(k, d))
         if model.kind != "diagonal":
             p = p._replace(axes=torch.linalg.qr(normal(k if model.orientation == "V" else 1, d, d))[0].expand(k, d, d))
         if model.kind == "subspace":
@@ -82,6 +93,15 @@ def expected(p, x, weight, hard, labels):
     mean = r.T @ x / mass.clamp_min(1e-300)[:, None]
     offset = x - mean[:, None]
     return total, classification, mass, mean, (offset * r.T[:, :, None]).mT @ offset
+
+
+def as_seen_on(route, mass, mean, scatter):
+    """A shortcut shares out what its models' M-step pools."""
+    if route == Route.LINEAR:
+        scatter = scatter.sum(0) * (mass / mass.sum())[:, None, None]
+    if route == Route.SPHERICAL:
+        scatter = torch.diag_embed(scatter.diagonal(dim1=1, dim2=2).mean(1, keepdim=True).expand_as(mean))
+    return mass, mean, scatter
 
 
 def assert_statistics(found, p, mass, mean, scatter, tolerance):
@@ -137,4 +157,5 @@ def check(case, variant, dtype, device):
         assert_close(whole[f], total, rtol=1e-6 if single else 1e-13, atol=0)
         assert_close(own[f], classification, rtol=1e-6 if single else 1e-13, atol=0)
         if statistics is not None:
+            moments = as_seen_on(case.route, *moments)
             assert_statistics(take(statistics, components), take(p, components), *moments, 3e-5 if single else 1e-11)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.passes.cases import CASES, VARIANTS, Case, check
+from tests.passes.cases import CASES, VARIED, Case, check
 from torchgmm.passes import products, tiles
 from torchgmm.passes.routes import Route
 
@@ -36,8 +36,7 @@ def test_a_torch_without_the_private_product_only_loses_speed(error, monkeypatch
 
 
 @every_dtype
-@pytest.mark.parametrize("variant", VARIANTS)
-@every_case
+@pytest.mark.parametrize(("case", "variant"), VARIED, ids=str)
 def test_small_tiles(case, variant, dtype, device, small_tiles):
     check(case, variant, dtype, device)
 

@@ -50,6 +50,7 @@ _RECORD = np.dtype(
         ("status", int),
         ("history", object),
         ("rounded", bool),  # whether the last run was in float32
+        ("pooled", bool),  # whether the scatters come from a shortcut, and so serve only this model
     ]
 )
 
@@ -67,7 +68,7 @@ class Fits:
 
     @classmethod
     def start(cls, layout: Layout, statistics: Statistics, parameters: Parameters | None = None) -> "Fits":
-        records = np.array([(-np.inf, 0.0, np.inf, 0, Status.OK, (), False)], _RECORD).repeat(len(layout))
+        records = np.array([(-np.inf, 0.0, np.inf, 0, Status.OK, (), False, False)], _RECORD).repeat(len(layout))
         return cls(layout, statistics, parameters, records)
 
     def __len__(self) -> int:

@@ -13,11 +13,11 @@ from torchgmm.core.tensors import each
 from torchgmm.data.source import Source
 from torchgmm.em.degeneracy import too_many_parameters
 from torchgmm.em.fits import Fits, Status
+from torchgmm.em.kinds import kinds
 from torchgmm.em.m_step import orthonormalise
 from torchgmm.em.resize import resized
 from torchgmm.em.search import from_single_starts, search, single_starts
 from torchgmm.em.table import Options, Table
-from torchgmm.em.trainer import kinds
 from torchgmm.passes.lane import Job
 from torchgmm.passes.run import run_pass
 
@@ -75,15 +75,15 @@ def scored_cells(source: Source, fits: Fits) -> list[Cell]:
     usable = np.flatnonzero(fits.usable)
     if not len(usable):
         return cells
-    parts = [(usable[ids], part) for ids, part in kinds(source, fits.select(usable))]
+    parts = kinds(source, fits.select(usable))
     jobs = [
-        Job(part.layout, orthonormalise(part.layout, part.parameters), statistics=False)
-        for _, part in parts
+        Job(part.layout, orthonormalise(part.layout, part.parameters), statistics=False, shortcut=shortcut)
+        for _, part, shortcut in parts
         if part.parameters is not None
     ]
-    for (ids, part), job, totals in zip(parts, jobs, run_pass(source, jobs), strict=True):
+    for (ids, part, _), job, totals in zip(parts, jobs, run_pass(source, jobs), strict=True):
         bounds = job.layout.bounds.tolist()
-        figures = zip(ids.tolist(), totals.log_likelihood.tolist(), totals.classification.tolist(), strict=True)
+        figures = zip(usable[ids].tolist(), totals.log_likelihood.tolist(), totals.classification.tolist(), strict=True)
         for f, (place, log_likelihood, classification) in enumerate(figures):
             if not np.isfinite(log_likelihood):
                 cells[place].status = Status.SINGULAR.text

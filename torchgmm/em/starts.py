@@ -13,10 +13,12 @@ from torchgmm.core.tensors import Parameters, Statistics, take
 from torchgmm.data.source import Source
 from torchgmm.em.fits import Fits
 from torchgmm.em.groups import group_means, group_statistics
+from torchgmm.em.kinds import shortcuts
 from torchgmm.em.m_step import m_step
 from torchgmm.em.subspace_step import SPARE_AXES
 from torchgmm.passes.lane import Job
 from torchgmm.passes.moments import ListedMoments
+from torchgmm.passes.routes import Route
 from torchgmm.passes.run import run_pass
 from torchgmm.passes.tiles import Tile, tile_cells
 
@@ -69,11 +71,31 @@ def from_partitions(source: Source, cells: Sequence[Fit], labels: Tensor, ks: li
     return _shared_by(cells, statistics, ks, source.device)
 
 
+def _without_axes(p: Parameters) -> Parameters:
+    """The same Gaussians as diagonal ones, if that is what they are."""
+    if p.axes is None or p.axes.count_nonzero() > p.variance.numel():
+        return p
+    return p._replace(variance=(p.axes.square() / p.variance[:, None]).sum(2).reciprocal_(), axes=None)
+
+
+def _shortcut(source: Source, cells: Sequence[Fit], p: Parameters) -> Route | None:
+    """One that suits all the cells, and `p` too."""
+    [(_, route), *others] = shortcuts(
+        source, Layout(cells, source.device), np.ones(len(cells), bool), p.axes is not None
+    )
+    if route is None or others:
+        return None
+    alike = [p.variance.T] if route == Route.SPHERICAL else [p.variance, p.axes]
+    return route if all(field is None or (field == field[0]).all() for field in alike) else None
+
+
 def from_mixture(source: Source, cells: Sequence[Fit], p: Parameters, hard: bool) -> Fits:
     """One E-step with `p`, which is in the source's coordinates and holds the kind of axes that the cells need."""
-    k = len(p.weight)
+    k, dtype = len(p.weight), torch.float64 if hard else source.dtype
+    if all(cell.model.kind == "diagonal" for cell in cells):
+        p = _without_axes(p)
     layout = Layout([Fit(MODELS["VVV"], k)], source.device)
-    [totals] = run_pass(source, [Job(layout, p, torch.float64 if hard else source.dtype, hard=hard)])
+    [totals] = run_pass(source, [Job(layout, p, dtype, hard=hard, shortcut=_shortcut(source, cells, p))])
     assert totals.statistics is not None
     return _shared_by(cells, totals.statistics, [k], source.device)
 

@@ -8,12 +8,14 @@ import torch
 
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Parameters, take
+from torchgmm.core.tensors import Parameters, each, take
 from torchgmm.data.source import Source
 from torchgmm.em import degeneracy
 from torchgmm.em.fits import Fits, Status, concatenate
 from torchgmm.em.stopping import HARD_TOLERANCE, LEADER_TOLERANCE, MAX_ITER, Standings
 from torchgmm.em.trainer import Settings, train
+from torchgmm.passes.lane import Job
+from torchgmm.passes.run import run_pass
 
 _SINGLE_FROM = 1000  # rows from which float32 repays its bookkeeping
 _ROUNDS = 20  # of settling: each can change who leads, and so who must run on
@@ -62,6 +64,19 @@ class Table:
         """What each cell's fit would still gain by running on."""
         assert self.fits is not None
         return np.where(np.isfinite(self.standings.best), self.fits.records["remaining"][self.place], 0.0)
+
+    def unpool(self, places: np.ndarray) -> None:
+        """Give these fits their components' own scatters, from which other fits can start."""
+        assert self.fits is not None
+        if not len(places := places[self.fits.records["pooled"][places]]):
+            return
+        fits, (layout, components) = self.fits, self.fits.layout.select(places)
+        assert fits.parameters is not None
+        job = Job(layout, take(fits.parameters, components), self.fastest, hard=self.options.hard)
+        own = run_pass(self.source, [job])[0].statistics
+        assert own is not None
+        fits.statistics = each(lambda old, new: old.index_copy(0, components, new), fits.statistics, own)
+        fits.records["pooled"][places] = False
 
     def restricted(self, cells: Sequence[Fit]) -> "Table":
         if self.fits is None or list(cells) == self.cells:

@@ -1,6 +1,6 @@
 """The batched EM loop: every fit advances in the same few tensor operations, with one pass per iteration."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from torchgmm.core.tensors import each
 from torchgmm.data.source import Source
 from torchgmm.em import degeneracy
 from torchgmm.em.fits import Fits, Status, concatenate
+from torchgmm.em.kinds import Kind, kinds
 from torchgmm.em.m_step import m_step
 from torchgmm.em.stopping import MAX_ITER, Standings, remaining_gain
 from torchgmm.passes.lane import Job
@@ -44,8 +45,10 @@ class _Run:
     likelihood is taken back, and plain EM follows, so the likelihood never falls and the fixed points are EM's.
     """
 
-    def __init__(self, source: Source, fits: Fits, ids: np.ndarray, settings: Settings) -> None:
-        self.source, self.fits, self.ids, self.settings = source, fits, ids, settings
+    def __init__(self, source: Source, kind: Kind, ids: np.ndarray, settings: Settings) -> None:
+        self.source, self.ids, self.settings = source, ids[kind.places], settings
+        self.fits = fits = kind.fits
+        self.shortcut, fits.records["pooled"] = kind.shortcut, kind.shortcut is not None
         subspace = fits.statistics.trace is not None  # its factors turn from pass to pass, so they have no trend
         self.momentum = settings.momentum and not (settings.hard or subspace or fits.labels is not None)
         self.graded = is_graded(source.variance)
@@ -69,7 +72,7 @@ class _Run:
         for _ in range(settings.rounds - 1):
             trial = m_step(layout, statistics, trial, settings.equal_weights, self.graded)
         self.trial = trial
-        return Job(layout, trial, settings.dtype, hard=settings.hard, labels=fits.labels, weights=fits.weights)
+        return Job(layout, trial, settings.dtype, True, settings.hard, fits.labels, fits.weights, self.shortcut)
 
     def advance(self, totals: Totals) -> None:
         fits, layout, records = self.fits, self.fits.layout, self.fits.records
@@ -171,19 +174,6 @@ def _by_component(function: Callable[[Tensor, Tensor, Tensor], Tensor], values: 
     return lambda first, second: function(first, second, shaped[first.ndim - 1])
 
 
-def kinds(source: Source, fits: Fits) -> Iterator[tuple[np.ndarray, Fits]]:
-    """Sort by K, and part the diagonal models from the rest when their d × d work outweighs a second batch."""
-    order = fits.layout.sizes.argsort(kind="stable")
-    diagonal = fits.layout.where(lambda model: model.kind == "diagonal")[order] & (fits.statistics.scatter.ndim == 3)
-    saving = fits.layout.sizes[order][diagonal].sum() * (source.n_rows + 200 * source.d) * source.d**2
-    if not (diagonal.all() or saving > 4e7 or (diagonal.any() and source.d > 12)):
-        yield order, fits.select(order)
-        return
-    yield order[diagonal], fits.select(order[diagonal]).diagonal()
-    if not diagonal.all():
-        yield order[~diagonal], fits.select(order[~diagonal])
-
-
 def _slices(source: Source, fits: Fits) -> list[np.ndarray]:
     per_component = 8 * (_COPIES * fits.statistics.scatter[0].numel() + 1024)
     slices = fits.layout.bounds[:-1] * per_component // working_budget(source.device)
@@ -195,7 +185,7 @@ def train(source: Source, fits: Fits, settings: Settings) -> Fits:
     """Run every fit until it stops. A collapsed fit gets a status, and never spoils another."""
     finished = []
     for ids in _slices(source, fits):
-        runs = [_Run(source, part, ids[at], settings) for at, part in kinds(source, fits.select(ids))]
+        runs = [_Run(source, kind, ids, settings) for kind in kinds(source, fits.select(ids))]
         while running := [run for run in runs if len(run.ids)]:
             for run, totals in zip(running, run_pass(source, [run.propose() for run in running]), strict=True):
                 run.advance(totals)

@@ -50,6 +50,7 @@ class Explorer:
             seeds = seed_rows(table.source, table.leader(), effort.scout_births)
             if not (moves := self._moves(effort, len(seeds))):
                 return
+            table.unpool(np.unique([move.donor for move in moves]))
             before, top = table.standings.best + table.uncertainty(), table.scores().max()
             table.offer(
                 apply_moves(table.fits, moves, table.source.variance.sqrt(), seeds), effort.looseness, effort.haste

@@ -12,6 +12,7 @@ from torchgmm.core.tensors import Parameters, Statistics, take
 from torchgmm.data.source import Source
 from torchgmm.passes import routes
 from torchgmm.passes.densities import Density, FeatureDensity
+from torchgmm.passes.linear import LinearDensity
 from torchgmm.passes.moments import Moments
 from torchgmm.passes.posterior import Posterior, Workspace
 from torchgmm.passes.routes import Route
@@ -29,6 +30,7 @@ class Job(NamedTuple):
     hard: bool = False  # give each row wholly to its likeliest component
     labels: Tensor | None = None  # (F, rows): or to this one
     weights: Tensor | None = None  # (F, rows): each fit's own row weights, on top of the source's
+    shortcut: Route | None = None  # a route of linear.py that suits every fit
 
     def select(self, fits: np.ndarray) -> "Job":
         layout, components = self.layout.select(fits)
@@ -71,7 +73,7 @@ class BaseLane:
     def _statistics(self, source: Source, logs: Tensor) -> Statistics:
         """Also corrects the summed `logs` (F,) in place."""
         self.moments.sums = source.total(self.moments.sums)
-        if isinstance(self.density, FeatureDensity) and self.job.dtype == torch.float32:
+        if isinstance(self.density, FeatureDensity | LinearDensity) and self.job.dtype == torch.float32:
             # Rounded coefficients err the same way on every row, which the sums let us take back.
             rounding = self.density.exact - self.density.coefficients
             logs += self.job.layout.total((rounding * self.moments.sums.T).sum(1))
@@ -80,6 +82,8 @@ class BaseLane:
     def finish(self, source: Source) -> tuple[Tensor, Statistics | None]:
         """(2, F) base-2 logs of the own components and of what the others add, and the statistics."""
         logs = source.total(self.logs)
+        if isinstance(self.density, LinearDensity):
+            logs[0] += self.density.left_out(self.job.layout, source)
         return logs, self._statistics(source, logs[0]) if self.job.statistics else None
 
 
@@ -95,8 +99,8 @@ class Lane(BaseLane):
         else:
             self.density = routes.density(route, layout, p, job.dtype, source.local_rows)
         if job.statistics:
-            self.moments = routes.moments(route, p, job.dtype)
-        self.folded = route == Route.FEATURES
+            self.moments = routes.moments(route, layout, p, job.dtype, source)
+        self.folded = route in (Route.FEATURES, Route.LINEAR, Route.SPHERICAL)
         per_row = max(c + 2 * len(layout), 2 * self.width if self.folded else d) * job.dtype.itemsize
         self.rows = max(32 * tile_cells(source.device) // per_row, 256)
         if self.folded and min(self.rows, LONGEST_SUM) < source.local_rows:

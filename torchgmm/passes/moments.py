@@ -31,7 +31,7 @@ def felt(r: Tensor, weight: Tensor | None) -> Tensor:
     return r > _NEGLIGIBLE[r.dtype] * (1 if weight is None else weight.unsqueeze(-2))
 
 
-def _centred(mass: Tensor, first: Tensor, second: Tensor) -> Statistics:
+def centred(mass: Tensor, first: Tensor, second: Tensor) -> Statistics:
     mean = first / mass.clamp_min(_EMPTY)[:, None]
     if second.ndim == 2:
         return Statistics(mass, mean, torch.addcmul(second, mean, first, value=-1))
@@ -47,25 +47,33 @@ def _listed_product(phi: Tensor, r: Tensor, cells: Tensor) -> Tensor:
     return sums.view(*r.shape[:-1], -1).mT
 
 
+class WeightedSums:
+    """phi r' for the tiles of one pass, by the quickest product."""
+
+    def __init__(self, origin: Tensor, may_list: bool) -> None:
+        # Among many components in many columns, a row mostly belongs to few. This holds until a tile shows otherwise.
+        self.sparse = may_list and origin.shape[1] >= WIDE and len(origin) >= 48 and origin.is_cpu
+
+    def __call__(self, phi: Tensor, r: Tensor, weight: Tensor | None) -> Tensor:
+        if self.sparse:
+            cells = _places(felt(r, weight))
+            self.sparse = 24 * len(cells) < r.numel()
+        if self.sparse:
+            return over_slabs(_listed_product(phi, r, cells))
+        # MKL is up to twice as quick with the shorter matrix first.
+        return over_slabs(product(phi, r.mT) if phi.shape[-2] < r.shape[-2] else product(r, phi.mT).mT)
+
+
 class FeatureMoments:
     """Σ r φ(x): one matrix product for the whole grid."""
 
     def __init__(self, origin: Tensor, cross: bool) -> None:
         self.d, self.cross = origin.shape[1], cross
         self.sums = origin.new_zeros(n_features(self.d, cross), len(origin))
-        # Among many components in many columns, a row mostly belongs to few. This holds until a tile shows otherwise.
-        self.sparse = not cross and self.d >= WIDE and len(origin) >= 48 and origin.is_cpu
+        self.weighted = WeightedSums(origin, may_list=not cross)
 
     def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
-        phi = tile.features(self.cross)
-        if self.sparse:
-            cells = _places(felt(r, weight))
-            self.sparse = 24 * len(cells) < r.numel()
-        if self.sparse:
-            sums = _listed_product(phi, r, cells)
-        else:  # MKL is up to twice as quick with the shorter matrix first
-            sums = product(phi, r.mT) if phi.shape[-2] < r.shape[-2] else product(r, phi.mT).mT
-        self.sums += over_slabs(sums)
+        self.sums += self.weighted(tile.features(self.cross), r, weight)
 
     def statistics(self) -> Statistics:
         d, sums = self.d, self.sums
@@ -130,7 +138,7 @@ class ListedMoments:
         mass, first, second = self.sums.split(self.sizes, 1)
         mass = mass[:, 0]
         if self.probes is None:
-            about = _centred(mass, first, second.view(c, d, d) if self.cross else second)
+            about = centred(mass, first, second.view(c, d, d) if self.cross else second)
             return about._replace(mean=about.mean + self.origin)
         shift = first / mass.clamp_min(_EMPTY)[:, None]
         along = second[:, :-1].view(c, -1, d).mT - shift[:, :, None] * torch.bmm(first[:, None], self.probes)

@@ -16,6 +16,13 @@ def _shapes(layout: Layout, m: int, slabs: tuple[int, ...]) -> list[tuple[int, .
     return [(*slabs, len(layout.owner), m), (2, *slabs, len(layout), m), (*slabs, len(layout), m)]
 
 
+def mark_largest(joint: Tensor, top: Tensor, rank: Tensor) -> None:
+    """Turn `joint` (..., K, m) into 1 at the first largest of K, and 0 elsewhere. `max` with indices is far slower."""
+    ranks = torch.arange(joint.shape[-2], 0, -1, dtype=joint.dtype, device=joint.device)[:, None]
+    joint.eq_(torch.amax(joint, -2, keepdim=True, out=top)).mul_(ranks)
+    joint.eq_(torch.amax(joint, -2, keepdim=True, out=rank))
+
+
 class Posterior:
     """Buffers for tiles of `m` rows, which are kept because making their views costs as much as using them.
 
@@ -56,6 +63,9 @@ class Posterior:
             torch.reciprocal(self.mass, out=self.share)
         else:
             torch.div(weight, self.mass, out=self.share)
+        self._scale()
+
+    def _scale(self) -> None:
         for joint, _, _, share in self.groups:
             joint.mul_(share)
 
@@ -66,11 +76,16 @@ class Posterior:
 
     def harden(self, weight: Tensor | None, labels: Tensor | None) -> None:
         """All of each row to its component in `labels` (F, m), or else to its likeliest."""
-        chosen = [group[0].max(-2, keepdim=True)[1] for group in self.groups] if labels is None else None
-        self.share.copy_(1.0 if weight is None else weight)  # type: ignore[arg-type]
-        for (joint, top, _, share), own in zip(self.groups, chosen or self._by_group(labels), strict=True):  # type: ignore[arg-type]
-            torch.gather(joint, -2, own, out=top)
-            joint.zero_().scatter_(-2, own, share)
+        if labels is None:
+            for joint, top, mass, _ in self.groups:
+                mark_largest(joint, top, mass)
+        else:
+            for (joint, top, _, _), own in zip(self.groups, self._by_group(labels), strict=True):
+                torch.gather(joint, -2, own, out=top)
+                joint.zero_().scatter_(-2, own, 1.0)
+        if weight is not None:
+            self.share.copy_(weight)
+            self._scale()
         self.mass.zero_()
 
     def assign(self, weight: Tensor | None, hard: bool, labels: Tensor | None, normalise: bool) -> Tensor:

@@ -19,6 +19,7 @@ from torchgmm.passes.densities import (
     RotatedDensity,
     SubspaceDensity,
 )
+from torchgmm.passes.linear import LinearDensity, PooledMoments, SphericalDensity, SphericalMoments
 from torchgmm.passes.moments import FeatureMoments, ListedMoments, Moments
 from torchgmm.passes.posterior import Posterior
 from torchgmm.passes.products import has_onednn
@@ -32,6 +33,8 @@ class Route(IntEnum):
     WHITENED = 2
     SUBSPACE = 3
     CENTRED = 4
+    LINEAR = 5
+    SPHERICAL = 6
 
 
 Shares = list[tuple[Route, torch.dtype, np.ndarray | None]]  # each lane's fits; None for all of them
@@ -88,10 +91,16 @@ def exceeds(layout: Layout, p: Parameters, loss: np.ndarray, allowed: float) -> 
 
 
 def choose(
-    layout: Layout, p: Parameters, dtype: torch.dtype, loss: np.ndarray, allowed: float, statistics: bool
+    layout: Layout,
+    p: Parameters,
+    dtype: torch.dtype,
+    loss: np.ndarray,
+    allowed: float,
+    statistics: bool,
+    shortcut: Route | None = None,
 ) -> Shares:
     """Share out the fits, given their `cancellation`, of which float64 may bear `allowed`."""
-    routes = fastest(layout, p, statistics)
+    routes = fastest(layout, p, statistics) if shortcut is None else np.full(len(layout), shortcut)
     # Whitening subtracts before it squares, so it loses half the digits.
     halved = np.sqrt(np.abs(loss))
     loss = np.where(routes == Route.WHITENED, halved, loss)
@@ -138,9 +147,17 @@ def density(route: Route, layout: Layout, p: Parameters, dtype: torch.dtype, n_r
             return SubspaceDensity(p, dtype)
         case Route.CENTRED:
             return CentredDensity(p)
+        case Route.LINEAR:
+            return LinearDensity(p, dtype)
+        case Route.SPHERICAL:
+            return SphericalDensity(p, dtype)
 
 
-def moments(route: Route, p: Parameters, dtype: torch.dtype) -> Moments:
+def moments(route: Route, layout: Layout, p: Parameters, dtype: torch.dtype, source: Source) -> Moments:
+    if route == Route.LINEAR:
+        return PooledMoments(layout, p, source)
+    if route == Route.SPHERICAL:
+        return SphericalMoments(p.mean)
     if route == Route.FEATURES:
         return FeatureMoments(p.mean, p.axes is not None)
     if route in (Route.SUBSPACE, Route.CENTRED):

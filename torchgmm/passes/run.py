@@ -37,8 +37,9 @@ class _Plan:
     def __init__(self, source: Source, job: Job) -> None:
         layout, p = job.layout, job.parameters
         self.layout, self.cancellation = layout, routes.cancellation(layout, p, source.variance)
-        choose, lane = (missing.choose, missing.lane) if source.has_missing else (routes.choose, Lane)
-        shares = choose(layout, p, job.dtype, self.cancellation, _allowed(source, job), job.statistics)
+        choice = layout, p, job.dtype, self.cancellation, _allowed(source, job), job.statistics
+        shares = missing.choose(*choice) if source.has_missing else routes.choose(*choice, job.shortcut)
+        lane = missing.lane if source.has_missing else Lane
         self.shares = [fits for _, _, fits in shares if fits is not None]
         self.lanes: list[Any] = [
             lane(source, (job if fits is None else job.select(fits))._replace(dtype=dtype), route)

@@ -1,6 +1,6 @@
 """Rows cut to the cache, with the feature matrices that the routes share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import torch
@@ -72,6 +72,10 @@ def _features(x: Tensor, cross: bool) -> Tensor:
     return phi
 
 
+def _squared_lengths(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1).square_().unsqueeze(-2)
+
+
 class Tile:
     """Consecutive rows `x` (m, d), their weights, and the offset of the first.
 
@@ -84,7 +88,7 @@ class Tile:
         self.x, self.weight, self.start, self.size = x, weight, start, x.shape[:-1].numel()
         self.kept = False  # between passes, so that its parts share its features
         self._whole = whole
-        self._features: dict[bool, Tensor] = {}
+        self._derived: dict[tuple[object, ...], Tensor] = {}
         self._casts: dict[torch.dtype, Tile] = {}
 
     def columns(self, values: Tensor, start: int = 0) -> Tensor:
@@ -94,11 +98,18 @@ class Tile:
 
     def features(self, cross: bool) -> Tensor:
         """φ (P, m): 1, x, x², and if `cross` the other products of two columns."""
+        return self._per_row(_features, cross)
+
+    def squared_lengths(self) -> Tensor:
+        """(1, m)."""
+        return self._per_row(_squared_lengths)
+
+    def _per_row(self, build: Callable[..., Tensor], *arguments: bool) -> Tensor:
         if self._whole is not None:
-            return self.columns(self._whole.features(cross), self._whole.start)
-        if cross not in self._features:
-            self._features[cross] = _features(self.x, cross)
-        return self._features[cross]
+            return self.columns(self._whole._per_row(build, *arguments), self._whole.start)
+        if (key := (build, *arguments)) not in self._derived:
+            self._derived[key] = build(self.x, *arguments)
+        return self._derived[key]
 
     def to(self, dtype: torch.dtype) -> "Tile":
         if dtype == self.x.dtype:

@@ -1,0 +1,113 @@
+"""Two shortcuts that cost K·d a row and need no φ(x), for fits whose components all have the same shape.
+
+Their statistics give the model's own M-step exactly, but they are not each component's own scatter.
+"""
+
+import torch
+from torch import Tensor
+
+from torchgmm.core.layout import Layout
+from torchgmm.core.linalg import variances_along
+from torchgmm.core.tensors import Parameters, Statistics
+from torchgmm.data.source import Source
+from torchgmm.passes import reference
+from torchgmm.passes.densities import HALF, LOG2_E
+from torchgmm.passes.moments import WeightedSums, centred
+from torchgmm.passes.products import product
+from torchgmm.passes.tiles import Tile, over_slabs, tile_cells
+
+
+def _second_moments(source: Source, cross: bool) -> Tensor:
+    """Σ w xx' over all rows, or its diagonal."""
+    if (_second_moments, cross) not in source.cache:
+        sums = source.variance.new_zeros([source.d] * (1 + cross))
+        for x, weight, _ in source.chunks(max(tile_cells(source.device) // source.d, 256), torch.float64):
+            left = x if weight is None else x * weight[:, None]
+            sums += left.T @ x if cross else (left * x).sum(0)
+        source.cache[_second_moments, cross] = source.total(sums)
+    return source.cache[_second_moments, cross]
+
+
+class LinearDensity:
+    """Base-2 log joint densities, less the term in xx', which is the same for components that share a covariance."""
+
+    def __init__(self, p: Parameters, dtype: torch.dtype) -> None:
+        self.p = p
+        self.exact = torch.cat(self._terms(), 1).mul_(LOG2_E)
+        self.coefficients = self.exact.to(dtype)
+
+    def _terms(self) -> list[Tensor]:
+        p = self.p
+        mean = p.mean if p.axes is None else torch.bmm(p.mean[:, None], p.axes)[:, 0]
+        slope = mean / p.variance
+        constant = (slope * mean).sum(1).mul_(-0.5).add_(reference.log_peak(p))
+        return [constant[:, None], slope if p.axes is None else torch.bmm(slope[:, None], p.axes.mT)[:, 0]]
+
+    def __call__(self, tile: Tile, out: Tensor) -> None:
+        product(self.coefficients[:, 1 : 1 + tile.x.shape[-1]], tile.x.mT, out).add_(self.coefficients[:, :1])
+
+    def left_out(self, layout: Layout, source: Source) -> Tensor | float:
+        """(F,) that term, summed over all rows."""
+        first, axes = layout.offsets[:-1], self.p.axes
+        spread = _second_moments(source, axes is not None)
+        if axes is not None:
+            spread = variances_along(axes.index_select(0, first), spread.expand(len(first), -1, -1))
+        return (spread / self.p.variance.index_select(0, first)).sum(1).mul_(-HALF)
+
+
+class SphericalDensity(LinearDensity):
+    """For round components, that term is a multiple of |x|²."""
+
+    def _terms(self) -> list[Tensor]:
+        return [*super()._terms(), -0.5 / self.p.variance[:, :1]]
+
+    def __call__(self, tile: Tile, out: Tensor) -> None:
+        super().__call__(tile, out)
+        out.addcmul_(self.coefficients[:, -1:], tile.squared_lengths())
+
+    def left_out(self, layout: Layout, source: Source) -> Tensor | float:
+        return 0.0
+
+
+class _FirstMoments:
+    def __init__(self, origin: Tensor, others: int) -> None:
+        self.d = origin.shape[1]
+        self.sums = origin.new_zeros(1 + self.d + others, len(origin))
+        self.weighted = WeightedSums(origin, may_list=True)
+
+    def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
+        self.sums[:1] += over_slabs(r.sum(-1).unsqueeze(-2))
+        self.sums[1 : 1 + self.d] += self.weighted(tile.x.mT, r, weight)
+
+    def _without_squares(self, cross: bool) -> Statistics:
+        """The scatters lack Σ r xx'."""
+        nothing = self.sums.new_zeros([1] * (2 + cross))
+        return centred(self.sums[0], self.sums[1 : 1 + self.d].T.contiguous(), nothing)
+
+
+class PooledMoments(_FirstMoments):
+    """Each component is given its share, by mass, of its fit's pooled scatter."""
+
+    def __init__(self, layout: Layout, p: Parameters, source: Source) -> None:
+        super().__init__(p.mean, 0)
+        self.layout, self.whole = layout, _second_moments(source, p.axes is not None)
+
+    def statistics(self) -> Statistics:
+        layout, s = self.layout, self._without_squares(self.whole.ndim == 2)
+        share = (s.mass / layout.pool(s.mass)).view(-1, *[1] * self.whole.ndim)
+        return s._replace(scatter=layout.spread(layout.total(s.scatter).add_(self.whole)).mul_(share))
+
+
+class SphericalMoments(_FirstMoments):
+    """Each column is given an equal share of the scatter's trace."""
+
+    def __init__(self, origin: Tensor) -> None:
+        super().__init__(origin, 1)
+
+    def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
+        super().add(tile, r, weight)
+        self.sums[-1:] += over_slabs(product(tile.squared_lengths(), r.mT))
+
+    def statistics(self) -> Statistics:
+        s = self._without_squares(False)
+        return s._replace(scatter=s.scatter.copy_((s.scatter.sum(1) + self.sums[-1])[:, None] / self.d))
