@@ -47,9 +47,12 @@ def kmeans(x: Tensor, weight: Tensor, ks: list[int], rng: np.random.Generator) -
     centres = torch.stack(seeds, 1)
     unused = (torch.arange(largest, device=x.device) >= torch.tensor(ks, device=x.device)[:, None])[:, None]
     weighted = torch.cat([x, torch.ones_like(x[:, :1])], 1) * weight[:, None]
+    labels = x.new_empty(0, dtype=torch.long)
     for _ in range(_LLOYD_STEPS):
         offset = centres.square().sum(2)[:, None].masked_fill_(unused, torch.inf)
-        labels = torch.baddbmm(offset, x.expand(runs, -1, -1), centres.mT, alpha=-2).min(2)[1]
+        before, labels = labels, torch.baddbmm(offset, x.expand(runs, -1, -1), centres.mT, alpha=-2).min(2)[1]
+        if torch.equal(before, labels):
+            break
         sums = x.new_zeros(runs, largest, len(x)).scatter_(1, labels[:, None], 1.0) @ weighted
         centres = torch.where(sums[..., -1:] > 0, sums[..., :-1] / sums[..., -1:], centres)
     return labels
@@ -81,6 +84,14 @@ def model_based(x: Tensor, weight: Tensor, ks: list[int]) -> Tensor:
 
 def ward(x: Tensor, weight: Tensor, ks: list[int]) -> Tensor:
     return _from_merges(hierarchical.ward(x[weight > 0].cpu().numpy()), weight, ks)
+
+
+def quantiles(x: Tensor, weight: Tensor, ks: list[int]) -> Tensor:
+    """Stretches of the first column with equal weight."""
+    order = x[:, 0].argsort(stable=True)
+    below = (weight[order].cumsum(0) - weight[order] / 2)[order.argsort()] / weight.sum()
+    counts = torch.tensor(ks, device=x.device)[:, None]
+    return torch.minimum((below * counts).long(), counts - 1)
 
 
 def z_scores(x: Tensor) -> Tensor:

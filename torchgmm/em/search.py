@@ -84,6 +84,8 @@ def _first_wave(sample: Source, cells: Sequence[Fit], rng: np.random.Generator) 
     else:
         views = [partitions.z_scores(x), partitions.sphered(x, 0.5)]
     second = partitions.model_based if len(x) <= _MODEL_BASED_UP_TO else partitions.ward
+    if sample.d == 1:
+        second = partitions.quantiles
     labels = [method(view, weight, ks) for method, view in zip((partitions.ward, second), views, strict=False)]
     if repeats:
         labels.append(partitions.kmeans(x if wide or not views else views[0], weight, ks * repeats, rng))

@@ -18,6 +18,8 @@ from torchgmm.passes.lane import Job
 from torchgmm.passes.run import run_pass
 
 _SINGLE_FROM = 1000  # rows from which float32 repays its bookkeeping
+_STRAGGLERS = 0.07  # a wave ends when only this share of it still runs: those that lead their cells run on later
+_STEADY = 1.0  # nats left to gain, below which a fit is unlikely to collapse
 _ROUNDS = 20  # of settling: each can change who leads, and so who must run on
 
 
@@ -35,6 +37,11 @@ class Options:
     tick: Callable[[int], None] | None = None
 
 
+def _best_of_each(cells: np.ndarray, merit: np.ndarray) -> np.ndarray:
+    order = np.lexsort((-merit, cells))
+    return order[np.diff(cells[order], prepend=-1) > 0]
+
+
 class Table:
     """`fits` holds one fit for each cell that has been tried: its best, or else a failure that says why."""
 
@@ -49,6 +56,7 @@ class Table:
         self.standings = Standings(cells, penalties, options.criterion == "icl", tightest, source.n_rows, source.d)
         self.fits: Fits | None = None
         self.refused: dict[Fit, Status] = {}  # cells that were dropped on the way to this table
+        self.spares: list[Fits] = []
         self.place = np.full(len(cells), -1)  # of each cell in `fits`
         self.fastest = torch.float32 if source.n_rows >= _SINGLE_FROM and not options.hard else torch.float64
 
@@ -102,10 +110,8 @@ class Table:
         """Keep the best of `fits` in each cell."""
         if not len(fits):
             return
-        cells = self.standings.cells(fits.layout)
-        merit = fits.standing
-        order = np.lexsort((-merit, ~fits.usable, cells))
-        kept = order[np.diff(cells[order], prepend=-1) > 0]
+        cells, merit = self.standings.cells(fits.layout), fits.standing
+        kept = _best_of_each(cells, merit)
         self.fits = fits.select(kept)
         self.place[cells[kept]] = np.arange(len(kept))
         self.standings.best[cells[kept]] = merit[kept]
@@ -116,8 +122,19 @@ class Table:
         """Run these starts to `looseness` nats or worse, and keep those that beat their cell."""
         if len(starts):
             settings = self._settings(self.fastest, haste > 0 and self.options.rules)
+            settings = replace(settings, stragglers=_STRAGGLERS if haste else 0.0)
             trained = self._train(starts, settings, looseness, haste)
-            self.adopt(trained if self.fits is None else concatenate([self.fits, trained]))
+            self.adopt(rivals := trained if self.fits is None else concatenate([self.fits, trained]))
+            if haste:
+                self._keep_spares(rivals)
+
+    def _keep_spares(self, rivals: Fits) -> None:
+        """A fit that was still climbing when it won its cell may yet collapse."""
+        cells = self.standings.cells(rivals.layout)
+        steady = rivals.usable & (rivals.records["remaining"] < _STEADY)
+        spares = np.flatnonzero(steady & (self.uncertainty() >= _STEADY)[cells])
+        if len(spares):
+            self.spares.append(rivals.select(spares[_best_of_each(cells[spares], rivals.standing[spares])]))
 
     def _rerun(self, chosen: np.ndarray, settings: Settings) -> None:
         assert self.fits is not None
@@ -140,6 +157,9 @@ class Table:
             if not (chosen := (records["status"] == Status.OK) & ~(records["remaining"] <= wanted)).any():
                 return
             self._rerun(chosen, self._settings(dtype))
+            if self.spares and not self.fits.usable[chosen].all():
+                self.adopt(concatenate([self.fits, *self.spares]))
+                self.spares = []
             dtype = torch.float64
 
     def converge(self, tol: float, momentum: bool) -> None:

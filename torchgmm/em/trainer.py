@@ -36,6 +36,7 @@ class Settings:
     prune: bool = False  # give up on a fit as soon as it looks degenerate
     rounds: int = 1  # of the M-step per pass
     tick: Callable[[int], None] | None = None  # told how many fits are running, once a pass
+    stragglers: float = 0.0  # the share of a batch that is not waited for
 
 
 class _Run:
@@ -110,6 +111,12 @@ class _Run:
         if len(stopped):
             self.running[stopped] = False
             self.fits.records["status"][stopped] = status
+
+    def interrupt(self) -> None:
+        """Each fit's record says what it still has to gain."""
+        if len(self.ids):
+            self._stop(self.running, Status.OK)
+            self._regroup()
 
     def _prune(self, cancellation: np.ndarray) -> None:
         """Give up on degenerate fits now: they can take long to collapse, and on the slowest route."""
@@ -189,8 +196,12 @@ def train(source: Source, fits: Fits, settings: Settings) -> Fits:
         while running := [run for run in runs if len(run.ids)]:
             for run, totals in zip(running, run_pass(source, [run.propose() for run in running]), strict=True):
                 run.advance(totals)
+            left = sum(int(run.running.sum()) for run in running)
             if settings.tick is not None:
-                settings.tick(sum(int(run.running.sum()) for run in running))
+                settings.tick(left)
+            if left < settings.stragglers * len(ids):
+                for run in running:
+                    run.interrupt()
         finished += [part for run in runs for part in run.finished]
     trained = concatenate([part for _, part in finished]).select(np.concatenate([ids for ids, _ in finished]).argsort())
     layout, p, s = trained.layout, trained.parameters, trained.statistics
