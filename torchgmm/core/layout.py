@@ -20,13 +20,13 @@ class Segments:
     def __init__(self, sizes: np.ndarray, device: torch.device) -> None:
         self.sizes, self.device = sizes, device
         self.bounds = np.concatenate([[0], sizes.cumsum()])
-        self.owner = np.repeat(np.arange(len(sizes)), sizes)
+        self.owner = np.arange(len(sizes)).repeat(sizes)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def tensor(self, values: np.ndarray) -> Tensor:
-        return torch.as_tensor(values, device=self.device)
+        return torch.from_numpy(values).to(self.device)
 
     @cached_property
     def offsets(self) -> Tensor:
@@ -53,7 +53,8 @@ class Segments:
     def members(self, runs: np.ndarray) -> np.ndarray:
         """The components of the listed runs, in that order."""
         sizes = self.sizes[runs]
-        return np.arange(sizes.sum()) + np.repeat(self.bounds[runs] - sizes.cumsum() + sizes, sizes)
+        shifts = (self.bounds[runs + 1] - sizes.cumsum()).repeat(sizes)
+        return shifts + np.arange(len(shifts))
 
 
 class Layout(Segments):
@@ -68,7 +69,7 @@ class Layout(Segments):
     @cached_property
     def groups(self) -> list[tuple[int, int]]:
         """(K, number of fits) for each stretch of fits with the same K."""
-        edges = [0, *(np.flatnonzero(np.diff(self.sizes)) + 1).tolist(), len(self)]
+        edges = [0, *((self.sizes[1:] != self.sizes[:-1]).nonzero()[0] + 1).tolist(), len(self)]
         return [(int(self.sizes[first]), last - first) for first, last in pairwise(edges)]
 
     def where(self, test: Callable[[Model], object]) -> np.ndarray:

@@ -76,7 +76,7 @@ class Fits:
 
     @property
     def usable(self) -> np.ndarray:
-        return self.records["status"] <= Status.MAX_ITER
+        return self.records["status"] <= int(Status.MAX_ITER)  # NumPy is slow to take in an enum
 
     @property
     def standing(self) -> np.ndarray:
@@ -84,7 +84,7 @@ class Fits:
         return np.where(self.usable, self.records["log_likelihood"], -np.inf)
 
     def select(self, fits: np.ndarray) -> "Fits":
-        if np.array_equal(fits, np.arange(len(self))):
+        if len(fits) == len(self) and (fits == np.arange(len(self))).all():
             return replace(self, records=self.records.copy())
         layout, components = self.layout.select(fits)
         parameters = None if self.parameters is None else take(self.parameters, components)

@@ -36,6 +36,7 @@ class _Rules:
         self.own_volume = layout.mask(lambda model: model.volume == "V")
         self.own_shape = layout.mask(lambda model: model.shape == "V")
         self.round = layout.mask(lambda model: model.shape == "I")
+        self.free = bool(layout.where(lambda model: model.name in ("V", "VVI", "VVV")).all())
         oriented = layout.where(lambda model: model.orientation != "I")
         # Where shape and orientation go together, any axes that make the matrix diagonal will do.
         together = oriented & (layout.where(lambda model: model.shape == model.orientation) | (layout.sizes == 1))
@@ -46,6 +47,8 @@ class _Rules:
 
 
 def _orient(rules: _Rules, scatter: Tensor, size: Tensor, old: Parameters | None, graded: bool) -> Tensor:
+    if (part := rules.triangular) and len(part.pools) == len(scatter):  # every component on its own
+        return triangular_axes(scatter)
     axes = identity(scatter).expand_as(scatter).clone()
     if part := rules.triangular:
         pooled = part.pools.total((scatter / size[:, :, None]).index_select(0, part.components))
@@ -61,6 +64,19 @@ def _orient(rules: _Rules, scatter: Tensor, size: Tensor, old: Parameters | None
             turned = rotate_shared_axes(part.pools, own, old.axes.index_select(0, part.components), precision)
         axes.index_copy_(0, part.components, turned)
     return axes
+
+
+def _variances(layout: Layout, spread: Tensor, size: Tensor, mass: Tensor, total: Tensor) -> Tensor:
+    """Shape times volume, from the scatter along the axes."""
+    rules, d = layout.derived(_Rules), spread.shape[1]
+    if rules.free:
+        return spread / mass
+    shape: Tensor | float = 1.0
+    if d > 1:
+        logs = torch.where(rules.own_shape, spread, layout.pool(spread / size)).masked_fill_(rules.round, 1.0).log2_()
+        shape = logs.sub_(logs.sum(1, keepdim=True), alpha=1 / d).exp2_()
+        spread = (spread / shape).mean(1, keepdim=True)
+    return torch.where(rules.own_volume, spread / mass, layout.pool(spread).div_(total)) * shape
 
 
 def m_step(
@@ -81,11 +97,7 @@ def m_step(
     if spread.ndim == 3:
         axes = _orient(rules, s.scatter, size, old, graded)
         spread = variances_along(axes, s.scatter)
-    shape = torch.where(rules.own_shape, spread, layout.pool(spread / size)).masked_fill_(rules.round, 1.0).log2_()
-    shape = shape.sub_(shape.mean(1, keepdim=True)).exp2_()
-    extent = (spread / shape).mean(1, keepdim=True)
-    volume = torch.where(rules.own_volume, extent / s.mass[:, None], layout.pool(extent).div_(total[:, None]))
-    return Parameters(weight, s.mean, shape.mul_(volume), axes)
+    return Parameters(weight, s.mean, _variances(layout, spread, size, s.mass.unsqueeze(1), total.unsqueeze(1)), axes)
 
 
 def orthonormalise(layout: Layout, p: Parameters) -> Parameters:

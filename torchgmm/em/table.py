@@ -17,7 +17,8 @@ from torchgmm.em.trainer import Settings, train
 from torchgmm.passes.lane import Job
 from torchgmm.passes.run import run_pass
 
-_SINGLE_FROM = 1000  # rows from which float32 repays its bookkeeping
+# Rows, and rows × components × columns, from which float32 repays the passes in float64 that must follow it.
+_SINGLE_ROWS, _SINGLE_WORK = 1000, 5e5
 _STRAGGLERS = 0.07  # a wave ends when only this share of it still runs: those that lead their cells run on later
 _STEADY = 1.0  # nats left to gain, below which a fit is unlikely to collapse
 _ROUNDS = 20  # of settling: each can change who leads, and so who must run on
@@ -58,7 +59,9 @@ class Table:
         self.refused: dict[Fit, Status] = {}  # cells that were dropped on the way to this table
         self.spares: list[Fits] = []
         self.place = np.full(len(cells), -1)  # of each cell in `fits`
-        self.fastest = torch.float32 if source.n_rows >= _SINGLE_FROM and not options.hard else torch.float64
+        work = source.n_rows * sum(cell.k for cell in cells) * (source.d + 4)
+        single = source.n_rows >= _SINGLE_ROWS and work >= _SINGLE_WORK and not options.hard
+        self.fastest = torch.float32 if single else torch.float64
 
     def scores(self) -> np.ndarray:
         return self.standings.scores(self.standings.best)

@@ -60,6 +60,8 @@ class _Run:
         self.running = np.ones(len(fits), bool)
         self.history = np.empty((32, len(fits)))
         self.step, self.waste = 0, 0.0
+        densities = (source.n_rows + 60 * source.d) * (1 + fits.statistics.scatter[0].numel() / 64)
+        self.cost = densities / (1 if source.device.type == "cpu" else 50)  # of a component in a pass
         self.finished: list[tuple[np.ndarray, Fits]] = []
 
     def propose(self) -> Job:
@@ -79,7 +81,7 @@ class _Run:
         fits, layout, records = self.fits, self.fits.layout, self.fits.records
         statistics, parameters = totals.statistics, self.trial
         assert statistics is not None
-        reached, classification = torch.stack([totals.log_likelihood, totals.classification]).cpu().numpy()
+        classification, reached = totals.logs.cpu().numpy()
         broken = ~np.isfinite(reached)
         if ((totals.cancellation > _SUSPECT) & self.running).any():
             broken |= degeneracy.singular(layout, parameters, fits.statistics, self.source.variance)
@@ -107,10 +109,10 @@ class _Run:
         self._regroup()
 
     def _stop(self, flags: np.ndarray, status: Status) -> None:
-        stopped = np.flatnonzero(flags & self.running)
+        [stopped] = (flags & self.running).nonzero()
         if len(stopped):
             self.running[stopped] = False
-            self.fits.records["status"][stopped] = status
+            self.fits.records["status"][stopped] = int(status)
 
     def interrupt(self) -> None:
         """Each fit's record says what it still has to gain."""
@@ -122,8 +124,7 @@ class _Run:
         """Give up on degenerate fits now: they can take long to collapse, and on the slowest route."""
         fits = self.fits
         self._stop(degeneracy.too_few_rows(fits.layout, fits.statistics), Status.TOO_FEW_ROWS)
-        narrow = np.flatnonzero((cancellation > _NARROW) & self.running)
-        if len(narrow) and self.step % 4 == 3:
+        if self.step % 4 == 3 and len(narrow := np.flatnonzero((cancellation > _NARROW) & self.running)):
             status = fits.records["status"][narrow] = degeneracy.verdicts(fits.select(narrow), self.source)
             self.running[narrow] = status == Status.OK
 
@@ -144,9 +145,8 @@ class _Run:
 
     def _regroup(self) -> None:
         """Drop finished fits once carrying them has cost as much as dropping them will."""
-        fits, source = self.fits, self.source
-        cost = (source.n_rows + 60 * source.d) * (1 + fits.statistics.scatter[0].numel() / 64)
-        self.waste += cost * fits.layout.sizes[~self.running].sum() / (1 if source.device.type == "cpu" else 50)
+        fits = self.fits
+        self.waste += self.cost * int(fits.layout.sizes @ ~self.running)
         if self.waste < _REGROUPING and self.running.any():
             return
         done, keep = np.flatnonzero(~self.running), np.flatnonzero(self.running)

@@ -9,6 +9,7 @@ from torchgmm.core.layout import Layout
 
 # Denormal numbers are very slow, so responsibilities stop at a floor that no statistic can feel.
 _FLOOR = {torch.float32: -64.0, torch.float64: -200.0}
+_FEW_LOGS = 5000  # which take less time than saving them would
 _KEPT = 16  # posteriors in a workspace
 
 
@@ -46,6 +47,7 @@ class Posterior:
         # A mass lies between 1 and K, so this many can be multiplied before one slow logarithm.
         most = min(120 // max(k for k, _ in layout.groups).bit_length(), 20, max(m // 16, 1))
         self.terms, self.factors = self.logs.unflatten(-1, (next(n for n in range(most, 0, -1) if m % n == 0), -1))
+        self.few = self.mass.numel() < _FEW_LOGS
         self.axes = [1, 3] if slabs else [2]  # of rows, in `logs`
 
     def _by_group(self, values: Tensor) -> tuple[Tensor, ...]:
@@ -92,7 +94,7 @@ class Posterior:
         """Soften or harden, and return the weighted sums (2, F) of the logs."""
         if hard or labels is not None:
             self.harden(weight, labels)
-        elif weight is not None:
+        elif weight is not None or self.few:
             self.soften(weight, normalise)
         else:
             self._exponentiate(weight, normalise)

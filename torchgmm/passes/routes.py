@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
-from torchgmm.core.tensors import Parameters
+from torchgmm.core.tensors import Parameters, take
 from torchgmm.data.source import Source
 from torchgmm.passes import kernels
 from torchgmm.passes.densities import (
@@ -46,14 +46,18 @@ def _fused() -> ModuleType:
 
 
 def fastest(layout: Layout, p: Parameters, statistics: bool) -> np.ndarray:
-    c, d = p.mean.shape
-    if p.noise is not None:
+    return layout.derived(_fastest, p.mean.shape[1], p.axes is not None, p.noise is not None, statistics)
+
+
+def _fastest(layout: Layout, d: int, cross: bool, subspace: bool, statistics: bool) -> np.ndarray:
+    c = len(layout.owner)
+    if subspace:
         return np.full(len(layout), Route.SUBSPACE)
     # Enough components must share φ(x) to repay making it.
-    enough = 4 * d if kernels.enabled(p.mean.device) else d / (3 if statistics else 2)
+    enough = 4 * d if kernels.enabled(layout.device) else d / (3 if statistics else 2)
     # With few components to a fit, lists of rows leave out too little to win before 64 columns.
     widest = 64 if 2 * enough <= c <= 12 * len(layout) else 40
-    if p.axes is None or d <= (12 if statistics else 4) or (d <= widest and c >= enough):
+    if not cross or d <= (12 if statistics else 4) or (d <= widest and c >= enough):
         return np.full(len(layout), Route.FEATURES)
     shared = layout.where(lambda model: model.orientation != "V") & (layout.sizes > 1)
     return np.where(shared, Route.ROTATED, Route.WHITENED)
@@ -68,10 +72,10 @@ def cancellation(layout: Layout, p: Parameters, spread: Tensor) -> np.ndarray:
     if p.noise is not None:
         reach /= torch.minimum(p.noise, p.variance.amin(1))[:, None]
     elif p.axes is not None:
-        reach = (p.axes * p.axes).mul_(reach[:, :, None]).sum(1).div_(p.variance)
+        reach = torch.bmm(reach.unsqueeze(1), p.axes * p.axes).squeeze(1).div_(p.variance)
     else:
         reach /= p.variance
-    return np.fmax.reduceat(reach.mean(1).cpu().numpy(), layout.bounds[:-1])
+    return np.fmax.reduceat(reach.sum(1).cpu().numpy(), layout.bounds[:-1]) / reach.shape[1]
 
 
 def exceeds(layout: Layout, p: Parameters, loss: np.ndarray, allowed: float) -> np.ndarray:
@@ -82,12 +86,15 @@ def exceeds(layout: Layout, p: Parameters, loss: np.ndarray, allowed: float) -> 
     flagged = loss > allowed
     if not flagged.any():
         return flagged
+    layout, components = layout.select(np.flatnonzero(flagged))
+    p = take(p, components)
     spread = p.variance
     if p.noise is not None:
         spread = torch.maximum(p.noise, spread.amax(1))[:, None]
     elif p.axes is not None:
         spread = torch.bmm(spread[:, None], torch.linalg.inv_ex(p.axes)[0].square_())[:, 0]
-    return flagged & ~(cancellation(layout, p, spread) <= allowed)
+    flagged[flagged] = ~(cancellation(layout, p, spread) <= allowed)
+    return flagged
 
 
 def choose(
@@ -101,6 +108,8 @@ def choose(
 ) -> Shares:
     """Share out the fits, given their `cancellation`, of which float64 may bear `allowed`."""
     routes = fastest(layout, p, statistics) if shortcut is None else np.full(len(layout), shortcut)
+    if loss.max() <= (SINGLE_UP_TO if dtype == torch.float32 else allowed) and (routes == routes[0]).all():
+        return [(Route(routes[0]), dtype, None)]
     # Whitening subtracts before it squares, so it loses half the digits.
     halved = np.sqrt(np.abs(loss))
     loss = np.where(routes == Route.WHITENED, halved, loss)

@@ -18,10 +18,18 @@ from torchgmm.passes.missing import lanes as missing
 class Totals(NamedTuple):
     """Per fit, in working coordinates. With hard or given labels, both likelihoods are the classification one."""
 
-    log_likelihood: Tensor
-    classification: Tensor  # Σ log of each row's largest joint density
+    logs: Tensor  # (2, F): the two likelihoods
     statistics: Statistics | None
     cancellation: np.ndarray  # see routes.cancellation
+
+    @property
+    def classification(self) -> Tensor:
+        """Σ log of each row's largest joint density."""
+        return self.logs[0]
+
+    @property
+    def log_likelihood(self) -> Tensor:
+        return self.logs[1]
 
 
 def _allowed(source: Source, job: Job) -> float:
@@ -55,8 +63,7 @@ class _Plan:
             if statistics is not None:
                 statistics = join([part for _, part in parts if part is not None])
                 statistics = take(statistics, layout.tensor(layout.members(fits).argsort()))
-        own, whole = logs.cumsum(0).mul_(math.log(2))
-        return Totals(whole, own, statistics, self.cancellation)
+        return Totals(logs.cumsum(0).mul_(math.log(2)), statistics, self.cancellation)
 
 
 def run_pass(source: Source, jobs: Sequence[Job]) -> list[Totals]:
