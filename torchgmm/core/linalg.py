@@ -48,11 +48,11 @@ def spectrum(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return variances_along(axes, matrices), axes
 
 
-def triangular_axes(matrices: Tensor) -> Tensor:
-    """The unit upper triangular B that makes B' W B diagonal; NaN where W is not positive definite."""
+def triangular_axes(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The unit upper triangular B that makes B' W B diagonal, and that diagonal; NaN unless W is positive definite."""
     factor, singular = torch.linalg.cholesky_ex(matrices, upper=True)
     pivots = factor.diagonal(dim1=1, dim2=2).masked_fill(singular.bool()[:, None], torch.nan)
-    return torch.linalg.solve_triangular(factor, torch.diag_embed(pivots), upper=True)
+    return torch.linalg.solve_triangular(factor, torch.diag_embed(pivots), upper=True), pivots.square()
 
 
 def random_probes(means: Tensor, width: int) -> Tensor:

@@ -1,7 +1,24 @@
-"""How much memory a job may use."""
+"""How much memory a job may use, and the quickest way to get it."""
 
+import math
+from collections.abc import Sequence
+
+import numpy as np
 import psutil
 import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2**21
+
+
+def buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, but NumPy asks for huge pages: first touching small ones can cost more than the work on them."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE:
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = torch.from_numpy(np.empty(size + _HUGE_PAGE, np.uint8))
+    start = -memory.data_ptr() % _HUGE_PAGE
+    return memory[start : start + size].view(dtype).view(shape)
 
 
 def total_memory(device: torch.device) -> int:

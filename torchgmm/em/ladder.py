@@ -47,7 +47,8 @@ def climb(
     fits = fits.to(source.device).restarted()
     wanted = larger.standings.cells(fits.layout) >= 0
     larger.adopt(fits.select(np.flatnonzero(wanted & ~fits.usable)))
-    larger.offer(fits.select(np.flatnonzero(wanted & fits.usable)), SAMPLE_LOOSENESS)
+    final = source.n == population and not searching
+    larger.offer(fits.select(np.flatnonzero(wanted & fits.usable)), 0.0 if final else SAMPLE_LOOSENESS)
     singular = np.flatnonzero(wanted & (fits.records["status"] == Status.SINGULAR))
     if len(singular) and fits.statistics.trace is None:
         larger.offer(refreshed(source, fits.select(singular)), SAMPLE_LOOSENESS, FIRST_HASTE)

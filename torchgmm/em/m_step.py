@@ -41,18 +41,19 @@ class _Rules:
         # Where shape and orientation go together, any axes that make the matrix diagonal will do.
         together = oriented & (layout.where(lambda model: model.shape == model.orientation) | (layout.sizes == 1))
         own = layout.where(lambda model: model.orientation == "V")
+        # A batch of only these reads its variances off the Cholesky factors.
+        self.own_factors = bool((together & (own | (layout.sizes == 1))).all())
+        self.one_factor = bool(layout.where(lambda model: model.name == "EEE").all())
         self.triangular = _part(layout, together)
         self.principal = _part(layout, oriented & ~together & own)
         self.rotated = _part(layout, oriented & ~together & ~own)
 
 
 def _orient(rules: _Rules, scatter: Tensor, size: Tensor, old: Parameters | None, graded: bool) -> Tensor:
-    if (part := rules.triangular) and len(part.pools) == len(scatter):  # every component on its own
-        return triangular_axes(scatter)
     axes = identity(scatter).expand_as(scatter).clone()
     if part := rules.triangular:
         pooled = part.pools.total((scatter / size[:, :, None]).index_select(0, part.components))
-        axes.index_copy_(0, part.components, part.pools.spread(triangular_axes(pooled)))
+        axes.index_copy_(0, part.components, part.pools.spread(triangular_axes(pooled)[0]))
     if part := rules.principal:
         axes.index_copy_(0, part.components, principal_axes(scatter.index_select(0, part.components), graded))
     if part := rules.rotated:
@@ -94,7 +95,12 @@ def m_step(
     # Under a shared shape, any one variance is proportional to the volume.
     size = torch.ones_like(weight)[:, None] if old is None else old.variance[:, :1]
     axes, spread = None, s.scatter
-    if spread.ndim == 3:
+    if spread.ndim == 3 and rules.own_factors:
+        axes, spread = triangular_axes(s.scatter)
+    elif spread.ndim == 3 and rules.one_factor:  # any split of the pooled variances among the components will do
+        axes, spread = map(layout.spread, triangular_axes(layout.total(s.scatter)))
+        spread *= (s.mass / total).unsqueeze(1)
+    elif spread.ndim == 3:
         axes = _orient(rules, s.scatter, size, old, graded)
         spread = variances_along(axes, s.scatter)
     return Parameters(weight, s.mean, _variances(layout, spread, size, s.mass.unsqueeze(1), total.unsqueeze(1)), axes)

@@ -13,7 +13,7 @@ from torchgmm.data.source import Source
 from torchgmm.em import degeneracy
 from torchgmm.em.fits import Fits, Status, concatenate
 from torchgmm.em.stopping import HARD_TOLERANCE, LEADER_TOLERANCE, MAX_ITER, Standings
-from torchgmm.em.trainer import Settings, train
+from torchgmm.em.trainer import Settings, single_resolution, train
 from torchgmm.passes.lane import Job
 from torchgmm.passes.run import run_pass
 
@@ -21,6 +21,7 @@ from torchgmm.passes.run import run_pass
 _SINGLE_ROWS, _SINGLE_WORK = 1000, 5e5
 _STRAGGLERS = 0.07  # a wave ends when only this share of it still runs: those that lead their cells run on later
 _STEADY = 1.0  # nats left to gain, below which a fit is unlikely to collapse
+_EASY_STEPS = 4  # a lone fit must end in float64, and if it is an easy one it never needs float32
 _ROUNDS = 20  # of settling: each can change who leads, and so who must run on
 
 
@@ -98,7 +99,8 @@ class Table:
 
     def _settings(self, dtype: torch.dtype, prune: bool = False) -> Settings:
         o = self.options
-        return Settings(self.standings, o.max_iter, dtype, True, o.hard, o.equal_weights, prune, tick=o.tick)
+        settings = Settings(self.standings, o.max_iter, dtype, True, o.hard, o.equal_weights, prune, tick=o.tick)
+        return replace(settings, exact_steps=_EASY_STEPS) if len(self.cells) == 1 and o.tol is None else settings
 
     def _train(self, fits: Fits, settings: Settings, looseness: float, haste: float = 0.0) -> Fits:
         with self.standings.loosened(looseness, haste):
@@ -159,6 +161,8 @@ class Table:
             wanted = self.standings.tolerance(cells, self.fits.standing, records["entropy"])
             if not (chosen := (records["status"] == Status.OK) & ~(records["remaining"] <= wanted)).any():
                 return
+            if (records["remaining"][chosen] <= single_resolution(self.source)).all():
+                dtype = torch.float64
             self._rerun(chosen, self._settings(dtype))
             if self.spares and not self.fits.usable[chosen].all():
                 self.adopt(concatenate([self.fits, *self.spares]))

@@ -37,6 +37,12 @@ class Settings:
     rounds: int = 1  # of the M-step per pass
     tick: Callable[[int], None] | None = None  # told how many fits are running, once a pass
     stragglers: float = 0.0  # the share of a batch that is not waited for
+    exact_steps: int = 0  # in float64, before `dtype` takes over
+
+
+def single_resolution(source: Source) -> float:
+    """The least gain, in nats, that a pass in float32 can tell."""
+    return 2e-5 * (source.n * max(source.d / 4, 1)) ** 0.5
 
 
 class _Run:
@@ -53,8 +59,7 @@ class _Run:
         subspace = fits.statistics.trace is not None  # its factors turn from pass to pass, so they have no trend
         self.momentum = settings.momentum and not (settings.hard or subspace or fits.labels is not None)
         self.graded = is_graded(source.variance)
-        single = settings.dtype == torch.float32
-        self.resolution = 2e-5 * (source.n * max(source.d / 4, 1)) ** 0.5 if single else 0.0
+        self.resolution = 0.0  # of the last pass, in nats
         self.previous = fits.statistics
         self.streak = np.zeros(len(fits))
         self.running = np.ones(len(fits), bool)
@@ -75,7 +80,9 @@ class _Run:
         for _ in range(settings.rounds - 1):
             trial = m_step(layout, statistics, trial, settings.equal_weights, self.graded)
         self.trial = trial
-        return Job(layout, trial, settings.dtype, True, settings.hard, fits.labels, fits.weights, self.shortcut)
+        dtype = torch.float64 if self.step < settings.exact_steps else settings.dtype
+        self.resolution = single_resolution(self.source) if dtype == torch.float32 else 0.0
+        return Job(layout, trial, dtype, True, settings.hard, fits.labels, fits.weights, self.shortcut)
 
     def advance(self, totals: Totals) -> None:
         fits, layout, records = self.fits, self.fits.layout, self.fits.records

@@ -79,10 +79,9 @@ class _FirstMoments:
         self.sums[:1] += over_slabs(r.sum(-1).unsqueeze(-2))
         self.sums[1 : 1 + self.d] += self.weighted(tile.x.mT, r, weight)
 
-    def _without_squares(self, cross: bool) -> Statistics:
-        """The scatters lack Σ r xx'."""
-        nothing = self.sums.new_zeros([1] * (2 + cross))
-        return centred(self.sums[0], self.sums[1 : 1 + self.d].T.contiguous(), nothing)
+    def _without_squares(self) -> Statistics:
+        """Diagonal scatters that lack Σ r x²."""
+        return centred(self.sums[0], self.sums[1 : 1 + self.d].T.contiguous(), self.sums.new_zeros(1, 1))
 
 
 class PooledMoments(_FirstMoments):
@@ -93,9 +92,15 @@ class PooledMoments(_FirstMoments):
         self.layout, self.whole = layout, _second_moments(source, p.axes is not None)
 
     def statistics(self) -> Statistics:
-        layout, s = self.layout, self._without_squares(self.whole.ndim == 2)
+        layout, s = self.layout, self._without_squares()
+        if self.whole.ndim == 1:
+            pooled = layout.total(s.scatter).add_(self.whole)
+        else:
+            roots = (s.mean * s.mass.sqrt()[:, None]).split([k * fits for k, fits in layout.groups])
+            stacks = (root.view(fits, k, -1) for root, (k, fits) in zip(roots, layout.groups, strict=True))
+            pooled = torch.cat([torch.baddbmm(self.whole, stack.mT, stack, alpha=-1) for stack in stacks])
         share = (s.mass / layout.pool(s.mass)).view(-1, *[1] * self.whole.ndim)
-        return s._replace(scatter=layout.spread(layout.total(s.scatter).add_(self.whole)).mul_(share))
+        return s._replace(scatter=layout.spread(pooled).mul_(share))
 
 
 class SphericalMoments(_FirstMoments):
@@ -109,5 +114,5 @@ class SphericalMoments(_FirstMoments):
         self.sums[-1:] += over_slabs(product(tile.squared_lengths(), r.mT))
 
     def statistics(self) -> Statistics:
-        s = self._without_squares(False)
+        s = self._without_squares()
         return s._replace(scatter=s.scatter.copy_((s.scatter.sum(1) + self.sums[-1])[:, None] / self.d))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
+from torchgmm.core.memory import buffer
 
 # Denormal numbers are very slow, so responsibilities stop at a floor that no statistic can feel.
 _FLOOR = {torch.float32: -64.0, torch.float64: -200.0}
@@ -122,6 +123,6 @@ class Workspace:
             if size > len(self.memory) or len(self.posteriors) == _KEPT:
                 self.posteriors.clear()
             if size > len(self.memory):
-                self.memory = self.memory.new_empty(size + size // 4)
+                self.memory = buffer((size + size // 4,), torch.float64, self.memory.device)
             self.posteriors[key] = self.kind(layout, m, x.dtype, slabs, self.memory)
         return self.posteriors[key]

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from torchgmm.core.memory import buffer
 from torchgmm.passes.products import prefers_onednn
 
 LONGEST_SUM = 2**13  # rows that one product adds up before float64 takes over
@@ -56,11 +57,13 @@ def feature_index(d: int, device: torch.device) -> tuple[Tensor, Tensor]:
 def _features(x: Tensor, cross: bool) -> Tensor:
     *slabs, m, d = x.shape
     width = n_features(d, cross)
-    phi = x.new_empty(*slabs, m, width).mT if d >= WIDE and not cross else x.new_empty(*slabs, width, m)
+    phi = buffer((*slabs, width, m), x.dtype, x.device)
+    if d >= WIDE and not cross:
+        phi = phi.view(*slabs, m, width).mT
     whole = (d + 1) // 2
     one, linear, products = phi.split([1, d, width - d - 1], -2)
     one.fill_(1)
-    linear.copy_(x.mT)
+    linear[None].copy_(x.mT[None])  # a plain matrix would be transposed on one thread
     if not cross:
         torch.mul(linear, linear, out=products)
         return phi
