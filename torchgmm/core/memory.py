@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import psutil
@@ -21,6 +22,7 @@ def buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Te
     return memory[start : start + size].view(dtype).view(shape)
 
 
+@cache
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
