@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 import pyarrow as pa
 
-from .strings import TEXT, trimmed
+from .strings import SHORT, TEXT, joined, trimmed
 
 
 class NoTableError(ValueError):
@@ -24,7 +24,11 @@ class Grid:
 
     def __post_init__(self) -> None:
         self.filled = np.empty((len(self.columns), len(self)), bool)
-        self.columns = list(map(trimmed, self.columns, self.filled))
+        if len(self) < SHORT:
+            text = trimmed(joined(self.columns), self.filled.ravel())
+            self.columns = [text.slice(index * len(self), len(self)) for index in range(len(self.columns))]
+        else:
+            self.columns = list(map(trimmed, self.columns, self.filled))
         self._rows: dict[int, np.ndarray] = {}
 
     def __len__(self) -> int:

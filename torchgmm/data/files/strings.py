@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 TEXT = pa.large_string()
+SHORT = 1000  # cells: with fewer, a call costs more than its work
 _PADDING = " \t\n\r\0\u00a0\u200b\u202f\u3000\ufeff"
-_GLANCE = 1000  # cells
 
 
 def letters_of(chunk: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -53,8 +53,9 @@ def trimmed(column: pa.ChunkedArray, filled: np.ndarray) -> pa.ChunkedArray:
 
 
 def joined(columns: Iterable[pa.ChunkedArray]) -> pa.ChunkedArray:
-    """One column after the other."""
-    return pa.chunked_array([chunk for column in columns for chunk in column.chunks], TEXT)
+    """One column after the other. Short ones are copied into one chunk."""
+    text = pa.chunked_array([chunk for column in columns for chunk in column.chunks], TEXT)
+    return pa.chunked_array([text.combine_chunks()]) if len(text) < SHORT * text.num_chunks else text
 
 
 def distinct(text: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.ndarray]:
@@ -65,7 +66,7 @@ def distinct(text: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.ndarray]:
 
 def _which(test: Callable[[pa.ChunkedArray], pa.ChunkedArray], text: pa.ChunkedArray) -> np.ndarray:
     """Where values repeat, as classes do, each is tested once."""
-    if len(text) > _GLANCE > 2 * len(text[:_GLANCE].unique()):
+    if len(text) > SHORT > 2 * len(text[:SHORT].unique()):
         values, places = distinct(text)
         return test(values).to_numpy()[places]
     return test(text).to_numpy()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,10 @@ from .cells import Body
 from .formats import read_body
 from .numbers import MISSING, NO_LABEL, NumberReader, missing_code
 from .roles import NoColumnError, find_columns, loose, unique_names, why_not_measured
-from .strings import distinct, is_one_of
+from .strings import distinct, is_one_of, joined
 
 Names = str | int | Iterable[str | int] | None
+_RUN = 1 << 16  # cells that are turned into numbers together
 
 
 @dataclass
@@ -83,9 +85,19 @@ class _Columns:
         # A row for each column that is plain numbers, in the precision that the file stores, if it stores any.
         stored = {cells.dtype for cells in body.columns if isinstance(cells, np.ndarray) and cells.dtype.kind == "f"}
         self.block = np.empty((len(self.names), len(body.rows)), np.result_type(*stored or [float]))
+        step = _RUN // len(body.rows) + 1
+        runs = [slice(start, start + step) for start in range(0, len(self.names), step)]
         with ThreadPoolExecutor(pa.cpu_count()) as pool:
-            plain = (pool.map if len(body.rows) > 5000 else map)(self.reader.read_plain, body.columns, self.block)
+            plain = chain.from_iterable((pool.map if len(runs) > 1 else map)(self._read_plain, runs))
         self.plain = {name: values for name, values, read in zip(self.names, self.block, plain, strict=True) if read}
+
+    def _read_plain(self, run: slice) -> list[bool]:
+        """Fill these rows of the block, in one go if every column is plain. Say which are."""
+        columns, out = self.body.columns[run], self.block[run]
+        together = len(columns) > 1 and all(isinstance(cells, pa.ChunkedArray) for cells in columns)
+        if together and self.reader.read_plain(joined(columns), out.ravel()):
+            return [True] * len(columns)
+        return list(map(self.reader.read_plain, columns, out))
 
     def _read(self, name: str, guess: bool = False) -> tuple[np.ndarray, np.ndarray]:
         if name in self.plain:
