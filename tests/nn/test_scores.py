@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -191,3 +193,9 @@ def test_a_few_rows_of_any_dtype(dtype):
     gmm, x = shaken(blank("VVV")), (random_rows(2, 4) > 0).to(dtype)
     for module in (gmm, shaken(blank("VVV")).train()):
         assert_allclose(module(x).detach(), scipy_logits(gmm, x.double()), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-5)])
+def test_many_wide_rows_under_a_diagonal_model(dtype, tolerance):
+    gmm, x = shaken(GaussianMixture(3, 41, "VVI")), random_rows(301, 41).numpy().astype(dtype)
+    assert_allclose(gmm(x), scipy_logits(copy.deepcopy(gmm).double(), x), rtol=tolerance)

@@ -9,9 +9,20 @@ from torchgmm.core.layout import Layout
 from torchgmm.core.models import MODELS, Fit
 from torchgmm.core.tensors import Parameters, each
 from torchgmm.passes import routes
+from torchgmm.passes.densities import FeatureDensity
 from torchgmm.passes.missing import marginals
+from torchgmm.passes.products import product
 from torchgmm.passes.routes import Route
-from torchgmm.passes.tiles import Tile, tile_cells
+from torchgmm.passes.tiles import WIDE, Tile, tile_cells
+
+
+class _WideDiagonal(FeatureDensity):
+    """Two products with the rows where they lie: with no moments to share φ(x), copying them into it does not pay."""
+
+    def __call__(self, tile: Tile, out: Tensor) -> None:
+        x, d = tile.x, tile.x.shape[1]
+        constant, linear, square = self.coefficients.split([1, d, d], 1)
+        product(linear, x.T, out).add_(product(square, (x * x).T)).add_(constant)
 
 
 class Scorer:
@@ -26,7 +37,8 @@ class Scorer:
         [(route, self.dtype, _)] = routes.choose(
             layout, p, dtype, routes.cancellation(layout, p, spread), 1e4, statistics=False
         )
-        self.density = routes.density(route, layout, p, self.dtype, rows)
+        wide = route == Route.FEATURES and p.axes is None and d >= WIDE and self.k < d
+        self.density = _WideDiagonal(p, self.dtype) if wide else routes.density(route, layout, p, self.dtype, rows)
         width = d * d // 2 if route == Route.FEATURES and p.axes is not None else d
         self.rows = max(2 * tile_cells(p.mean.device) // max(self.k, width), 256)
 
