@@ -122,3 +122,27 @@ def test_frozen_and_pruned_parts():
     assert_close([step.grad for step in gmm.parameters()], [None, None, None, expected, None])
     prune.identity(gmm.shape_part, "step")
     assert_close(torch.autograd.grad(gmm.log_prob(x).sum(), gmm.shape_part.step_orig)[0], expected)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_float32_chunks_have_the_first_and_second_derivatives_of_float64(name, monkeypatch):
+    def derivatives(gmm, x):
+        inputs = [x.requires_grad_(), *gmm.train().parameters()]
+        ordinary = torch.autograd.grad(gmm.log_prob(x).sum(), inputs)
+        first = torch.autograd.grad(gmm.log_prob(x).sum(), inputs, create_graph=True)
+        return *ordinary, *torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
+
+    expected = derivatives(shaken(blank(name)), random_rows(600, 4))
+    assert_near(derivatives(shaken(blank(name)).float(), random_rows(600, 4).float()), expected, 1e-4)
+    monkeypatch.setattr("torchgmm.nn.evaluation.tile_cells", lambda device: 16)
+    assert_near(derivatives(shaken(blank(name)).float(), random_rows(600, 4).float()), expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_empty_batches_and_bad_rows(name):
+    gmm = shaken(blank(name)).train()
+    gmm.log_prob(random_rows(0, 4)).sum().backward()
+    assert not any(step.grad.any() for step in gmm.parameters())
+    for value, cause in (torch.inf, "infinity"), (1e145, "too large"):
+        with pytest.raises(ValueError, match=cause):
+            gmm.log_prob(random_rows(3, 4).fill_diagonal_(value))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from torchgmm.data.transform import Transform
 from torchgmm.em.stopping import HARD_TOLERANCE
 from torchgmm.em.trainer import Settings
 from torchgmm.nn import GaussianMixture, units
+from torchgmm.nn.posterior import central_interval
 from torchgmm.request import one_of
 
 if TYPE_CHECKING:
@@ -35,13 +35,6 @@ _QUANTITIES: dict[str, Callable[[Parameters, Transform], Tensor]] = {
     "variances": lambda p, transform: column_variances(p) * units.column_units(transform).square(),
     "covariances": units.covariances,
 }
-
-
-def central_interval(draws: np.ndarray, level: float) -> np.ndarray:
-    """The lower and upper ends, along a new first axis."""
-    if not isinstance(level, Real) or not 0 < level < 1:
-        raise ValueError(f"level={level!r} is not a probability. Give a number between 0 and 1, such as 0.95.")
-    return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -83,7 +83,7 @@ def _partitions(target: Target, fits: list[Fit], optima: list[Candidate], start:
     fitted |= {fit for fit, _ in found}
     if lacking := [fit for fit in lacking if fit not in fitted]:  # more components than distinct rows
         ks = sorted({fit.k for fit in lacking})
-        dealt = torch.arange(sample.n_rows) % torch.tensor(ks)[:, None]
+        dealt = torch.from_numpy(np.arange(sample.n_rows) % np.array(ks)[:, None])
         found += from_statistics(on_sample, from_partitions(sample, lacking, dealt, ks))
     return found
 

@@ -1,6 +1,7 @@
-"""Backward passes that build their graph only when they run."""
+"""Results a chunk of rows at a time, and backward passes that build their graph only when they run."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,3 +54,25 @@ class Deferred(torch.autograd.Function):
                 of_x[part] = of_rows
             totals = [new if total is None else total + new for total, new in zip(totals, found, strict=True)]
         return None, None, None, of_x, *totals
+
+
+def in_chunks(measured: Callable[[Any], Tensor], table: Any, size: int) -> Tensor:
+    """The results for `size` rows at a time, joined without holding them twice."""
+    n = table.shape[0]
+    if n <= size:
+        return measured(table).contiguous()
+    first = measured(table[:size])
+    joined = first.new_empty(n, *first.shape[1:], device=table.device if isinstance(table, Tensor) else "cpu")
+    joined[:size] = first
+    for start in range(size, n, size):
+        joined[start : start + size] = measured(table[start : start + size])
+    return joined
+
+
+def recomputed(differentiable: Callable[..., Tensor], size: int, rows: Tensor, *shared: Any) -> Tensor:
+    """`differentiable(rows, *shared)`, whose graph never holds more than `size` rows."""
+    if len(rows) <= size:
+        return differentiable(rows, *shared)
+    rows = rows.clone() if rows.is_inference() else rows  # which autograd could not keep
+    value = partial(in_chunks, lambda part: differentiable(part, *shared), rows, size)
+    return Deferred.apply(value, differentiable, size, rows, *shared)

@@ -7,7 +7,10 @@ from torchgmm.core.tensors import Parameters
 from torchgmm.data.transform import Transform
 from torchgmm.passes import reference
 
-_LOWEST = -1e200
+
+def is_scored(values: Tensor) -> bool:
+    """Whether log densities are all of complete, ordinary rows: a missing, infinite or huge cell shows in them."""
+    return values.sum().item() > -1e200
 
 
 class DirectScorer:
@@ -18,17 +21,17 @@ class DirectScorer:
         # Without a projection the rows are only centred, and their scale goes into the parameters.
         unit = transform.scale if transform.projection is None else p.mean.new_ones(transform.d)
         self.mean, self.scale = (p.mean * unit)[:, None], (2 * p.variance).rsqrt()[:, None]
-        self.axes, self.correction = None if p.axes is None else p.axes / unit[:, None], None
+        self.axes, self.correction = None, None
         if p.axes is None:
             self.scale = self.scale / unit
         elif p.noise is None:
-            self.axes *= self.scale
+            self.axes = p.axes / unit[:, None] * self.scale
         else:
-            outside = (2 * p.noise).rsqrt()[:, None, None]
+            self.axes, outside = p.axes / unit[:, None], (2 * p.noise).rsqrt()[:, None, None]
             self.scale, self.correction = outside / unit, (p.axes * (self.scale - outside)).mT
 
     def __call__(self, x: Tensor) -> Tensor | None:
-        """(m, K) for input rows. None if a cell is missing, infinite or huge, which shows in the result."""
+        """(m, K) for input rows. None if some row needs the checks of `Measures`."""
         if self.transform.projection is None:
             rows = self.transform.select(x).double().contiguous() - self.transform.centre
         else:
@@ -42,4 +45,4 @@ class DirectScorer:
             white = torch.baddbmm(white * self.scale, torch.bmm(white, self.axes), self.correction)
         length = torch.linalg.vector_norm(white, dim=2)
         joint = torch.addcmul(self.peak, length, length, value=-1)
-        return joint.T if joint.sum().item() > _LOWEST else None
+        return joint.T if is_scored(joint) else None

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.arrays import as_rows, as_table, as_tensor, batches, is_stream, like_input
 from torchgmm.data.transform import Transform
-from torchgmm.nn.deferred import Deferred
-from torchgmm.nn.measures import Measures, constant_offset, is_tame
+from torchgmm.nn.deferred import Deferred, in_chunks, recomputed
+from torchgmm.nn.direct import is_scored
+from torchgmm.nn.measures import Measures, constant_offset
 from torchgmm.nn.snapshot import FEW_ROWS, Snapshot
 from torchgmm.nn.state import MixtureState
 from torchgmm.nn.training import TrainingStep, is_covered, make_plan
@@ -37,10 +38,8 @@ class ScoringState(MixtureState):
         return snapshot
 
     def _learning(self) -> bool:
-        parts = filter(None, self._modules.values())
-        return torch.is_grad_enabled() and any(
-            s is not None and s.requires_grad for p in parts for s in p._parameters.values()
-        )
+        steps = (step for part in filter(None, self._modules.values()) for step in part._parameters.values())
+        return torch.is_grad_enabled() and any(step is not None and step.requires_grad for step in steps)
 
     def _evaluate(self, measure: Measure, x: Any, trains: bool | None) -> Any:
         """`trains`: whether the parameters alone call for a graph; None if nothing does."""
@@ -82,11 +81,14 @@ class ScoringState(MixtureState):
 
     def _training_step(self, measure: Measure, x: Tensor, step: Tensor) -> Tensor | None:
         """Logits or log densities with written-out gradients. None for what those do not cover."""
+        if torch.is_autocast_enabled(step.device.type):
+            with torch.autocast(step.device.type, enabled=False):
+                return self._training_step(measure, x, step)
         if not is_covered(self):
             return None
         transform = self.transform
         rows, dtype = as_rows(x, None, transform.width).to(step.device), _precision(x, step)
-        if not is_tame(rows, transform, dtype) or (plan := make_plan(self, transform, dtype)) is None:
+        if (plan := make_plan(self, transform, dtype)) is None:
             return None
         steps, plain = self._replayable(measure, transform)
 
@@ -94,7 +96,8 @@ class ScoringState(MixtureState):
             # A copy is kept for the backward pass, so the caller may write to x.
             return TrainingStep.apply(plan, plain, list(steps), measure is Measures.log_prob, rows.clone(), *values)
 
-        return _like_tensor(_recomputed(quick, _complete_rows(step), rows, *steps.values()), x)
+        values = _like_tensor(recomputed(quick, _complete_rows(step), rows, *steps.values()), x)
+        return values if is_scored(values.detach()) else None
 
 
 def _with_graph(
@@ -107,18 +110,8 @@ def _with_graph(
         with torch.autocast(step.device.type, enabled=False):
             return measure(measures._replace(parameters=Parameters(*fields)), rows)
 
-    return _like_tensor(
-        differentiable(rows, *p) if traced else _recomputed(differentiable, _graph_rows(p, rows), rows, *p), x
-    )
-
-
-def _recomputed(differentiable: Callable[..., Tensor], size: int, rows: Tensor, *shared: Any) -> Tensor:
-    """`differentiable(rows, *shared)`, whose graph never holds more than `size` rows."""
-    if len(rows) <= size:
-        return differentiable(rows, *shared)
-    rows = rows.clone() if rows.is_inference() else rows  # which autograd could not keep
-    value = partial(_in_chunks, lambda part: differentiable(part, *shared), rows, size)
-    return Deferred.apply(value, differentiable, size, rows, *shared)
+    values = differentiable(rows, *p) if traced else recomputed(differentiable, _graph_rows(p, rows), rows, *p)
+    return _like_tensor(values, x)
 
 
 def _graph_rows(p: Parameters, rows: Tensor) -> int:
@@ -153,21 +146,8 @@ def _fast(snapshot: Snapshot, measure: Measure, table: Any) -> Tensor:
         with torch.autocast(device.type, enabled=False):
             return _fast(snapshot, measure, table)
     measures, size = snapshot.fast(dtype, table.shape[0])
-    values = _in_chunks(lambda rows: measure(measures, as_tensor(rows).detach().to(device)), table, size)
+    values = in_chunks(lambda rows: measure(measures, as_tensor(rows).detach().to(device)), table, size)
     return values.to(dtype) if values.dtype == torch.float64 != dtype else values
-
-
-def _in_chunks(measured: Callable[[Any], Tensor], table: Any, size: int) -> Tensor:
-    """The results for `size` rows at a time, joined without holding them twice."""
-    n = table.shape[0]
-    if n <= size:
-        return measured(table).contiguous()
-    first = measured(table[:size])
-    joined = first.new_empty(n, *first.shape[1:], device=table.device if isinstance(table, Tensor) else "cpu")
-    joined[:size] = first
-    for start in range(size, n, size):
-        joined[start : start + size] = measured(table[start : start + size])
-    return joined
 
 
 def _precision(*tensors: Tensor) -> torch.dtype:

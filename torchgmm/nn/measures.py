@@ -35,12 +35,6 @@ def constant_offset(transform: Transform) -> Tensor | None:
     return transform.projected_offset(transform.scale.new_zeros(()))
 
 
-def is_tame(x: Tensor, transform: Transform, dtype: torch.dtype) -> bool:
-    """Whether there are input rows, all complete and too small to overflow."""
-    limit = _LARGEST[dtype] * transform.scale.min().item()
-    return len(x) > 0 and all(abs(end.item()) < limit for end in x.detach().aminmax())
-
-
 class Measures(NamedTuple):
     """Every method takes (m, width) input rows."""
 

@@ -147,8 +147,7 @@ class GaussianMixture(ScoringState):
     @property
     def columns(self) -> list[str] | list[int]:
         """The input columns that the mixture describes: their names if they had any, else their positions."""
-        kept, names = self.transform.columns.tolist(), self.transform.names
-        return kept if names is None else [names[column] for column in kept]
+        return units.column_keys(self.transform)
 
     @property
     def weights(self) -> Tensor:

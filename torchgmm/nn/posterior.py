@@ -30,6 +30,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+def central_interval(draws: np.ndarray, level: float) -> np.ndarray:
+    """The lower and upper ends, along a new first axis."""
+    if not isinstance(level, Real) or not 0 < level < 1:
+        raise ValueError(f"level={level!r} is not a probability. Give a number between 0 and 1, such as 0.95.")
+    return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
+
+
 class Posterior(ExactBuffers):
     """A Normal distribution over a mixture's free coordinates, as `method="vi"` left it. Only `to_pyro` needs Pyro.
 
@@ -66,8 +73,6 @@ class Posterior(ExactBuffers):
         """
         import pandas as pd
 
-        if not isinstance(level, Real) or not 0 < level < 1:
-            raise ValueError(f"level={level!r} is not a probability. Give a number between 0 and 1, such as 0.95.")
         p, transform, k = self._paired_draws(draws, seed)[1], self._transform, self.fit.k
         names = np.array(units.coordinate_keys(transform), object)
         if p.axes is None:
@@ -83,7 +88,7 @@ class Posterior(ExactBuffers):
             ("covariance", entries, names[rows], names[columns]),
         ):
             flat = values.reshape(-1, k * len(column)).cpu().numpy()
-            lower, upper = np.quantile(flat, [(1 - level) / 2, (1 + level) / 2], axis=0)
+            lower, upper = central_interval(flat, level)
             place = {
                 "column": pd.Series(list(column) * k, dtype=object),
                 "other_column": pd.Series(list(other) * k, dtype=object),

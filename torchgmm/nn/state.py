@@ -93,7 +93,9 @@ class MixtureState(parts.ExactBuffers):
 
     @classmethod
     def unpack(cls, tensors: Mapping[str, Tensor], header: Header) -> Self:
-        module = cls.from_fit(*_blank(tensors, header)).to(tensors["mean_part.step"].dtype)
+        module = cls.from_fit(*_blank(tensors, header))
+        if (dtype := tensors["mean_part.step"].dtype) != torch.float64:
+            module.to(dtype)
         module.load_state_dict({**tensors, "description": module.description})
         _check_values(tensors, module.transform)
         return module

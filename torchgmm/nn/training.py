@@ -35,8 +35,9 @@ def is_covered(state: MixtureState) -> bool:
     if state.fit_spec.model.kind == "subspace" or forward_ad._current_level >= 0:
         return False
     for part in filter(None, state._modules.values()):
-        if any(buffer is not None and buffer.requires_grad for buffer in part._buffers.values()):
-            return False
+        for buffer in part._buffers.values():
+            if buffer is not None and buffer.requires_grad:
+                return False
         if "base" in part._buffers and "step" not in part._parameters:  # pruned or parametrised
             return False
     return True
@@ -44,7 +45,7 @@ def is_covered(state: MixtureState) -> bool:
 
 def make_plan(state: MixtureState, transform: Transform, dtype: torch.dtype) -> Plan | None:
     """For densities that are to be reported in `dtype`. None where only the plain formula will do."""
-    model, orientation, axes = state.fit_spec.model, state.orientation_part, None
+    model, orientation = state.fit_spec.model, state.orientation_part
     if (offset := constant_offset(transform)) is None:
         return None
     kind, working = (Whitened, dtype) if model.orientation == "V" else (Expanded, torch.float64)
@@ -52,8 +53,7 @@ def make_plan(state: MixtureState, transform: Transform, dtype: torch.dtype) -> 
         factors = [] if model.kind == "diagonal" else rotation.factors(orientation.step, transform.d, working)
         if factors is None:
             return None
-        if factors:
-            axes = product(factors[0], orientation.base.to(working).mT).mT
+        axes: Any = product(factors[0], orientation.base.to(working).mT).mT if factors else None
         p = state._assemble(lambda part: axes if part is orientation else part.forward())
         form = kind.of(p, reference.log_peak(p).add_(offset), dtype)
     return None if form is None else Plan(form, p.weight, factors, transform, working)
@@ -107,9 +107,9 @@ class TrainingStep(torch.autograd.Function):
 
 def _summed(logits: Tensor) -> tuple[Tensor, Tensor]:
     """The log density and the posterior."""
-    posterior = logits.T.softmax(0)
-    share = posterior.amax(0).log_().nan_to_num_()  # NaN where all logits overflow, and the density is 0
-    return logits.amax(1).sub_(share), posterior.T
+    logits = logits.T.contiguous()  # reductions over a short last axis are slow
+    posterior = logits.softmax(0)
+    return logits.amax(0).sub_(posterior.amax(0).log_()), posterior.T
 
 
 def _of_input(transform: Transform, of_rows: Tensor) -> Tensor:

@@ -16,12 +16,15 @@ def column_units(transform: Transform) -> Tensor:
     return unit[:1].expand(transform.d)
 
 
-def coordinate_keys(transform: Transform) -> list[str] | list[int]:
-    """The name of each reported coordinate, or the column's index where the input had no names."""
-    if transform.projection is not None:
-        return [f"PC{axis + 1}" for axis in range(transform.d)]
+def column_keys(transform: Transform) -> list[str] | list[int]:
+    """The name of each column that is used, or its index where the input had no names."""
     kept, names = transform.columns.tolist(), transform.names
     return kept if names is None else [names[column] for column in kept]
+
+
+def coordinate_keys(transform: Transform) -> list[str] | list[int]:
+    """The same for each reported coordinate."""
+    return column_keys(transform) if transform.projection is None else [f"PC{axis + 1}" for axis in range(transform.d)]
 
 
 def means(p: Parameters, transform: Transform) -> Tensor:
