@@ -47,6 +47,7 @@ CASES = [
     Case(Route.SUBSPACE, SUBSPACE, 100, 1023, spread=20),
     *(Case(Route.CENTRED, model, 17, 63) for model in ("VVI", "VVV", SUBSPACE)),
     *(Case(route, model, d) for route, model in SHORTCUTS for d in (3, 100)),
+    *(Case(route, model, 5, ks=(17, 17, 20)) for route, model in SHORTCUTS),
     *(Case(route, model, 33, 1023, (65,), spread=20) for route, model in SHORTCUTS),
 ]
 VARIANTS = ["plain", "weights", "fit weights", "hard", "labels", "no statistics", "NaN neighbour"]

@@ -12,6 +12,11 @@ def identity(like: Tensor) -> Tensor:
     return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
 
 
+def add_by_label(sums: Tensor, labels: Tensor, values: Tensor) -> Tensor:
+    """Add each of `values` to its own one of `sums`, in place. On CUDA, `index_add_` is not deterministic."""
+    return sums.index_add_(0, labels, values) if sums.is_cpu else sums.index_put_((labels,), values, accumulate=True)
+
+
 def finite(matrices: Tensor) -> Tensor:
     """One NaN would fail the whole batch; its fit is caught later, by its variances."""
     return matrices.nan_to_num(0.0, 0.0, 0.0)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Segments
+from torchgmm.core.linalg import add_by_label
 from torchgmm.core.tensors import Statistics
 from torchgmm.data.devices import block_rows
 from torchgmm.data.source import Source
@@ -24,20 +25,13 @@ def _members(
         yield rows, None if weight is None else weight.repeat(copies)[:, None], own
 
 
-def _add(total: Tensor, own: Tensor, values: Tensor) -> None:
-    if total.is_cpu:
-        total.index_add_(0, own, values)
-    else:  # where index_add_ is not deterministic
-        total.index_put_((own,), values, accumulate=True)
-
-
 def group_means(source: Source, labels: Tensor, groups: Segments) -> tuple[Tensor, Tensor]:
     """Each group's mass, and its mean but for the rounding of a long sum. `labels` has a row for each partition."""
     c = len(groups.owner)
     mass, first = source.variance.new_zeros(c), source.variance.new_zeros(c, source.d)
     for x, weight, own in _members(source, labels, groups):
-        _add(mass, own, x.new_ones(len(x)) if weight is None else weight[:, 0])
-        _add(first, own, x if weight is None else x * weight)
+        add_by_label(mass, own, x.new_ones(len(x)) if weight is None else weight[:, 0])
+        add_by_label(first, own, x if weight is None else x * weight)
     mass = source.total(mass)
     return mass, source.total(first) / mass.where(mass > 0, 1.0)[:, None]
 
@@ -56,13 +50,13 @@ def group_statistics(source: Source, labels: Tensor, groups: Segments, cross: bo
             z = mean.index_select(0, own)
             torch.sub(x, z, out=z)
         weighted = z if weight is None else z * weight
-        _add(first, own, weighted)
+        add_by_label(first, own, weighted)
         if cross:
             sizes = own.bincount(minlength=c).tolist()
             for total, left, right in zip(second, weighted.mT.split(sizes, 1), z.split(sizes), strict=True):
                 total.addmm_(left, right)
         else:
-            _add(second, own, z.mul_(weighted))
+            add_by_label(second, own, z.mul_(weighted))
     first, second = source.total(first), source.total(second)
     error = first / mass.where(mass > 0, 1.0)[:, None]
     left, right = (error[:, :, None], first[:, None]) if cross else (error, first)

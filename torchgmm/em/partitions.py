@@ -4,9 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.linalg import spectrum
+from torchgmm.core.linalg import add_by_label, spectrum
 from torchgmm.data.source import Source
 from torchgmm.em import hierarchical
+from torchgmm.passes.posterior import first_largest
+from torchgmm.passes.tiles import tile_cells
 
 _LLOYD_STEPS = 10
 
@@ -26,34 +28,38 @@ def as_given(sample: Source) -> Tensor:
     return raw[:, transform.columns.to(raw.device)].double()
 
 
-def _squared_distances(x: Tensor, lengths: Tensor, centres: Tensor) -> Tensor:
-    """(..., m) for centres (..., d)."""
-    return (centres @ x.T).mul_(-2).add_(lengths).add_(centres.square().sum(-1, keepdim=True)).clamp_(min=0)
-
-
-def kmeans(x: Tensor, weight: Tensor, ks: list[int], rng: np.random.Generator) -> Tensor:
-    """(len(ks), m) labels after greedy k-means++ seeding and a few of Lloyd's steps, for all K at once."""
-    runs, largest, tries = len(ks), max(ks), 2 + int(np.log(max(ks)))
-    lengths, each = x.square().sum(1), torch.arange(runs, device=x.device)
-    draws = torch.as_tensor(rng.random((largest, runs, tries)), device=x.device)
-    nearest, seeds = x.new_full((runs, len(x)), torch.inf), []
+def _seeds(x: Tensor, weight: Tensor, runs: int, k: int, rng: np.random.Generator) -> Tensor:
+    """(runs, k, d) rows by greedy k-means++."""
+    one, lengths = torch.ones_like(x[:, :1]), x.square().sum(1, keepdim=True)
+    # A row of one times a column of the other is a squared distance.
+    left, right = torch.cat([-2 * x, lengths, one], 1), torch.cat([x.T, one.T, lengths.T])
+    draws = torch.as_tensor(rng.random((k, runs, 2 + int(np.log(k)))), device=x.device)
+    nearest, each, seeds = x.new_full((runs, len(x)), torch.inf), torch.arange(runs, device=x.device), []
     for step, draw in enumerate(draws):
         odds = (nearest * weight if step else weight.expand(runs, -1)).cumsum(1)
         picks = torch.searchsorted(odds, draw * odds[:, -1:]).clamp_(max=len(x) - 1)
-        outcomes = torch.minimum(_squared_distances(x, lengths, x[picks]), nearest[:, None])
+        outcomes = (left[picks] @ right).clamp_(max=nearest[:, None])
         best = (outcomes @ weight).argmin(1)
-        nearest = outcomes[each, best]
-        seeds.append(x[picks[each, best]])
-    centres = torch.stack(seeds, 1)
-    unused = (torch.arange(largest, device=x.device) >= torch.tensor(ks, device=x.device)[:, None])[:, None]
-    weighted = torch.cat([x, torch.ones_like(x[:, :1])], 1) * weight[:, None]
-    labels = x.new_empty(0, dtype=torch.long)
+        nearest = outcomes[each, best].clamp_(min=0)
+        seeds.append(picks[each, best])
+    return x[torch.stack(seeds, 1)]
+
+
+def kmeans(x: Tensor, weight: Tensor, ks: list[int], rng: np.random.Generator) -> Tensor:
+    """(len(ks), m) labels after k-means++ seeding and a few of Lloyd's steps, for all K at once."""
+    runs, largest = len(ks), max(ks)
+    centres = _seeds(x, weight, runs, largest, rng)
+    unused = torch.arange(largest, device=x.device) >= torch.tensor(ks, device=x.device)[:, None]
+    affine = torch.cat([x, torch.ones_like(x[:, :1])], 1)
+    parts = affine.split(max(2 * tile_cells(x.device) // (runs * largest), 64))
+    weighted, labels = affine * weight[:, None], x.new_empty(0, dtype=torch.long)
     for _ in range(_LLOYD_STEPS):
-        offset = centres.square().sum(2)[:, None].masked_fill_(unused, torch.inf)
-        before, labels = labels, torch.baddbmm(offset, x.expand(runs, -1, -1), centres.mT, alpha=-2).min(2)[1]
+        offset = centres.square().sum(2).mul_(-0.5).masked_fill_(unused, -torch.inf)
+        planes = torch.cat([centres, offset[..., None]], 2)
+        before, labels = labels, torch.cat([first_largest(planes @ part.T) for part in parts], 1)
         if torch.equal(before, labels):
             break
-        sums = x.new_zeros(runs, largest, len(x)).scatter_(1, labels[:, None], 1.0) @ weighted
+        sums = torch.stack([add_by_label(torch.zeros_like(planes[0]), own, weighted) for own in labels])
         centres = torch.where(sums[..., -1:] > 0, sums[..., :-1] / sums[..., -1:], centres)
     return labels
 

@@ -12,12 +12,15 @@ from torchgmm.core.tensors import Parameters, Statistics, take
 from torchgmm.data.source import Source
 from torchgmm.passes import routes
 from torchgmm.passes.densities import Density, FeatureDensity
-from torchgmm.passes.linear import LinearDensity
+from torchgmm.passes.linear import FirstMoments, LinearDensity
 from torchgmm.passes.moments import Moments
 from torchgmm.passes.posterior import Posterior, Workspace
 from torchgmm.passes.routes import Route
 from torchgmm.passes.tiles import LONGEST_SUM, Tile, n_features, slab_count, tile_cells
 from torchgmm.passes.whitened import ScreenedDensity
+
+
+_MANY = 12  # components to a fit, from which hard assignments add up faster by label than by a product
 
 
 class Job(NamedTuple):
@@ -100,6 +103,8 @@ class Lane(BaseLane):
             self.density = routes.density(route, layout, p, job.dtype, source.local_rows)
         if job.statistics:
             self.moments = routes.moments(route, layout, p, job.dtype, source)
+        plain = job.statistics and job.labels is None and job.weights is None
+        self.by_label = job.hard and plain and c >= _MANY * len(layout)
         self.folded = route in (Route.FEATURES, Route.LINEAR, Route.SPHERICAL)
         per_row = max(c + 2 * len(layout), 2 * self.width if self.folded else d) * job.dtype.itemsize
         self.rows = max(32 * tile_cells(source.device) // per_row, 256)
@@ -115,6 +120,11 @@ class Lane(BaseLane):
         for tile in chunk.split(rows, slabs):
             posterior = self.workspace.posterior(job.layout, tile.x)
             self.density(tile, posterior.joint)
+            if self.by_label and isinstance(self.moments, FirstMoments):
+                logs, labels = posterior.likeliest(None if tile.weight is None else tile.weight.unsqueeze(-2))
+                self.logs += logs
+                self.moments.add_members(tile, labels.add_(job.layout.offsets[:-1, None]))
+                continue
             self._assign(posterior, tile, tile.columns)
             if job.statistics:
                 self.moments.add(tile, posterior.joint, tile.weight)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
-from torchgmm.core.linalg import variances_along
+from torchgmm.core.linalg import add_by_label, variances_along
 from torchgmm.core.tensors import Parameters, Statistics
 from torchgmm.data.source import Source
 from torchgmm.passes import reference
@@ -28,6 +28,11 @@ def _second_moments(source: Source, cross: bool) -> Tensor:
     return source.cache[_second_moments, cross]
 
 
+def _repays_copy(components: int, d: int) -> bool:
+    """Whether it is quicker to put 1 and |x|² beside the rows than to go over the densities again for each."""
+    return components > d
+
+
 class LinearDensity:
     """Base-2 log joint densities, less the term in xx', which is the same for components that share a covariance."""
 
@@ -44,7 +49,13 @@ class LinearDensity:
         return [constant[:, None], slope if p.axes is None else torch.bmm(slope[:, None], p.axes.mT)[:, 0]]
 
     def __call__(self, tile: Tile, out: Tensor) -> None:
-        product(self.coefficients[:, 1 : 1 + tile.x.shape[-1]], tile.x.mT, out).add_(self.coefficients[:, :1])
+        coefficients, d = self.coefficients, tile.x.shape[-1]
+        if _repays_copy(len(coefficients), d):
+            product(coefficients, tile.affine()[..., : coefficients.shape[1], :], out)
+            return
+        product(coefficients[:, 1 : 1 + d], tile.x.mT, out).add_(coefficients[:, :1])
+        if coefficients.shape[1] > 1 + d:
+            out.addcmul_(coefficients[:, -1:], tile.squared_lengths())
 
     def left_out(self, layout: Layout, source: Source) -> Tensor | float:
         """(F,) that term, summed over all rows."""
@@ -61,34 +72,45 @@ class SphericalDensity(LinearDensity):
     def _terms(self) -> list[Tensor]:
         return [*super()._terms(), -0.5 / self.p.variance[:, :1]]
 
-    def __call__(self, tile: Tile, out: Tensor) -> None:
-        super().__call__(tile, out)
-        out.addcmul_(self.coefficients[:, -1:], tile.squared_lengths())
-
     def left_out(self, layout: Layout, source: Source) -> Tensor | float:
         return 0.0
 
 
-class _FirstMoments:
-    def __init__(self, origin: Tensor, others: int) -> None:
-        self.d = origin.shape[1]
-        self.sums = origin.new_zeros(1 + self.d + others, len(origin))
+class FirstMoments:
+    """Σ r [1, x], and with `lengths` Σ r |x|²."""
+
+    def __init__(self, origin: Tensor, lengths: bool) -> None:
+        self.d, self.lengths = origin.shape[1], lengths
+        self.sums = origin.new_zeros(1 + self.d + lengths, len(origin))
         self.weighted = WeightedSums(origin, may_list=True)
 
     def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
+        if _repays_copy(r.shape[-2], self.d):
+            self.sums += self.weighted(tile.affine(), r, weight)[: len(self.sums)]
+            return
         self.sums[:1] += over_slabs(r.sum(-1).unsqueeze(-2))
         self.sums[1 : 1 + self.d] += self.weighted(tile.x.mT, r, weight)
+        if self.lengths:
+            self.sums[-1:] += over_slabs(product(tile.squared_lengths(), r.mT))
+
+    def add_members(self, tile: Tile, components: Tensor) -> None:
+        """The same where each row lies wholly in its one of `components` (F, m)."""
+        rows = tile.affine().mT if tile.weight is None else tile.affine().mT * tile.weight.unsqueeze(-1)
+        sums = self.sums.new_zeros(self.sums.shape[1], self.d + 2)
+        for own in components.unbind(-2):
+            add_by_label(sums, own.flatten(), rows.flatten(0, -2).double())
+        self.sums += sums.T[: len(self.sums)]
 
     def _without_squares(self) -> Statistics:
         """Diagonal scatters that lack Σ r x²."""
         return centred(self.sums[0], self.sums[1 : 1 + self.d].T.contiguous(), self.sums.new_zeros(1, 1))
 
 
-class PooledMoments(_FirstMoments):
+class PooledMoments(FirstMoments):
     """Each component is given its share, by mass, of its fit's pooled scatter."""
 
     def __init__(self, layout: Layout, p: Parameters, source: Source) -> None:
-        super().__init__(p.mean, 0)
+        super().__init__(p.mean, lengths=False)
         self.layout, self.whole = layout, _second_moments(source, p.axes is not None)
 
     def statistics(self) -> Statistics:
@@ -103,15 +125,11 @@ class PooledMoments(_FirstMoments):
         return s._replace(scatter=layout.spread(pooled).mul_(share))
 
 
-class SphericalMoments(_FirstMoments):
+class SphericalMoments(FirstMoments):
     """Each column is given an equal share of the scatter's trace."""
 
     def __init__(self, origin: Tensor) -> None:
-        super().__init__(origin, 1)
-
-    def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
-        super().add(tile, r, weight)
-        self.sums[-1:] += over_slabs(product(tile.squared_lengths(), r.mT))
+        super().__init__(origin, lengths=True)
 
     def statistics(self) -> Statistics:
         s = self._without_squares()

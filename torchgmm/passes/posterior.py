@@ -18,11 +18,19 @@ def _shapes(layout: Layout, m: int, slabs: tuple[int, ...]) -> list[tuple[int, .
     return [(*slabs, len(layout.owner), m), (2, *slabs, len(layout), m), (*slabs, len(layout), m)]
 
 
-def mark_largest(joint: Tensor, top: Tensor, rank: Tensor) -> None:
-    """Turn `joint` (..., K, m) into 1 at the first largest of K, and 0 elsewhere. `max` with indices is far slower."""
+def _rank_largest(joint: Tensor, top: Tensor | None = None, rank: Tensor | None = None) -> Tensor:
+    """K less the place of the first largest in `joint` (..., K, m), which is overwritten; or 0 where there is NaN.
+
+    `max` with indices is several times slower on a CPU.
+    """
     ranks = torch.arange(joint.shape[-2], 0, -1, dtype=joint.dtype, device=joint.device)[:, None]
     joint.eq_(torch.amax(joint, -2, keepdim=True, out=top)).mul_(ranks)
-    joint.eq_(torch.amax(joint, -2, keepdim=True, out=rank))
+    return torch.amax(joint, -2, keepdim=True, out=rank)
+
+
+def first_largest(joint: Tensor, top: Tensor | None = None) -> Tensor:
+    """(..., m) the argmax over K of `joint` (..., K, m), which is overwritten. `top` gets the maximum."""
+    return _rank_largest(joint, top).squeeze(-2).clamp_(min=1).neg_().add_(joint.shape[-2]).long()
 
 
 class Posterior:
@@ -81,7 +89,7 @@ class Posterior:
         """All of each row to its component in `labels` (F, m), or else to its likeliest."""
         if labels is None:
             for joint, top, mass, _ in self.groups:
-                mark_largest(joint, top, mass)
+                joint.eq_(_rank_largest(joint, top, mass))
         else:
             for (joint, top, _, _), own in zip(self.groups, self._by_group(labels), strict=True):
                 torch.gather(joint, -2, own, out=top)
@@ -100,6 +108,15 @@ class Posterior:
         else:
             self._exponentiate(weight, normalise)
             return torch.stack([self.terms.sum(-2), self.factors.prod(-2).log2_()]).sum(self.axes, dtype=torch.float64)
+        return self._summed(weight)
+
+    def likeliest(self, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        """As a hard `assign`, but with labels (F, m) in place of responsibilities."""
+        labels = torch.cat([first_largest(joint, top) for joint, top, _, _ in self.groups], -2)
+        self.mass.zero_()
+        return self._summed(weight), labels
+
+    def _summed(self, weight: Tensor | None) -> Tensor:
         return (self.logs if weight is None else self.logs.mul_(weight)).sum(self.axes, dtype=torch.float64)
 
 

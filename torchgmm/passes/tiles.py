@@ -79,6 +79,11 @@ def _squared_lengths(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dim=-1).square_().unsqueeze(-2)
 
 
+def _affine(x: Tensor) -> Tensor:
+    whole = buffer((*x.shape[:-1], x.shape[-1] + 2), x.dtype, x.device)
+    return torch.cat([torch.ones_like(x[..., :1]), x, _squared_lengths(x).mT], -1, out=whole).mT
+
+
 class Tile:
     """Consecutive rows `x` (m, d), their weights, and the offset of the first.
 
@@ -106,6 +111,10 @@ class Tile:
     def squared_lengths(self) -> Tensor:
         """(1, m)."""
         return self._per_row(_squared_lengths)
+
+    def affine(self) -> Tensor:
+        """(d + 2, m): 1, x and |x|², with each row's numbers side by side in memory."""
+        return self._per_row(_affine)
 
     def _per_row(self, build: Callable[..., Tensor], *arguments: bool) -> Tensor:
         if self._whole is not None:
