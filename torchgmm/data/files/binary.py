@@ -99,4 +99,4 @@ def _stack(name: str, series: pd.Series) -> np.ndarray:
 
 
 def _as_text(series: pd.Series) -> pa.ChunkedArray:
-    return pa.chunked_array(pa.table([series.astype("string").fillna("").str.strip()], ["text"])[0].cast(TEXT))
+    return pa.table([series.astype("string").fillna("").str.strip()], ["text"])[0].cast(TEXT)

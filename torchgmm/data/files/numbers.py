@@ -88,16 +88,18 @@ class NumberReader:
             if cells.dtype != out.dtype:
                 return False
             out[:] = cells
-        elif out.dtype != float or not self._cast(cells, out):
+        elif out.dtype != float or not self.starts_plain(cells) or not self._cast(cells, out):
             return False
         if self.codes:
             out[np.isin(out, np.array(self.codes, out.dtype))] = np.nan
         return True
 
-    def _cast(self, text: pa.ChunkedArray, out: np.ndarray) -> bool:
+    def starts_plain(self, text: pa.ChunkedArray) -> bool:
+        """Whether a cast is worth trying: one that fails is slow."""
         first = text[0].as_py().lower()
-        if not _UNGROUPED.fullmatch(first) and first not in self.missing:
-            return False  # a failing cast is slow
+        return bool(_UNGROUPED.fullmatch(first)) or first in self.missing
+
+    def _cast(self, text: pa.ChunkedArray, out: np.ndarray) -> bool:
         mark, start = self._file_mark(), 0
         point = mark == "." or (mark is None and self._point_is_safe())
         for chunk in text.chunks:
@@ -112,13 +114,13 @@ class NumberReader:
         return True
 
     def _absent(self, chunk: pa.Array) -> np.ndarray:
-        ends, letters = letters_of(chunk)
+        (ends, letters), text = letters_of(chunk), pa.chunked_array([chunk])
         if not len(letters) or self._digit_codes:
-            return is_one_of(pa.chunked_array([chunk]), self.missing)
+            return is_one_of(text, self.missing)
         # Only cells that do not end in a digit need looking up.
         last = letters.take(ends[1:] - 1)
         absent = (last < ord("0")) | (last > ord("9")) | (ends[1:] == ends[:-1])
-        absent[absent] = is_one_of(pa.chunked_array([chunk.filter(absent)]), self.missing)
+        absent[absent] = is_one_of(text.filter(absent), self.missing)
         return absent
 
     @cached_property

@@ -94,7 +94,9 @@ class _Columns:
     def _read_plain(self, run: slice) -> list[bool]:
         """Fill these rows of the block, in one go if every column is plain. Say which are."""
         columns, out = self.body.columns[run], self.block[run]
-        together = len(columns) > 1 and all(isinstance(cells, pa.ChunkedArray) for cells in columns)
+        together = len(columns) > 1 and all(
+            isinstance(cells, pa.ChunkedArray) and self.reader.starts_plain(cells) for cells in columns
+        )
         if together and self.reader.read_plain(joined(columns), out.ravel()):
             return [True] * len(columns)
         return list(map(self.reader.read_plain, columns, out))
