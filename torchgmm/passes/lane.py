@@ -19,7 +19,6 @@ from torchgmm.passes.routes import Route
 from torchgmm.passes.tiles import LONGEST_SUM, Tile, n_features, slab_count, tile_cells
 from torchgmm.passes.whitened import ScreenedDensity
 
-
 _MANY = 12  # components to a fit, from which hard assignments add up faster by label than by a product
 
 
