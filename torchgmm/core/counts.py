@@ -1,13 +1,15 @@
 """Checking an argument that must be a whole number."""
 
+import operator
 from typing import Any
 
 
 def is_count(value: Any, least: int) -> bool:
     """Whether `value` is an integer from `least`: Python's, NumPy's, or a 0-d array or tensor. A bool is not."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or any(n != 1 for n in getattr(value, "shape", ())):
+    try:
+        return not isinstance(value, bool) and operator.index(value) >= least
+    except TypeError:
         return False
-    return bool(value >= least)
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

@@ -68,6 +68,11 @@ def each(function: Callable[..., Tensor], first: Bundle, *others: Bundle) -> Bun
     return type(first)(*values)
 
 
+def all_alike(field: Tensor | None) -> bool:
+    """Whether it is the same all along its first axis."""
+    return field is None or torch.equal(field, field[:1].expand_as(field))
+
+
 def take(bundle: Bundle, components: Tensor) -> Bundle:
     return each(lambda field: field.index_select(0, components), bundle)
 

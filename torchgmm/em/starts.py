@@ -9,7 +9,7 @@ from torch import Tensor
 from torchgmm.core.layout import Layout, Segments
 from torchgmm.core.linalg import finite, random_probes
 from torchgmm.core.models import MODELS, Fit
-from torchgmm.core.tensors import Parameters, Statistics, take
+from torchgmm.core.tensors import Parameters, Statistics, all_alike, take
 from torchgmm.data.source import Source
 from torchgmm.em.fits import Fits
 from torchgmm.em.groups import group_means, group_statistics
@@ -86,7 +86,7 @@ def _shortcut(source: Source, cells: Sequence[Fit], p: Parameters) -> Route | No
     if route is None or others:
         return None
     alike = [p.variance.T] if route == Route.SPHERICAL else [p.variance, p.axes]
-    return route if all(field is None or (field == field[0]).all() for field in alike) else None
+    return route if all(map(all_alike, alike)) else None
 
 
 def from_mixture(source: Source, cells: Sequence[Fit], p: Parameters, hard: bool) -> Fits:

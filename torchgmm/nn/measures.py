@@ -10,6 +10,7 @@ from torchgmm.core.tensors import Parameters
 from torchgmm.data.transform import Transform
 from torchgmm.passes import reference
 from torchgmm.passes.missing import marginals
+from torchgmm.passes.posterior import first_largest
 
 # Working rows beyond these could overflow once squared, as no-data codes such as -3.4e38 do.
 _LARGEST = {torch.float32: 1e12, torch.float64: 1e140}
@@ -42,7 +43,7 @@ class Measures(NamedTuple):
     transform: Transform
     dtype: torch.dtype
     offset: Tensor | None  # from `constant_offset`
-    scorer: Callable[[Tensor], Tensor] | None = None  # the fast routes for complete rows, which have no autograd
+    scorer: Callable[..., Tensor] | None = None  # `Scorer.complete`: the fast routes, which have no autograd
     direct: Callable[[Tensor], Tensor | None] | None = None  # a `DirectScorer`, for a few rows
     checked: bool = True  # a traced graph cannot branch on values: there, NaN or infinity gives NaN
 
@@ -54,7 +55,10 @@ class Measures(NamedTuple):
         if self.direct is not None and (joint := self.direct(x)) is not None:
             return joint + self.transform.log_offset(x)[:, None] if normalised and self.offset is None else joint
         rows, gaps = self._rows(x)
-        joint = marginals.log_joint(self.parameters, rows, self._complete_joint) if gaps else self._complete_joint(rows)
+        if gaps:
+            joint = marginals.log_joint(self.parameters, rows, self._complete_joint)
+        else:
+            joint = self._complete_joint(rows, normalised)
         if not normalised:
             return joint
         return joint + (self.transform.log_offset(x)[:, None] if gaps or self.offset is None else self.offset)
@@ -73,7 +77,8 @@ class Measures(NamedTuple):
         return self.log_prob(x)
 
     def labels(self, x: Tensor) -> Tensor:
-        return self.joint(x).max(1).indices
+        joint = self.joint(x)
+        return joint.max(1).indices if self.scorer is None else first_largest(joint.T)
 
     def posterior(self, x: Tensor) -> Tensor:
         return self.joint(x).T.softmax(0).T  # the components are the slow axis in memory
@@ -100,10 +105,10 @@ class Measures(NamedTuple):
         means = marginals.conditional_means(self.parameters, rows) * transform.scale + transform.centre
         return x.index_copy(1, transform.columns, torch.where(cells.isnan(), means.to(x.dtype), cells))
 
-    def _complete_joint(self, rows: Tensor) -> Tensor:
+    def _complete_joint(self, rows: Tensor, normalised: bool = True) -> Tensor:
         if self.scorer is None or rows.dtype != self.dtype:
             return reference.log_joint(self.parameters, rows)
-        return self.scorer(rows)
+        return self.scorer(rows, normalised)
 
     def _squares(self, rows: Tensor) -> Tensor:
         p = self.parameters

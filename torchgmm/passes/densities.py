@@ -51,6 +51,15 @@ class FeatureDensity:
         product(self.coefficients, tile.features(self.cross), out)
 
 
+class SquaresDensity(FeatureDensity):
+    """For scoring a few diagonal components: with no moments to share φ(x), copying the rows into it does not pay."""
+
+    def __call__(self, tile: Tile, out: Tensor) -> None:
+        x, d = tile.x, tile.x.shape[1]
+        constant, linear, square = self.coefficients.split([1, d, d], 1)
+        product(linear, x.T, out).add_(product(square, (x * x).T)).add_(constant)
+
+
 class RotatedDensity:
     """Components that share an orientation are diagonal once the rows are rotated, which is done once per fit."""
 

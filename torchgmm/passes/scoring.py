@@ -1,28 +1,19 @@
 """Log joint densities of one mixture by the fast routes, without autograd."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import MODELS, Fit
-from torchgmm.core.tensors import Parameters, each
+from torchgmm.core.tensors import Parameters, all_alike, each
 from torchgmm.passes import routes
-from torchgmm.passes.densities import FeatureDensity
+from torchgmm.passes.densities import Density, SquaresDensity
 from torchgmm.passes.missing import marginals
-from torchgmm.passes.products import product
 from torchgmm.passes.routes import Route
-from torchgmm.passes.tiles import WIDE, Tile, tile_cells
-
-
-class _WideDiagonal(FeatureDensity):
-    """Two products with the rows where they lie: with no moments to share φ(x), copying them into it does not pay."""
-
-    def __call__(self, tile: Tile, out: Tensor) -> None:
-        x, d = tile.x, tile.x.shape[1]
-        constant, linear, square = self.coefficients.split([1, d, d], 1)
-        product(linear, x.T, out).add_(product(square, (x * x).T)).add_(constant)
+from torchgmm.passes.tiles import Tile, tile_cells
 
 
 class Scorer:
@@ -31,26 +22,42 @@ class Scorer:
     def __init__(self, p: Parameters, dtype: torch.dtype, rows: int) -> None:
         self.p = p = each(lambda field: field.detach().double(), p)
         self.k, d = p.mean.shape
-        shared = p.axes is not None and p.noise is None and self.k > 2 and bool((p.axes == p.axes[0]).all())
-        layout = Layout([Fit(MODELS["VVE" if shared else "VVV"], self.k)], p.mean.device)
+        self.dtype, self.n_rows = dtype, rows
+        self.shares_axes = p.noise is None and all_alike(p.axes)
+        self.layout = Layout([Fit(MODELS["VVE" if self.shares_axes and self.k > 2 else "VVV"], self.k)], p.mean.device)
         spread = p.weight @ (p.mean.square() + (p.variance if p.axes is None else p.variance.mean(1, keepdim=True)))
-        [(route, self.dtype, _)] = routes.choose(
-            layout, p, dtype, routes.cancellation(layout, p, spread), 1e4, statistics=False
-        )
-        wide = route == Route.FEATURES and p.axes is None and d >= WIDE and self.k < d
-        self.density = _WideDiagonal(p, self.dtype) if wide else routes.density(route, layout, p, self.dtype, rows)
-        width = d * d // 2 if route == Route.FEATURES and p.axes is not None else d
+        self.cancellation = routes.cancellation(self.layout, p, spread)
+        self.route = self._route(Route.SPHERICAL if p.axes is None and d > 3 and all_alike(p.variance.T) else None)
+        width = d * d // 2 if self.route[0] == Route.FEATURES and p.axes is not None else d
         self.rows = max(2 * tile_cells(p.mean.device) // max(self.k, width), 256)
+
+    def _route(self, shortcut: Route | None) -> tuple[Route, torch.dtype]:
+        return routes.choose(self.layout, self.p, self.dtype, self.cancellation, 1e4, False, shortcut)[0][:2]
+
+    def _density(self, route: Route, dtype: torch.dtype) -> tuple[Density, torch.dtype]:
+        if route == Route.FEATURES and self.p.axes is None and max(self.k, 4) <= self.p.mean.shape[1]:
+            return SquaresDensity(self.p, dtype), dtype
+        return routes.density(route, self.layout, self.p, dtype, self.n_rows), dtype
+
+    @cached_property
+    def _whole(self) -> tuple[Density, torch.dtype]:
+        return self._density(*self.route)
+
+    @cached_property
+    def _relative(self) -> tuple[Density, torch.dtype]:
+        shared = self.shares_axes and all_alike(self.p.variance)
+        return self._density(*self._route(Route.LINEAR)) if shared else self._whole
 
     def __call__(self, x: Tensor) -> Tensor:
         """(m, K) for rows x (m, d) in working coordinates. NaN is a missing cell."""
         return marginals.log_joint(self.p, x.detach(), self.complete) if x.sum().isnan() else self.complete(x)
 
-    def complete(self, x: Tensor) -> Tensor:
-        """The same for rows that are known to be complete."""
-        joint = torch.empty(self.k, len(x), dtype=self.dtype, device=x.device)
+    def complete(self, x: Tensor, normalised: bool = True) -> Tensor:
+        """The same for rows that are known to be complete; up to a constant per row unless `normalised`."""
+        density, dtype = self._whole if normalised else self._relative
+        joint = torch.empty(self.k, len(x), dtype=dtype, device=x.device)
         if len(x):
-            self.density(Tile(x.detach().to(self.dtype)), joint)
+            density(Tile(x.detach().to(dtype)), joint)
         return joint.mul_(math.log(2)).T.to(x.dtype)
 
 
