@@ -11,6 +11,7 @@ from torchgmm.passes.posterior import first_largest
 from torchgmm.passes.tiles import tile_cells
 
 _LLOYD_STEPS = 10
+_GREED = 4
 
 
 def filled_rows(sample: Source) -> tuple[Tensor, Tensor]:
@@ -28,12 +29,12 @@ def as_given(sample: Source) -> Tensor:
     return raw[:, transform.columns.to(raw.device)].double()
 
 
-def _seeds(x: Tensor, weight: Tensor, runs: int, k: int, rng: np.random.Generator) -> Tensor:
-    """(runs, k, d) rows by greedy k-means++."""
+def _seeds(x: Tensor, weight: Tensor, runs: int, k: int, tries: int, rng: np.random.Generator) -> Tensor:
+    """(runs, k, d) rows by greedy k-means++: each is the best of `tries` draws."""
     one, lengths = torch.ones_like(x[:, :1]), x.square().sum(1, keepdim=True)
     # A row of one times a column of the other is a squared distance.
     left, right = torch.cat([-2 * x, lengths, one], 1), torch.cat([x.T, one.T, lengths.T])
-    draws = torch.as_tensor(rng.random((k, runs, 2 + int(np.log(k)))), device=x.device)
+    draws = torch.as_tensor(rng.random((k, runs, tries)), device=x.device)
     nearest, each, seeds = x.new_full((runs, len(x)), torch.inf), torch.arange(runs, device=x.device), []
     for step, draw in enumerate(draws):
         odds = (nearest * weight if step else weight.expand(runs, -1)).cumsum(1)
@@ -48,7 +49,9 @@ def _seeds(x: Tensor, weight: Tensor, runs: int, k: int, rng: np.random.Generato
 def kmeans(x: Tensor, weight: Tensor, ks: list[int], rng: np.random.Generator) -> Tensor:
     """(len(ks), m) labels after k-means++ seeding and a few of Lloyd's steps, for all K at once."""
     runs, largest = len(ks), max(ks)
-    centres = _seeds(x, weight, runs, largest, rng)
+    # Many runs at one K should differ. A lone one should be right: a missed cluster costs EM dozens of passes.
+    tries = (2 + int(np.log(largest))) * max(_GREED * len(set(ks)) // runs, 1)
+    centres = _seeds(x, weight, runs, largest, tries, rng)
     unused = torch.arange(largest, device=x.device) >= torch.tensor(ks, device=x.device)[:, None]
     affine = torch.cat([x, torch.ones_like(x[:, :1])], 1)
     parts = affine.split(max(2 * tile_cells(x.device) // (runs * largest), 64))
