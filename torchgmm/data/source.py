@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchgmm.core.memory import buffer
 from torchgmm.data.arrays import column_label, listed
 from torchgmm.data.columns import tied_columns
 from torchgmm.data.devices import Block, block_rows
@@ -155,14 +156,6 @@ class Source:
                 weight = observed if weight is None else weight * observed
             yield x, None if weight is None else weight.to(dtype).contiguous()
 
-    def _converts_in_one_piece(self, dtype: torch.dtype) -> bool:
-        """Whether that takes no memory to speak of, beyond the copy itself."""
-        table, width = self.reader.indexed, self.transform.width
-        if table is None or not table.length:
-            return False
-        direct = self.d == width and table.device == self.device and dtype in (torch.float64, table.dtype)
-        return direct or table.length <= block_rows(width, self.device)
-
     def _copy(self, dtype: torch.dtype) -> Block:
         if dtype in self._copies:
             return self._copies[dtype]
@@ -170,10 +163,10 @@ class Source:
             # A stream is copied once, so that a shuffled one has the same order in both precisions.
             x, weight = self._copy(torch.float64)
             x, weight = x.to(dtype), None if weight is None else weight.to(dtype)
-        elif self._converts_in_one_piece(dtype):
-            [(x, weight)] = self._working(dtype, self.local_rows)
+        elif self.reader.indexed is not None and 0 < self.local_rows <= block_rows(self.transform.width, self.device):
+            [(x, weight)] = self._working(dtype)
         else:
-            x, weight, start = torch.empty(self.local_rows, self.d, dtype=dtype, device=self.device), None, 0
+            x, weight, start = buffer((self.local_rows, self.d), dtype, self.device), None, 0
             for block, block_weight in self._working(dtype):
                 x[start : start + len(block)] = block
                 if block_weight is not None:

@@ -8,7 +8,7 @@ from torchgmm.core.linalg import add_by_label, spectrum
 from torchgmm.data.source import Source
 from torchgmm.em import hierarchical
 from torchgmm.passes.posterior import first_largest
-from torchgmm.passes.tiles import tile_cells
+from torchgmm.passes.tiles import Tile, tile_cells
 
 _LLOYD_STEPS = 10
 _GREED = 4
@@ -17,7 +17,7 @@ _GREED = 4
 def filled_rows(sample: Source) -> tuple[Tensor, Tensor]:
     """The rows, with missing cells at their column's mean, and their weights. Only starts see these."""
     x, weight, _ = sample.rows()
-    return x.nan_to_num(), x.new_ones(len(x)) if weight is None else weight
+    return x.nan_to_num() if sample.has_missing else x, x.new_ones(len(x)) if weight is None else weight
 
 
 def as_given(sample: Source) -> Tensor:
@@ -29,41 +29,39 @@ def as_given(sample: Source) -> Tensor:
     return raw[:, transform.columns.to(raw.device)].double()
 
 
-def _seeds(x: Tensor, weight: Tensor, runs: int, k: int, tries: int, rng: np.random.Generator) -> Tensor:
-    """(runs, k, d) rows by greedy k-means++: each is the best of `tries` draws."""
-    one, lengths = torch.ones_like(x[:, :1]), x.square().sum(1, keepdim=True)
-    # A row of one times a column of the other is a squared distance.
-    left, right = torch.cat([-2 * x, lengths, one], 1), torch.cat([x.T, one.T, lengths.T])
-    draws = torch.as_tensor(rng.random((k, runs, tries)), device=x.device)
-    nearest, each, seeds = x.new_full((runs, len(x)), torch.inf), torch.arange(runs, device=x.device), []
-    for step, draw in enumerate(draws):
+def _seeds(affine: Tensor, weight: Tensor, runs: int, k: int, tries: int, rng: np.random.Generator) -> Tensor:
+    """(runs, k) rows by greedy k-means++: each is the best of `tries` draws."""
+    m, device = len(affine), affine.device
+    mirrored = affine * -2  # one of its rows times one of `affine` is a squared distance
+    mirrored[:, 0], mirrored[:, -1] = affine[:, -1], 1
+    nearest, each, seeds = affine.new_full((runs, m), torch.inf), torch.arange(runs, device=device), []
+    for step, draw in enumerate(torch.as_tensor(rng.random((k, runs, tries)), device=device)):
         odds = (nearest * weight if step else weight.expand(runs, -1)).cumsum(1)
-        picks = torch.searchsorted(odds, draw * odds[:, -1:]).clamp_(max=len(x) - 1)
-        outcomes = (left[picks] @ right).clamp_(max=nearest[:, None])
+        picks = torch.searchsorted(odds, draw * odds[:, -1:]).clamp_(max=m - 1)
+        outcomes = (mirrored[picks] @ affine.T).clamp_(max=nearest[:, None])
         best = (outcomes @ weight).argmin(1)
         nearest = outcomes[each, best].clamp_(min=0)
         seeds.append(picks[each, best])
-    return x[torch.stack(seeds, 1)]
+    return torch.stack(seeds, 1)
 
 
 def kmeans(x: Tensor, weight: Tensor, ks: list[int], rng: np.random.Generator) -> Tensor:
     """(len(ks), m) labels after k-means++ seeding and a few of Lloyd's steps, for all K at once."""
-    runs, largest = len(ks), max(ks)
+    runs, largest, affine = len(ks), max(ks), Tile(x).affine().T
     # Many runs at one K should differ. A lone one should be right: a missed cluster costs EM dozens of passes.
     tries = (2 + int(np.log(largest))) * max(_GREED * len(set(ks)) // runs, 1)
-    centres = _seeds(x, weight, runs, largest, tries, rng)
+    centres = x[_seeds(affine, weight, runs, largest, tries, rng)]
     unused = torch.arange(largest, device=x.device) >= torch.tensor(ks, device=x.device)[:, None]
-    affine = torch.cat([x, torch.ones_like(x[:, :1])], 1)
-    parts = affine.split(max(2 * tile_cells(x.device) // (runs * largest), 64))
-    weighted, labels = affine * weight[:, None], x.new_empty(0, dtype=torch.long)
+    parts = affine[:, :-1].split(max(2 * tile_cells(x.device) // (runs * largest), 64))
+    weighted, labels = affine[:, :-1] * weight[:, None], x.new_empty(0, dtype=torch.long)
     for _ in range(_LLOYD_STEPS):
         offset = centres.square().sum(2).mul_(-0.5).masked_fill_(unused, -torch.inf)
-        planes = torch.cat([centres, offset[..., None]], 2)
+        planes = torch.cat([offset[..., None], centres], 2)
         before, labels = labels, torch.cat([first_largest(planes @ part.T) for part in parts], 1)
         if torch.equal(before, labels):
             break
         sums = torch.stack([add_by_label(torch.zeros_like(planes[0]), own, weighted) for own in labels])
-        centres = torch.where(sums[..., -1:] > 0, sums[..., :-1] / sums[..., -1:], centres)
+        centres = torch.where(sums[..., :1] > 0, sums[..., 1:] / sums[..., :1], centres)
     return labels
 
 
