@@ -32,6 +32,7 @@ TABLES = {
     "iris": (lambda: load_iris().data, 3),
     "wine": (lambda: load_wine().data, 5),
     "digits": (lambda: load_digits().data, 10),
+    "many clusters": (lambda: np.random.default_rng(0).normal(size=(4000, 8)), 30),
     "one column": (lambda: overlapping(500, 1)[0], 4),
     "no clusters": (lambda: np.random.default_rng(0).uniform(size=(20_000, 2)), 7),
     "float32": (lambda: np.random.default_rng(0).normal(size=(5000, 4)).astype(np.float32), 6),

@@ -31,6 +31,7 @@ X, LABELS = clusters(60, 3, 2)
         (X, {"equal_weights": "no"}, r"True or False"),
         (X, {"models": "AkjBkQkD", "dims": []}, r"Give one size"),
         (X, {"tol": 0}, r"Give max_iter too"),
+        (X, {"max_iter": torch.tensor(2.5)}, r"whole number"),
         (X, {"tol": -1}, r"number of nats"),
         (X, {"dims": 2}, r"dims is for subspace models"),
         (X, {"models": "AkjBkQkD", "dims": [1, 2]}, r"ends in Dk"),

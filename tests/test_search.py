@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 from sklearn.datasets import load_digits, load_iris
 from sklearn.metrics import adjusted_rand_score
 
 from benchmarks import truth as simulated
 from tests.oracles import clusters, log_likelihood
 from torchgmm import fit_select
+from torchgmm.em import partitions
+from torchgmm.em.table import Table
 
 TABLES = ["iris", "wine", "faithful", "banknote", "crabs", "ex41", "acidity", "gvhd_pos", "usarrests", "ukm"]
 
@@ -71,6 +74,33 @@ def test_a_single_requested_cell_is_never_refused_as_degenerate(seed):
     result = fit_select(x, 2, "VVV")
     assert result.rows[0]["status"] == "ok"
     assert result.rows[0]["log_likelihood"] == pytest.approx(log_likelihood(result.best, x), abs=1e-6)
+
+
+def test_a_cell_whose_winner_collapses_falls_back_on_a_steady_fit(monkeypatch):
+    tables = [clusters(40, 3, 2, seed=seed)[0] for seed in range(3)]
+    results = [fit_select(x) for x in tables]
+    monkeypatch.setattr(Table, "_use_spares", lambda _: None)
+    saved = 0
+    for x, result in zip(tables, results, strict=True):
+        lost = fit_select(x).table.query("status != 'ok'")
+        for row in result.table.merge(lost[["model", "n_components"]]).query("status == 'ok'").itertuples():
+            assert row.log_likelihood == pytest.approx(log_likelihood(result[row.model, row.n_components], x), abs=1e-6)
+            saved += 1
+    assert saved >= 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_kmeans_start_misses_none_of_many_distant_clusters(seed):
+    x, truth = clusters(1500, 30, 25, spread=18, seed=seed, stretch=0)
+    assert adjusted_rand_score(truth, fit_select(x, 25, "EII", init="kmeans++", max_iter=1).labels) == 1
+
+
+def test_quantiles_of_weighted_rows_are_those_of_repeated_rows():
+    x, weight = np.random.default_rng(0).normal(size=60), np.tile([1.0, 2, 3], 20)
+    [labels] = partitions.quantiles(torch.tensor(x)[:, None], torch.tensor(weight), [4])
+    edges = np.quantile(x.repeat(weight.astype(int)), [0.25, 0.5, 0.75])
+    clear = ~np.isin(x, edges)
+    assert (labels.numpy() == np.searchsorted(edges, x))[clear].all()
 
 
 def test_a_cluster_of_ten_rows_in_a_thousand():

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy.special import logsumexp, softmax
 from sklearn.mixture import GaussianMixture as SklearnMixture
 
-from tests.oracles import clusters, log_likelihood
+from tests.oracles import clusters, log_joint, log_likelihood
 from torchgmm import GaussianMixture, fit_select
+from torchgmm.data.source import Source
 from torchgmm.em import kinds
 from torchgmm.passes import routes
 from torchgmm.passes.routes import Route
@@ -62,9 +64,19 @@ def test_distant_clusters_keep_their_digits(model, gap, dtype, always):
     assert result.rows[0]["log_likelihood"] == pytest.approx(log_likelihood(exact, x), abs=1e-3)
 
 
-def test_a_stream_that_changes_is_never_mixed_with_its_earlier_moments(always, monkeypatch):
-    from torchgmm.data.source import Source
+@pytest.mark.parametrize("gap", [3, 1e8])
+@pytest.mark.parametrize("model", ["EII", "VII", "EEI", "EEE"])
+def test_labels_and_probabilities_are_scipys(model, gap):
+    x, labels = clusters(900, 12, 5, spread=3)
+    x[labels == 0] += gap
+    gmm = GaussianMixture.from_labels(x, labels, model)
+    joint = log_joint(gmm.weights, gmm.means, gmm.covariances, x)
+    assert (gmm.predict(x) == joint.argmax(1)).all()
+    assert_allclose(gmm.predict_proba(x), softmax(joint, 1), atol=1e-6 if gap > 3 else 1e-12)
+    assert_allclose(gmm.log_prob(x), logsumexp(joint, 1), atol=1e-6 if gap > 3 else 1e-12)
 
+
+def test_a_stream_that_changes_is_never_mixed_with_its_earlier_moments(always, monkeypatch):
     monkeypatch.setattr(Source, "resident", property(lambda source: source.keeps_copy and not source.streamed))
     x, labels = clusters(600, 5, 2)
     fit_select(list(torch.tensor(x).split(100)), 2, "EEE", init=labels)

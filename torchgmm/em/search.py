@@ -26,7 +26,7 @@ _WARD_UP_TO = 100  # components; with more, a 2,000-row tree has too few rows fo
 EVERY_CELL = Effort()
 _WIDE_CELLS = Effort(scout_splits=4, scout_thin_splits=0, scout_merges=2, scout_births=1)
 _LAST_WAVE = Effort(waves=1, strangers=0, splits=1, merges=1, scout_splits=3, scout_merges=1)
-LEADERS = Effort(waves=12, strangers=0, scout_thin_splits=0, leaders=2, news=2.0)
+LEADERS = Effort(waves=12, strangers=0, scout_thin_splits=0, leaders=2, stragglers=0.0, news=2.0)
 
 
 def single_starts(source: Source, cells: Sequence[Fit], init: str, seed: int) -> Fits:
@@ -97,7 +97,7 @@ def search(source: Source, cells: Sequence[Fit], options: Options) -> Table:
     grid = _with_neighbours(cells, source)
     rungs = ladder(source, first_rows(grid, source.d))
     table = Table(rungs[0], grid, options, source.n)
-    table.offer(_first_wave(rungs[0], grid, rng), EVERY_CELL.looseness, FIRST_HASTE)
+    table.offer(_first_wave(rungs[0], grid, rng), EVERY_CELL.looseness, FIRST_HASTE, EVERY_CELL.stragglers)
     explorer = Explorer(table, rng)
     affordable = len(rungs) > 1 and source.n_rows <= _AFFORDABLE_ROWS
     effort = _WIDE_CELLS if source.d > WIDE else EVERY_CELL

@@ -19,7 +19,6 @@ from torchgmm.passes.run import run_pass
 
 # Rows, and rows × components × columns, from which float32 repays the passes in float64 that must follow it.
 _SINGLE_ROWS, _SINGLE_WORK = 1000, 5e5
-_STRAGGLERS = 0.07  # a wave ends when only this share of it still runs: those that lead their cells run on later
 _STEADY = 1.0  # nats left to gain, below which a fit is unlikely to collapse
 _EASY_STEPS = 4  # a lone fit must end in float64, and if it is an easy one it never needs float32
 _ROUNDS = 20  # of settling: each can change who leads, and so who must run on
@@ -95,6 +94,7 @@ class Table:
             return self
         table = Table(self.source, cells, self.options)
         table.adopt(self.fits.select(np.flatnonzero(table.standings.cells(self.fits.layout) >= 0)))
+        table.spares = self.spares
         return table
 
     def _settings(self, dtype: torch.dtype, prune: bool = False) -> Settings:
@@ -123,23 +123,31 @@ class Table:
         if self.standings.with_entropy:
             self.standings.entropy[cells[kept]] = self.fits.records["entropy"]
 
-    def offer(self, starts: Fits, looseness: float, haste: float = 0.0) -> None:
+    def offer(self, starts: Fits, looseness: float, haste: float = 0.0, stragglers: float = 0.0) -> None:
         """Run these starts to `looseness` nats or worse, and keep those that beat their cell."""
         if len(starts):
-            settings = self._settings(self.fastest, haste > 0 and self.options.rules)
-            settings = replace(settings, stragglers=_STRAGGLERS if haste else 0.0)
+            settings = replace(self._settings(self.fastest, haste > 0 and self.options.rules), stragglers=stragglers)
             trained = self._train(starts, settings, looseness, haste)
             self.adopt(rivals := trained if self.fits is None else concatenate([self.fits, trained]))
-            if haste:
+            if stragglers:
                 self._keep_spares(rivals)
 
     def _keep_spares(self, rivals: Fits) -> None:
         """A fit that was still climbing when it won its cell may yet collapse."""
         cells = self.standings.cells(rivals.layout)
         steady = rivals.usable & (rivals.records["remaining"] < _STEADY)
-        spares = np.flatnonzero(steady & (self.uncertainty() >= _STEADY)[cells])
-        if len(spares):
+        if len(spares := np.flatnonzero(steady & (self.uncertainty() >= _STEADY)[cells])):
             self.spares.append(rivals.select(spares[_best_of_each(cells[spares], rivals.standing[spares])]))
+
+    def _use_spares(self) -> None:
+        """In cells that have lost their fit."""
+        assert self.fits is not None
+        spares = concatenate(self.spares)
+        cells = self.standings.cells(spares.layout)
+        needed = (cells >= 0) & (self.standings.best[cells] == -np.inf)
+        if needed.any():
+            self.adopt(concatenate([self.fits, spares.select(np.flatnonzero(needed))]))
+            self.spares = [] if needed.all() else [spares.select(np.flatnonzero(~needed))]
 
     def _rerun(self, chosen: np.ndarray, settings: Settings) -> None:
         assert self.fits is not None
@@ -165,8 +173,7 @@ class Table:
                 dtype = torch.float64
             self._rerun(chosen, self._settings(dtype))
             if self.spares and not self.fits.usable[chosen].all():
-                self.adopt(concatenate([self.fits, *self.spares]))
-                self.spares = []
+                self._use_spares()
             dtype = torch.float64
 
     def converge(self, tol: float, momentum: bool) -> None:

@@ -30,6 +30,7 @@ class Effort(NamedTuple):
     leaders: int | None = None  # only this many of the best cells lend their fits, except to cells that have none
     looseness: float = 0.1  # nats to which a start is run
     haste: float = 0.5  # a start that trails in its cell stops once it has less than this share of the gap to gain
+    stragglers: float = 0.07  # a wave ends when only this share of it still runs; those that lead run on later
     news: float = 0.5  # nats that a cell must gain before its neighbours try it again
 
 
@@ -52,9 +53,8 @@ class Explorer:
                 return
             table.unpool(np.unique([move.donor for move in moves]))
             before, top = table.standings.best + table.uncertainty(), table.scores().max()
-            table.offer(
-                apply_moves(table.fits, moves, table.source.variance.sqrt(), seeds), effort.looseness, effort.haste
-            )
+            starts = apply_moves(table.fits, moves, table.source.variance.sqrt(), seeds)
+            table.offer(starts, effort.looseness, effort.haste, effort.stragglers)
             news = table.standings.best > before + effort.news
             self.versions += news
             if not (news.any() if effort.leaders is None else table.scores().max() > top + effort.news):
