@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from tests.oracles import clusters
 from torchgmm import fit_select
