@@ -13,7 +13,8 @@ from torchgmm import request
 from torchgmm.assess.external import ari, mismatch
 from torchgmm.bayes.checks import check_method
 from torchgmm.bayes.prior import checked_prior
-from torchgmm.data.arrays import as_rows, as_tensor, is_stream
+from torchgmm.data.arrays import as_rows, as_tensor
+from torchgmm.data.streams import is_stream
 from torchgmm.em.labelled import label_codes
 from torchgmm.nn import GaussianMixture
 from torchgmm.result import NoFit, Result

@@ -6,8 +6,9 @@ import torch
 from numpy.testing import assert_array_equal
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchgmm.data.arrays import as_rows, batches, column_names, is_stream, like_input
+from torchgmm.data.arrays import as_rows, column_names, like_input
 from torchgmm.data.prepare import make_source
+from torchgmm.data.streams import batches, is_stream
 
 X = np.random.default_rng(0).integers(0, 100, (40, 3)).astype(float)
 

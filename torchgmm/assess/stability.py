@@ -14,8 +14,8 @@ from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
 from torchgmm.core.tensors import Parameters, join
-from torchgmm.data.arrays import is_stream
 from torchgmm.data.prepare import source_for
+from torchgmm.data.streams import is_stream
 from torchgmm.data.transform import Transform
 from torchgmm.em.stopping import HARD_TOLERANCE
 from torchgmm.em.trainer import Settings

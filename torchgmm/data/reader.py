@@ -10,19 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.data.arrays import (
-    Names,
-    as_numbers,
-    as_rows,
-    as_table,
-    as_tensor,
-    batch_items,
-    column_names,
-    has_fixed_length,
-    is_stream,
-    unshuffled,
-)
+from torchgmm.data.arrays import Names, as_numbers, as_rows, as_table, as_tensor, column_names
 from torchgmm.data.devices import CPU, Block, block_rows, moved, spare_bytes
+from torchgmm.data.streams import batch_items, has_fixed_length, is_stream, unshuffled
 
 
 def _weights(values: Any, rows: int) -> Tensor:

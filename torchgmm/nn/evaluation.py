@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchgmm.core.tensors import Parameters
-from torchgmm.data.arrays import as_rows, as_table, as_tensor, batches, is_stream, like_input
+from torchgmm.data.arrays import as_rows, as_table, as_tensor, like_input
+from torchgmm.data.streams import batches, is_stream
 from torchgmm.data.transform import Transform
 from torchgmm.nn.deferred import Deferred, in_chunks, recomputed
 from torchgmm.nn.direct import is_scored

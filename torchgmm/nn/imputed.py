@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from torchgmm.data.arrays import column_names, is_pandas, is_stream
+from torchgmm.data.arrays import column_names, is_pandas
+from torchgmm.data.streams import is_stream
 from torchgmm.data.transform import Transform
 
 
