@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from torchgmm.core.counts import is_count
 from torchgmm.core.memory import require_memory
 from torchgmm.core.models import WIDE, Fit, Model, subspace_dims
 from torchgmm.data.source import Source
 from torchgmm.em.degeneracy import too_many_parameters
-from torchgmm.em.dims import DEFAULT_DIMS, Dims, is_rule
+from torchgmm.em.dims import DEFAULT_DIMS, Dims, is_default, rule_of
 from torchgmm.em.starts import subspace_width
 from torchgmm.em.stopping import MAX_ITER
 
@@ -34,10 +35,6 @@ def checked_criterion(criterion: str | None, method: str) -> str:
     return criterion
 
 
-def _is_count(value: Any, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
-
-
 def checked_max_iter(tol: Any, max_iter: Any) -> int:
     if tol is not None and not (isinstance(tol, Real) and 0 <= float(tol) < math.inf):
         raise ValueError(f"tol={tol!r} is not a tolerance. Give a number of nats from 0, or leave it out.")
@@ -45,13 +42,13 @@ def checked_max_iter(tol: Any, max_iter: Any) -> int:
         raise ValueError("tol=0 runs exactly max_iter iterations. Give max_iter too, or a positive tol.")
     if max_iter is None:
         return MAX_ITER if tol is None else 10 * MAX_ITER  # a given tol means plain EM, which takes more steps
-    if not _is_count(max_iter, 1):
+    if not is_count(max_iter, 1):
         raise ValueError(f"max_iter={max_iter!r} is not a number of iterations. Give a whole number from 1.")
     return int(max_iter)
 
 
 def checked_seed(seed: Any) -> int:
-    if not _is_count(seed, 0):
+    if not is_count(seed, 0):
         raise ValueError(f"seed={seed!r} is not a seed. Give a whole number from 0.")
     return int(seed)
 
@@ -61,7 +58,7 @@ def checked_components(n_components: Any) -> list[int] | None:
         return None
     values = n_components.tolist() if hasattr(n_components, "tolist") else n_components
     listed = list(values) if isinstance(values, Iterable) else [values]
-    if not listed or not all(_is_count(k, 1) for k in listed):
+    if not listed or not all(is_count(k, 1) for k in listed):
         raise ValueError(
             f"n_components={n_components!r} is not a number of clusters. "
             "Give a whole number from 1, or several, such as range(1, 10)."
@@ -69,11 +66,11 @@ def checked_components(n_components: Any) -> list[int] | None:
     return sorted({int(k) for k in listed})
 
 
-def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims) -> list[Fit]:
+def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims | None) -> list[Fit]:
     subspace = any(model.kind == "subspace" for model in models)
-    if not subspace and not (isinstance(dims, Integral) and dims == DEFAULT_DIMS):
+    if not subspace and not is_default(dims):
         raise ValueError('dims is for subspace models, and none is being fitted. Add models="subspace", or drop dims.')
-    sizes: Any = DEFAULT_DIMS if is_rule(dims) else dims.tolist() if hasattr(dims, "tolist") else dims
+    sizes: Any = DEFAULT_DIMS if dims is None or rule_of(dims) else dims.tolist() if hasattr(dims, "tolist") else dims
     if ks is None and isinstance(sizes, Iterable):
         ks = [max(len(sizes := list(sizes)), 1)]
     if ks is None:
@@ -84,7 +81,7 @@ def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims) 
             "Ask for fewer components than rows."
         )
     cells = [Fit(model, k, subspace_dims(model, k, source.d, sizes)) for k in ks for model in models]
-    return [_affordable(cell, source) for cell in cells] if is_rule(dims) else cells
+    return [_affordable(cell, source) for cell in cells] if rule_of(dims) else cells
 
 
 def _affordable(cell: Fit, source: Source) -> Fit:

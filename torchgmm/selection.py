@@ -8,16 +8,39 @@ import torch
 from torchgmm import request, summary
 from torchgmm.bayes import checks
 from torchgmm.bayes.prior import Prior, checked_prior
-from torchgmm.core.models import WIDE, WIDE_MODEL, WIDE_RIVALS, named_models, resolve_models
+from torchgmm.core.cell import Cell
+from torchgmm.core.models import OWN_MODEL, SHARED_MODEL, WIDE, WIDE_MODEL, WIDE_RIVALS, named_models, resolve_models
 from torchgmm.data.prepare import make_source
-from torchgmm.em.dims import DEFAULT_DIMS, Dims
+from torchgmm.data.ranks import Ranks
+from torchgmm.em.dims import Dims, is_default, rule_of
 from torchgmm.em.grid import Start, fit_cells
 from torchgmm.em.search import INITS
 from torchgmm.em.table import Options
+from torchgmm.em.unmerge import unmerged_cells
 from torchgmm.given import GivenStart
 from torchgmm.nn import GaussianMixture
 from torchgmm.progress import progress_bar
 from torchgmm.result import Result
+
+
+def _outline(init: Any) -> Any:
+    """What the ranks' starts must have in common to be accepted or refused alike."""
+    if isinstance(init, GaussianMixture):
+        return init.fit_spec, init.transform.width
+    return init if isinstance(init, str) else hasattr(init, "__len__")
+
+
+def _wide_notes(d: int, added: list[Cell]) -> list[str]:
+    notes = [
+        f"With {d} columns, the subspace model {WIDE_MODEL} was fitted, beside {' and '.join(WIDE_RIVALS)}, "
+        "in place of the 14 usual models. To use those, pass reduce= or name them in models=."
+    ]
+    if added:
+        notes.append(
+            f"{SHARED_MODEL.name} and {OWN_MODEL.name} were fitted too, with subspaces of the sizes that BIC chose, "
+            "to check for clusters that those models merge or cut."
+        )
+    return notes
 
 
 def fit_select(
@@ -48,7 +71,8 @@ def fit_select(
             NaN is a missing cell.
         n_components: One K or several. The default is 1 to 9, or to 20 for more than 50 columns.
         models: Names such as "VVV", or families: "spherical", "diagonal", "ellipsoidal", "subspace", "all".
-            "auto" is all 14 for up to 50 columns, and beyond that AkjBkQkD, EII and VII.
+            "auto" is all 14 for up to 50 columns, and beyond that AkjBkQkD, EII and VII; if their winner
+            seems to merge separate clusters, AjBQD and AkjBkQkDk are fitted too (see docs/models.md).
         method: "em" (the exact MLE), "cem" (classification EM), or, with Pyro, "map" or "vi".
         criterion: "bic", "icl" or "aic" (lower is better), or "elbo", the default under "vi" (higher is better).
         init: "search" tries many starts for each cell. "hierarchical", "kmeans++" and "random" try one. Labels (n,) or
@@ -69,18 +93,31 @@ def fit_select(
         process_group: A torch.distributed group. `x` is then this rank's shard, and every rank gets the same result.
         progress: Whether to draw a progress bar; by default, only for a long run on a terminal.
     """
-    method = request.one_of("method", method, request.METHODS)
-    criterion = request.checked_criterion(criterion, method)
-    max_iter, seed = request.checked_max_iter(tol, max_iter), request.checked_seed(seed)
-    request.check_switches(equal_weights=equal_weights, standardize=standardize)
-    ks, asked = request.checked_components(n_components), named_models(models)
-    if isinstance(init, str):
-        init = request.one_of("init", init, INITS)
-    if prior is not None and method in ("em", "cem"):
-        raise ValueError(f'method={method!r} uses no prior. Use method="map" or "vi", or drop prior.')
-    prior, bayesian = checked_prior(prior), method in ("map", "vi")
-    if bayesian:
-        checks.check_method(method, prior)
+    ranks = Ranks(process_group)
+    with ranks.together():
+        method = request.one_of("method", method, request.METHODS)
+        criterion = request.checked_criterion(criterion, method)
+        max_iter, seed = request.checked_max_iter(tol, max_iter), request.checked_seed(seed)
+        request.check_switches(equal_weights=equal_weights, standardize=standardize)
+        ks, asked, rule = request.checked_components(n_components), named_models(models), rule_of(dims)
+        if isinstance(init, str):
+            init = request.one_of("init", init, INITS)
+        if prior is not None and method in ("em", "cem"):
+            raise ValueError(f'method={method!r} uses no prior. Use method="map" or "vi", or drop prior.')
+        prior, bayesian = checked_prior(prior), method in ("map", "vi")
+        if bayesian:
+            checks.check_method(method, prior)
+    ranks.check_same(
+        n_components=ks,
+        models=asked and set(asked),
+        method=method,
+        criterion=criterion,
+        init=_outline(init),
+        dims=(rule, is_default(dims)),
+        equal_weights=equal_weights,
+        tol=tol,
+        max_iter=max_iter,
+    )
 
     def cope_with_any_column(width: int) -> bool:
         return width > WIDE if asked is None else all(m.kind == "subspace" or m.name[1:] == "II" for m in asked)
@@ -96,29 +133,20 @@ def fit_select(
         process_group=process_group,
         work=sum(ks or range(10)) * (len(asked) if asked else 14),
     )
-    chosen = resolve_models(asked, source.d)
     start: Start = init if isinstance(init, str) else GivenStart(init, x, source)
-    if isinstance(start, GivenStart):
-        ks, dims = start.components(ks), start.dims(dims, chosen)
-    grid = request.grid(source, chosen, ks, DEFAULT_DIMS if dims is None else dims)
-    rule = dims if isinstance(dims, str) else None
-    source.ranks.check_same(
-        cells=[(cell.model.name, cell.k, cell.dims) for cell in grid],
-        init=init if isinstance(init, str) else isinstance(init, GaussianMixture),
-        options=(method, criterion, equal_weights, tol, max_iter, rule),
-    )
-    if bayesian:
-        checks.check_models(cell.model for cell in grid)
-        if method == "vi":
-            checks.check_width(grid, source.d, equal_weights)
-        checks.check_memory(grid, source)
-    request.check_memory(source, grid)
-    notes = list(source.notes)
-    if asked is None and source.d > WIDE:
-        notes.append(
-            f"With {source.d} columns, the subspace model {WIDE_MODEL} was fitted, beside {' and '.join(WIDE_RIVALS)}, "
-            "in place of the 14 usual models. To use those, pass reduce= or name them in models=."
-        )
+    with ranks.together():
+        chosen = resolve_models(asked, source.d)
+        if isinstance(start, GivenStart):
+            ks, dims = start.components(ks), start.dims(dims, chosen)
+        grid = request.grid(source, chosen, ks, dims)
+        if bayesian:
+            checks.check_models(cell.model for cell in grid)
+            if method == "vi":
+                checks.check_width(grid, source.d, equal_weights)
+            checks.check_memory(grid, source)
+        request.check_memory(source, grid)
+    ranks.check_same(dims=[cell.dims for cell in grid])
+    wide_default = asked is None and source.d > WIDE
 
     with progress_bar(progress) as tick:
         options = Options(criterion, method == "cem", equal_weights, tol, max_iter, len(grid) > 1, seed, tick)
@@ -128,7 +156,9 @@ def fit_select(
             cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi")
         else:
             cells = fit_cells(source, grid, start, options, rule)
-    result = Result.of(cells, x, source, method, criterion, equal_weights, notes)
+        added = unmerged_cells(source, cells, options) if wide_default and is_default(dims) else []
+    notes = [*source.notes, *(_wide_notes(source.d, added) if wide_default else [])]
+    result = Result.of(cells + added, x, source, method, criterion, equal_weights, notes)
     if bayesian:
         result.notes += summary.pull_of_prior(result, optima)
     return result

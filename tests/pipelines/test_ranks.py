@@ -12,11 +12,33 @@ from torch.utils.data import DataLoader
 
 from tests import gloo
 from tests.pipelines.cases import CASES, LABELS, SEARCH, START, STEPS, WEIGHTS, X, assert_same, digest, in_memory
-from torchgmm import fit_select
+from torchgmm import GaussianMixture, fit_select
 from torchgmm.data import devices
 
+RNG = np.random.default_rng(0)
 CUTS = {"two uneven": [0, 900, 1003], "three uneven": [0, 1, 600, 1003], "three, one empty": [0, 0, 800, 1003]}
 PATIENCE = 60  # seconds after which a collective gives up
+WIDE = np.tile(5 * RNG.normal(size=(4, 60)), (20, 1)) + RNG.normal(size=(80, 60)) + RNG.normal(size=(80, 1))
+NARROW_START = GaussianMixture.from_parameters([0.5, 0.5], np.eye(2), [np.eye(2)] * 2)
+
+# name -> every rank's options, what rank 1 gives instead, and the message
+MISTAKES = {
+    "method": ({}, {"method": "emm"}, "On rank 1: Unknown method"),
+    "tol": ({}, {"tol": -1}, "On rank 1: tol=-1"),
+    "seed": ({}, {"seed": -1}, "On rank 1: seed=-1"),
+    "model": ({}, {"models": "XYZ"}, "On rank 1: Unknown model"),
+    "prior": ({}, {"prior": 1}, "On rank 1: method='em' uses no prior"),
+    "reduce": ({}, {"reduce": -2}, "On rank 1: reduce"),
+    "rule": ({"models": "ABQD"}, {"dims": "elbow"}, "On rank 1: Unknown dims"),
+    "size": ({"models": "ABQD", "dims": 2}, {"dims": 0}, "On rank 1: dims=0"),
+    "labels": ({"init": LABELS}, {"init": LABELS[1:]}, "On rank 1: The labels have shape"),
+    "other K": ({"n_components": 2}, {"n_components": 5000}, "differ in n_components"),
+    "other model": ({"models": "VVV"}, {"models": "E"}, "differ in models"),
+    "other size": ({"models": "ABQD", "dims": 2}, {"dims": 1}, "differ in dims"),
+    "no start": ({"init": LABELS}, {"init": 3}, "differ in init"),
+    "other kind of start": ({}, {"init": LABELS}, "differ in init"),
+    "start of another width": ({"init": START}, {"init": NARROW_START}, "differ in init"),
+}
 
 
 class Dying:
@@ -45,13 +67,20 @@ def fits_of_shard(own, group):
     return seen
 
 
+def refusal(rank, options, mistake):
+    with pytest.raises(ValueError) as caught:
+        fit_select(X, **options | (mistake if rank == 1 else {}), process_group=dist.group.WORLD)
+    return str(caught.value)
+
+
 def run_rank(rank, folder):
     groups, seen = {2: dist.new_group([0, 1]), 3: dist.group.WORLD}, {}
     for name, cuts in CUTS.items():
         if rank < len(cuts) - 1:
             seen[name] = fits_of_shard(slice(cuts[rank], cuts[rank + 1]), groups[len(cuts) - 1])
-    with pytest.raises(ValueError, match="ranks differ in cells"):
-        fit_select(X, 2 + rank, process_group=groups[3])
+    seen["mistakes"] = {name: refusal(rank, *case[:2]) for name, case in MISTAKES.items()}
+    wide = fit_select(WIDE[rank::3], range(1, 5), process_group=groups[3])
+    seen["wide"] = wide.best.model, wide.best.n_components, wide.rows[0]["bic"]
     (folder / str(rank)).write_bytes(pickle.dumps(seen))
 
     devices.RESIDENT_BYTES, began = 0, time.monotonic()
@@ -102,6 +131,17 @@ def test_the_default_search_gives_every_rank_the_in_memory_winner(ranks):
     assert len(weights) == 3
     assert figures[:, 1].min() == pytest.approx(want.table.bic[0], abs=0.01)
     assert_array_equal(labels, want.labels)
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_one_ranks_bad_option_raises_on_all(folder, name):
+    for rank in range(3):
+        assert MISTAKES[name][2] in pickle.loads((folder / str(rank)).read_bytes())["mistakes"][name]
+
+
+def test_every_rank_parts_the_wide_clusters_that_share_a_factor(folder):
+    [found] = {pickle.loads((folder / str(rank)).read_bytes())["wide"] for rank in range(3)}
+    assert found == ("AjBQD", 4, pytest.approx(fit_select(WIDE, range(1, 5)).rows[0]["bic"], abs=0.01))
 
 
 def test_a_rank_that_dies_gives_the_others_an_error_not_a_timeout(folder):

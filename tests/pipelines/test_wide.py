@@ -1,10 +1,98 @@
 import numpy as np
 import pytest
-from sklearn.datasets import load_digits
+from scipy.signal import lfilter
+from scipy.stats import multivariate_normal
+from sklearn.datasets import load_digits, make_blobs
 from sklearn.metrics import adjusted_rand_score
 
 from tests.pipelines.cases import X
-from torchgmm import fit_select
+from torchgmm import GaussianMixture, fit_select
+
+
+def clusters(noise, rows=30, d=60, k=6, spread=1.5):
+    """Separate clusters with few rows each, and noise that is not round."""
+    rng = np.random.default_rng(0)
+    truth = np.arange(rows * k) % k
+    n, white = len(truth), rng.normal(size=(len(truth), d))
+    noises = {
+        "offset": white + rng.normal(size=(n, 1)),
+        "three factors": white + rng.normal(size=(n, 3)) @ rng.normal(size=(3, d)),
+        "unequal scales": white * np.exp(0.7 * rng.normal(size=d)),
+        "AR(1)": lfilter([0.19**0.5], [1, -0.9], white),
+        "own factors": white + rng.normal(size=(n, 1)) * rng.normal(size=(k, d))[truth],
+        "own volumes": (white + rng.normal(size=(n, 1))) * np.linspace(0.6, 1.6, k)[truth, None],
+    }
+    return spread * rng.normal(size=(k, d))[truth] + noises[noise], truth
+
+
+def test_blobs_with_an_offset_per_row_are_not_merged():
+    x, truth = make_blobs(600, 100, centers=6, random_state=1)
+    x += np.random.default_rng(0).normal(size=(600, 1))
+    result = fit_select(x)
+    best = result.best
+    assert (best.model, best.fit_spec.dims) == ("AjBQD", (1,) * 6)
+    assert adjusted_rand_score(truth, result.labels) == 1
+    assert "AjBQD and AkjBkQkDk were fitted too" in result.summary()
+    parts = zip(best.weights.numpy(), best.means.numpy(), best.covariances.numpy(), strict=True)
+    dense = np.logaddexp.reduce([np.log(w) + multivariate_normal(m, c).logpdf(x) for w, m, c in parts])
+    assert result.rows[0]["log_likelihood"] == pytest.approx(dense.sum(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("noise", "shape"),
+    [
+        ("offset", {"d": 768, "k": 3}),
+        ("offset", {"k": 2}),
+        ("offset", {"k": 1}),
+        ("three factors", {}),
+        ("three factors", {"d": 256}),
+        ("unequal scales", {}),
+        ("unequal scales", {"rows": 100}),
+        ("AR(1)", {}),
+        ("own factors", {}),
+        ("own factors", {"spread": 8}),
+        ("own volumes", {}),
+    ],
+)
+def test_separate_clusters_are_found_whatever_their_noise(noise, shape):
+    x, truth = clusters(noise, **shape)
+    assert adjusted_rand_score(truth, fit_select(x, range(1, 10)).labels) == 1
+
+
+def test_a_typo_gets_its_own_cluster_and_merges_no_others():
+    x, truth = clusters("offset")
+    x[0, 0], truth[0] = 1e4, -1
+    assert adjusted_rand_score(truth, fit_select(x, range(1, 10)).labels) == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"method": "cem"}, {"init": "kmeans++"}, {"sample_weight": np.arange(180) % 5 > 0}]
+)
+def test_other_options_part_the_clusters_too(options):
+    x, truth = clusters("offset")
+    assert adjusted_rand_score(truth, fit_select(x, range(1, 8), **options).labels) == 1
+
+
+@pytest.mark.parametrize("options", [{"dims": 4}, {"models": ["AkjBkQkD", "EII", "VII"]}])
+def test_no_model_is_added_to_named_models_or_sizes(options):
+    assert set(fit_select(clusters("offset")[0], range(1, 8), **options).table.model) == {"AkjBkQkD", "EII", "VII"}
+
+
+def test_no_k_is_added_to_those_asked_for():
+    assert set(fit_select(clusters("offset")[0], [2, 9]).table.n_components) == {2, 9}
+
+
+def test_ways_to_write_a_digit_are_not_taken_for_separate_clusters():
+    x, digits = load_digits(return_X_y=True)
+    assert fit_select(x[digits < 2], range(1, 13)).best.model == "AkjBkQkD"
+
+
+@pytest.mark.parametrize("rule", ["bic", "scree"])
+def test_a_shared_subspace_gets_its_size_from_all_clusters_together(rule):
+    x, truth = clusters("three factors", rows=10, d=200, k=12)
+    assert GaussianMixture.from_labels(x, truth, "AjBQD", dims=rule).fit_spec.dims == (3,) * 12
+    x, truth = clusters("three factors", rows=4, d=200, k=30)
+    assert GaussianMixture.from_labels(x, truth, "ABQD", dims=rule).fit_spec.dims == (3,) * 30
 
 
 def test_a_bare_call_finds_the_digits_in_their_pixels():

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from torchgmm.core.counts import is_count
 
 Kind = Literal["diagonal", "full", "subspace"]
 
@@ -106,6 +108,8 @@ FAMILIES: dict[str, list[Model]] = {
     "subspace": list(_SUBSPACE),
     "all": _CLASSIC,
 }
+# Fitted too where the wide default has merged clusters: one subspace for all, and one of its own size for each.
+SHARED_MODEL, OWN_MODEL = MODELS["AjBQD"], MODELS["AkjBkQkDk"]
 _BY_LOWER_NAME = {name.lower(): model for name, model in MODELS.items()}
 
 
@@ -163,12 +167,12 @@ def resolve_models(models: list[Model] | None, d: int) -> list[Model]:
     return [model for model in MODELS.values() if model in chosen]
 
 
-def subspace_dims(model: Model, k: int, d: int, dims: int | Iterable[int]) -> tuple[int, ...]:
+def subspace_dims(model: Model, k: int, d: int, dims: Any) -> tuple[int, ...]:
     """`Fit.dims` from one size or a size per component, capped at d - 1."""
     if model.kind != "subspace":
         return ()
     sizes = tuple(dims) if isinstance(dims, Iterable) else (dims,) * k
-    if not all(hasattr(size, "__index__") and size >= 1 for size in sizes):
+    if not all(is_count(size, 1) for size in sizes):
         raise ValueError(f"dims={dims!r} is not a subspace size. Give a whole number from 1, or one per component.")
     if len(sizes) != k:
         raise ValueError(f"dims has {len(sizes)} sizes for {k} components. Give one size, or one per component.")

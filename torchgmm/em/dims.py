@@ -1,10 +1,13 @@
 """Choosing the size of each subspace. This happens between runs: during one, the likelihood could fall."""
 
 from collections.abc import Sequence
+from numbers import Integral
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from torchgmm.core.linalg import finite
 from torchgmm.core.models import Model, SubspaceModel, subspace_dims
 from torchgmm.core.tensors import Statistics
 from torchgmm.data.source import Source
@@ -18,22 +21,30 @@ LARGEST_CHOSEN = 40
 _SCREE_THRESHOLD = 0.2
 
 
-def is_rule(dims: Dims) -> bool:
-    if isinstance(dims, str) and dims not in ("scree", "bic"):
+def rule_of(dims: Dims | None) -> str | None:
+    """The rule that `dims` names, if it is not a size."""
+    if not isinstance(dims, str):
+        return None
+    if dims not in ("scree", "bic"):
         raise ValueError(f'Unknown dims={dims!r}. Give a whole number, one per component, "scree" or "bic".')
-    return isinstance(dims, str)
+    return dims
+
+
+def is_default(dims: Dims | None) -> bool:
+    return dims is None or (isinstance(dims, Integral) and dims == DEFAULT_DIMS)
 
 
 def probe_width(d: int) -> int:
     return min(LARGEST_CHOSEN + SPARE_AXES, d)
 
 
-def choose_dims(model: Model, s: Statistics, rule: str) -> tuple[int, ...]:
-    """For one fit, from statistics that carry `probe_width` axes."""
-    assert isinstance(model, SubspaceModel) and s.trace is not None
-    d = s.mean.shape[1]
-    mass, trace = s.mass.cpu().numpy()[:, None], s.trace.cpu().numpy()[:, None]
-    values = factor_spectrum(s.scatter)[0].cpu().numpy()[:, : LARGEST_CHOSEN + 1]
+def size_merits(model: Model, rule: str, values: np.ndarray, trace: np.ndarray, mass: np.ndarray, d: int) -> np.ndarray:
+    """How good each size from 1 up is, for scatters with these falling eigenvalues (C, r), traces and masses (C, 1).
+
+    There is a row for each scatter, or one for all if the model has one size. Under "bic" it is -BIC less a constant.
+    """
+    assert isinstance(model, SubspaceModel)
+    values = values[:, : LARGEST_CHOSEN + 1]
     sizes = np.arange(1, values.shape[1])
     allowed = (values[:, 1:] > 1e-9 * values[:, :1]) & (sizes + 2 < mass)
     if not model.own_dims:
@@ -46,16 +57,27 @@ def choose_dims(model: Model, s: Statistics, rule: str) -> tuple[int, ...]:
             kept = values[:, :-1].cumsum(1)
             inside = np.log(values[:, :-1]).cumsum(1) if model.per_axis else sizes * np.log(kept / sizes)
             misfit = mass * (inside + (d - sizes) * np.log((trace - kept) / (d - sizes)))
-            spent = sizes * (d - (sizes + 1) / 2 + model.per_axis) / (1 if model.orientation == "V" else len(mass))
-            merit = -misfit - spent * np.log(mass.sum())
+            merit = -misfit - sizes * (d - (sizes + 1) / 2 + model.per_axis) * np.log(mass.sum())
         merit = merit if model.own_dims else merit.sum(0, keepdims=True)
-    return tuple(np.broadcast_to(sizes[np.where(allowed, merit, -np.inf).argmax(1)], len(mass)).tolist())
+    return np.where(allowed, merit, -np.inf)
+
+
+def choose_dims(model: Model, s: Statistics, rule: str) -> tuple[int, ...]:
+    """For one fit, from statistics that carry `probe_width` axes."""
+    assert s.trace is not None
+    k, d = s.mean.shape
+    if model.orientation == "V":
+        values, trace, mass = factor_spectrum(s.scatter)[0], s.trace[:, None], s.mass[:, None]
+    else:  # a shared subspace belongs to the summed scatter
+        values = torch.linalg.svdvals(finite(s.scatter.mT.reshape(1, -1, d))).square()
+        trace, mass = s.trace.sum().view(1, 1), s.mass.sum().view(1, 1)
+    merits = size_merits(model, rule, values.cpu().numpy(), trace.cpu().numpy(), mass.cpu().numpy(), d)
+    return tuple(np.broadcast_to(merits.argmax(1) + 1, k).tolist())
 
 
 def dims_of_partition(source: Source, labels: Tensor, model: Model, k: int, dims: Dims) -> tuple[int, ...]:
     if model.kind != "subspace":
         return ()
-    if not isinstance(dims, str):
+    if (rule := rule_of(dims)) is None:
         return subspace_dims(model, k, source.d, dims)
-    is_rule(dims)
-    return choose_dims(model, partition_statistics(source, labels[None], [k], False, probe_width(source.d)), dims)
+    return choose_dims(model, partition_statistics(source, labels[None], [k], False, probe_width(source.d)), rule)

@@ -37,7 +37,7 @@ def canonical(cell: Fit) -> Fit:
     return Fit(MODELS[cell.model.name.replace("V", "E")], 1)
 
 
-def fit_table(source: Source, cells: Sequence[Fit], start: Start, options: Options, dims_rule: str | None) -> Table:
+def _fit_table(source: Source, cells: Sequence[Fit], start: Start, options: Options, dims_rule: str | None) -> Table:
     """`cells` are all subspace models, or none is."""
     if start == "search":
         table = search(source, cells, replace(options, rules=True))
@@ -66,7 +66,7 @@ def fit_table(source: Source, cells: Sequence[Fit], start: Start, options: Optio
     return table
 
 
-def scored_cells(source: Source, fits: Fits) -> list[Cell]:
+def _scored_cells(source: Source, fits: Fits) -> list[Cell]:
     """Each fit with principal axes, and the log-likelihood of exactly those parameters in float64."""
     cells = [
         Cell(fit, Status(status).text, n_iter=n_iter)
@@ -114,9 +114,9 @@ def fit_cells(
                 )
                 group.append(cell)
         if group:
-            table = fit_table(source, group, start, options, dims_rule if subspace else None)
+            table = _fit_table(source, group, start, options, dims_rule if subspace else None)
             ended = [Cell(fit, status.text) for fit, status in table.refused.items()]
-            ended += [] if table.fits is None else scored_cells(source, table.fits)
+            ended += [] if table.fits is None else _scored_cells(source, table.fits)
             found.update({(cell.fit.model, cell.fit.k): cell for cell in ended})
     fitted = (found[canonical(cell)[:2]] for cell in cells)
     return [replace(fit, fit=fit.fit._replace(model=cell.model)) for cell, fit in zip(cells, fitted, strict=True)]
