@@ -115,6 +115,7 @@ def fit_select(
         init=_outline(init),
         dims=(rule, is_default(dims)),
         equal_weights=equal_weights,
+        prior=prior,
         tol=tol,
         max_iter=max_iter,
     )

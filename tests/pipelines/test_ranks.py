@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from tests import gloo
 from tests.pipelines.cases import CASES, LABELS, SEARCH, START, STEPS, WEIGHTS, X, assert_same, digest, in_memory
-from torchgmm import GaussianMixture, fit_select
+from torchgmm import GaussianMixture, Prior, fit_select
 from torchgmm.data import devices
 
 RNG = np.random.default_rng(0)
@@ -35,6 +35,7 @@ MISTAKES = {
     "other K": ({"n_components": 2}, {"n_components": 5000}, "differ in n_components"),
     "other model": ({"models": "VVV"}, {"models": "E"}, "differ in models"),
     "other size": ({"models": "ABQD", "dims": 2}, {"dims": 1}, "differ in dims"),
+    "other prior": ({"method": "map"}, {"prior": Prior(rate=1)}, "differ in prior"),
     "no start": ({"init": LABELS}, {"init": 3}, "differ in init"),
     "other kind of start": ({}, {"init": LABELS}, "differ in init"),
     "start of another width": ({"init": START}, {"init": NARROW_START}, "differ in init"),
