@@ -81,3 +81,11 @@ def test_a_stream_that_changes_is_never_mixed_with_its_earlier_moments(always, m
     x, labels = clusters(600, 5, 2)
     fit_select(list(torch.tensor(x).split(100)), 2, "EEE", init=labels)
     assert always and Route.LINEAR not in always
+
+
+def test_float32_histories_of_distant_clusters_end_at_the_reported_figure():
+    labels = np.arange(40_000) % 4
+    x = np.random.default_rng(0).normal(size=(40_000, 20)).astype(np.float32)
+    x[:, 0] += 150 * (labels > 1)
+    result = fit_select(x, 4, "EEI", init=labels, tol=0, max_iter=4)
+    assert result.history[-1] == pytest.approx(log_likelihood(result.best, x), abs=0.1)

@@ -145,3 +145,31 @@ def test_the_default_search_finds_the_truth_in_a_stream(either_way):
     assert (result.best.model, result.best.n_components) == ("VVV", 3)
     assert result.table.bic[0] == pytest.approx(want.table.bic[0], abs=0.01)
     assert_array_equal(result.labels, want.labels)
+
+
+@pytest.mark.parametrize("parts", [2, 4, 10])
+def test_labels_never_meet_a_stream_that_shuffles_whole_batches(parts):
+    class ShuffledBatches:
+        def __init__(self, seed):
+            self.rng = np.random.default_rng(seed)
+
+        def __iter__(self):
+            return (x.chunk(parts)[part] for part in self.rng.permutation(parts))
+
+    x = torch.tensor(np.random.default_rng(0).integers(9, size=(200, 3)))
+    for seed in range(30):
+        with pytest.raises(ValueError, match="changes its order"):
+            GaussianMixture.from_labels(ShuffledBatches(seed), np.arange(200) // 100, "EEE")
+
+
+def test_a_stream_may_cut_the_same_rows_into_other_batches():
+    class Recut:
+        size = 20
+
+        def __iter__(self):
+            self.size += 7
+            return iter(torch.tensor(x).split(self.size))
+
+    x, labels = np.random.default_rng(0).normal(size=(200, 3)), np.arange(200) // 100
+    means = GaussianMixture.from_labels(Recut(), labels, "EEE").means
+    np.testing.assert_allclose(means, [x[:100].mean(0), x[100:].mean(0)], atol=1e-12)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchgmm.core.counts import is_count
 from torchgmm.core.linalg import spectrum
 from torchgmm.data.rounding import noise_variance, relative_noise
 from torchgmm.data.survey import Survey
@@ -19,8 +20,7 @@ _PANEL = 64  # columns of a symmetric product formed at once
 
 
 def check_reduce(reduce: Any) -> None:
-    is_count = isinstance(reduce, Integral) and not isinstance(reduce, bool) and int(reduce) >= 1
-    if reduce is not None and not is_count and not (isinstance(reduce, Real) and 0 < float(reduce) < 1):
+    if reduce is not None and not is_count(reduce, 1) and not (isinstance(reduce, Real) and 0 < float(reduce) < 1):
         raise ValueError(
             f"reduce={reduce!r} is not understood. Pass a number of components, such as 10, "
             "or a fraction of the variance between 0 and 1, such as 0.95."

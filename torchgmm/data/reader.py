@@ -1,6 +1,8 @@
 """One rank's input rows and weights, as they came, in blocks of a chosen size."""
 
+import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from numbers import Integral
@@ -14,12 +16,21 @@ from torchgmm.data.arrays import Names, as_numbers, as_rows, as_table, as_tensor
 from torchgmm.data.devices import CPU, Block, block_rows, moved, spare_bytes
 from torchgmm.data.streams import batch_items, has_fixed_length, is_stream, unshuffled
 
+_PRIME = 2**31 - 1
+_CERTAINTY = 1e5  # the odds against a shuffle of batches going unnoticed
+
 
 def _weights(values: Any, rows: int) -> Tensor:
     weight = as_tensor(as_numbers(values, "sample_weight")).detach()
     if weight.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"sample_weight has shape {tuple(weight.shape)} for {rows} rows. Give one weight to each row.")
     return weight.reshape(rows)
+
+
+def _digest(x: Tensor, start: int) -> Tensor:
+    """A number that depends on the rows and their places, and adds up to the same however they are batched."""
+    keys = x.double().nan_to_num().view(torch.int64).sum(1) % _PRIME
+    return (keys * torch.arange(start + 1, start + 1 + len(x), device=x.device)).sum()
 
 
 class Reader(ABC):
@@ -39,6 +50,9 @@ class Reader(ABC):
 
     @abstractmethod
     def _blocks(self, rows: int | None, device: torch.device) -> Iterator[Block]: ...
+
+    def confirm_order(self) -> None:  # noqa: B027
+        """Read on until `reordered` can be trusted: a few shuffled batches often come in the same order twice."""
 
     def blocks(self, device: torch.device, rows: int | None = None) -> Iterator[Block]:
         """One pass: non-empty blocks of at most `rows` rows in the input's dtype, with float64 weights. Read only."""
@@ -103,7 +117,9 @@ class Stream(Reader):
             )
         self.stream, self.names, self.width = unshuffled(x), names, width
         self.key: Any = key
-        self.first_row: Tensor | None = None
+        self._marks: dict[str, int] = {}  # digests of earlier passes
+        self._n_batches = 0
+        self._may_shuffle = not (isinstance(x, list | tuple) or has_fixed_length(self.stream))
         self._held: Table | None = None
 
     @property
@@ -111,7 +127,8 @@ class Stream(Reader):
         return self._held
 
     def _batches(self) -> Iterator[Block]:
-        seen = 0
+        seen = count = 0
+        digest: Tensor | int = 0
         for rows, weight in batch_items(self.stream, self.key):
             if hasattr(rows, "shape") and rows.shape[:1] == (0,):
                 continue
@@ -122,10 +139,10 @@ class Stream(Reader):
             dtype = x.dtype if x.is_floating_point() else torch.float64
             self.dtype = torch.promote_types(self.dtype or dtype, dtype)
             if not seen:
-                row = x[0].to(CPU, torch.float64).nan_to_num()
-                self.reordered |= self.first_row is not None and not torch.equal(row, self.first_row)
-                self.first_row = row
-            seen += len(x)
+                self._compare("first row", _digest(x[:1], 0))
+            if self._may_shuffle:
+                digest = digest + _digest(x, seen)
+            seen, count = seen + len(x), count + 1
             if self.length is not None and seen > self.length:
                 break
             yield x, None if self.key is None else _weights(weight, len(x))
@@ -134,7 +151,16 @@ class Stream(Reader):
                 f"The stream gave {self.length} rows on its first pass and {'more' if seen > self.length else seen} "  # type: ignore[operator]
                 "on a later one. It must give the same rows each time it is iterated; or collect them in a tensor."
             )
-        self.length = seen
+        self.length, self._n_batches = seen, count
+        self._compare("all rows", digest)
+
+    def _compare(self, part: str, digest: Tensor | int) -> None:
+        self.reordered |= self._marks.setdefault(part, int(digest)) != int(digest)
+
+    def confirm_order(self) -> None:
+        orders = math.factorial(min(self._n_batches, 12))
+        for _ in range(int(math.log(_CERTAINTY, orders)) if self._may_shuffle and orders > 1 else 0):
+            deque(self._batches(), 0)
 
     def _blocks(self, rows: int | None, device: torch.device) -> Iterator[Block]:
         if self._held is not None:
@@ -155,8 +181,7 @@ class Stream(Reader):
         if kept:
             self._held = Table(*joined(kept), self.names)
             # Only a second reading shows whether the stream keeps its order and its length.
-            for _ in islice(self._batches(), 1 if has_fixed_length(self.stream) else None):
-                pass
+            deque(islice(self._batches(), 1 if has_fixed_length(self.stream) else None), 0)
 
     def _regrouped(self, rows: int | None, device: torch.device) -> Iterator[Block]:
         pieces: list[Block] = []

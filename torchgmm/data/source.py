@@ -88,11 +88,13 @@ class Source:
         return self.ranks.gather(t)
 
     def reordered(self) -> bool:
-        """Whether, on some rank, the passes so far have begun with different rows."""
+        """Whether, on some rank, the passes so far have differed in their order."""
         return self.streamed and any(self.ranks.collect(self.reader.reordered))
 
     def check_order(self) -> None:
         """Call it after a pass that has matched labels to rows."""
+        with self.ranks.together() if self.streamed else nullcontext():
+            self.reader.confirm_order()
         if self.reordered():
             raise ValueError(
                 "The stream changes its order from pass to pass, so labels cannot be matched to its rows. "

@@ -10,6 +10,7 @@ from torchgmm.core.linalg import add_by_label
 from torchgmm.core.tensors import Statistics
 from torchgmm.data.devices import block_rows
 from torchgmm.data.source import Source
+from torchgmm.passes.moments import centred
 
 _GROUP_ROWS = 128  # of each group in a chunk, to repay a product of its own
 
@@ -57,7 +58,5 @@ def group_statistics(source: Source, labels: Tensor, groups: Segments, cross: bo
                 total.addmm_(left, right)
         else:
             add_by_label(second, own, z.mul_(weighted))
-    first, second = source.total(first), source.total(second)
-    error = first / mass.where(mass > 0, 1.0)[:, None]
-    left, right = (error[:, :, None], first[:, None]) if cross else (error, first)
-    return Statistics(mass, mean + error, second.addcmul_(left, right, value=-1))
+    about = centred(mass, source.total(first), source.total(second))
+    return about._replace(mean=mean + about.mean)

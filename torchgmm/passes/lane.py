@@ -103,7 +103,7 @@ class Lane(BaseLane):
         if job.statistics:
             self.moments = routes.moments(route, layout, p, job.dtype, source)
         plain = job.statistics and job.labels is None and job.weights is None
-        self.by_label = job.hard and plain and c >= _MANY * len(layout)
+        self.by_label = job.hard and plain and c >= _MANY * len(layout) and p.mean.is_cpu
         self.folded = route in (Route.FEATURES, Route.LINEAR, Route.SPHERICAL)
         per_row = max(c + 2 * len(layout), 2 * self.width if self.folded else d) * job.dtype.itemsize
         self.rows = max(32 * tile_cells(source.device) // per_row, 256)

@@ -39,6 +39,7 @@ class Route(IntEnum):
 
 Shares = list[tuple[Route, torch.dtype, np.ndarray | None]]  # each lane's fits; None for all of them
 SINGLE_UP_TO = 1000  # cancellation that float32 may bear
+_LINEAR_ROUNDING = 30
 
 
 def _fused() -> ModuleType:
@@ -108,13 +109,15 @@ def choose(
 ) -> Shares:
     """Share out the fits, given their `cancellation`, of which float64 may bear `allowed`."""
     routes = fastest(layout, p, statistics) if shortcut is None else np.full(len(layout), shortcut)
-    if loss.max() <= (SINGLE_UP_TO if dtype == torch.float32 else allowed) and (routes == routes[0]).all():
+    # The linear route's terms never cancel within a row, so they are rounded at their full size.
+    rounding = _LINEAR_ROUNDING if shortcut is Route.LINEAR else 1
+    if loss.max() <= (SINGLE_UP_TO / rounding if dtype == torch.float32 else allowed) and (routes == routes[0]).all():
         return [(Route(routes[0]), dtype, None)]
     # Whitening subtracts before it squares, so it loses half the digits.
     halved = np.sqrt(np.abs(loss))
     loss = np.where(routes == Route.WHITENED, halved, loss)
     safe = np.where((halved > allowed) | (p.noise is not None), Route.CENTRED, Route.WHITENED)
-    return share_out(np.where(exceeds(layout, p, loss, allowed), safe, routes), dtype, loss)
+    return share_out(np.where(exceeds(layout, p, loss, allowed), safe, routes), dtype, loss * rounding)
 
 
 def share_out(routes: np.ndarray, dtype: torch.dtype, loss: np.ndarray) -> Shares:
