@@ -210,3 +210,13 @@ def test_a_typing_error_in_wide_data():
 def test_a_shared_subspace_parts_wide_clusters_whose_noise_is_not_round():
     x, truth = make_blobs(600, 100, centers=6, random_state=1)
     assert_finds(fit_select(x + np.random.default_rng(0).normal(size=(600, 1)), range(1, 9), "AjBQD"), truth)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_reducing_to_the_rank_beside_a_constant_column_changes_no_likelihood(seed):
+    labels = np.arange(300) % 3
+    x = np.random.default_rng(seed).normal(size=(300, 6)) + 2 * labels[:, None]
+    x[:, 2] = 0
+    plain = fit_select(np.delete(x, 2, 1), models="EEE", init=labels)
+    reduced = fit_select(x, models="EEE", init=labels, reduce=5)
+    assert reduced.rows[0]["log_likelihood"] == pytest.approx(plain.rows[0]["log_likelihood"], abs=1e-3)

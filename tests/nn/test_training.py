@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from tests.nn.cases import CLASSIC, blank, groups, random_rows, shaken
 from torchgmm import GaussianMixture
+from torchgmm.nn.parts import Volume
 
 FORMS = ["VVI", "VVE", "VVV"]
 
@@ -146,3 +147,47 @@ def test_empty_batches_and_bad_rows(name):
     for value, cause in (torch.inf, "infinity"), (1e145, "too large"):
         with pytest.raises(ValueError, match=cause):
             gmm.log_prob(random_rows(3, 4).fill_diagonal_(value))
+
+
+def test_a_subclass_may_hold_modules_of_its_own():
+    class Projected(GaussianMixture):
+        def __init__(self):
+            super().__init__(3, 4)
+            self.projection = torch.nn.Linear(4, 4)
+
+    gmm, x = Projected().double(), random_rows(20, 4)
+    for mode in True, False:
+        [found] = torch.autograd.grad(gmm.train(mode).log_prob(x).sum(), gmm.mean_part.step)
+        [expected] = torch.autograd.grad(gmm.train().distribution().log_prob(x).sum(), gmm.mean_part.step)
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize("change", ["hook", "subclass"])
+def test_a_changed_part_is_trained_as_changed(change):
+    class Floored(Volume):
+        def forward(self):
+            return super().forward() + 1
+
+    gmm, x = shaken(GaussianMixture(3, 4).double()), random_rows(20, 4).requires_grad_()
+    if change == "hook":
+        gmm.volume_part.register_forward_hook(lambda _, __, volume: volume + 1)
+    else:
+        gmm.volume_part.__class__ = Floored
+    assert_near(gradients(gmm.log_prob, gmm, x), stock(gmm, x), 1e-9)
+
+
+@pytest.mark.parametrize("rows", [200, 5000])
+def test_an_optimiser_may_step_between_two_backward_passes(rows):
+    gmm, x = GaussianMixture(10, 32, "VVI").double(), random_rows(rows, 32)
+    [expected] = torch.autograd.grad(gmm.distribution().log_prob(x).sum(), gmm.mean_part.step)
+    first, second = gmm(x).mean(), gmm.log_prob(x).sum()
+    first.backward()
+    torch.optim.SGD(gmm.parameters(), 0.1).step()
+    assert_close(torch.autograd.grad(second, gmm.mean_part.step)[0], expected)
+
+
+def test_grad_mode_inside_inference_mode_only_scores():
+    gmm, x = GaussianMixture(3, 4).double(), random_rows(20, 4)
+    expected = gmm.distribution().log_prob(x).detach()
+    with torch.inference_mode(), torch.enable_grad():
+        assert_close(gmm.log_prob(x), expected)

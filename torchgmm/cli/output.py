@@ -65,7 +65,7 @@ def write_csv(frame: pd.DataFrame, target: Path | IO[bytes]) -> None:
         target.open("wb") if isinstance(target, Path) else nullcontext(target) as file,
         ThreadPoolExecutor(pa.cpu_count()) as pool,
     ):
-        file.writelines(pool.map(spell, range(0, len(table), step)))
+        file.writelines(pool.map(spell, range(0, max(len(table), 1), step)))
 
 
 def _inert(column: Any) -> Any:

@@ -124,7 +124,8 @@ def reduced(found: Survey, transform: Transform, reduce: float) -> tuple[Transfo
         for part in (variance, noise_variance(relative, mean**2 + variance, variance))
     )
     axis_noise = noise @ axes.square()
-    real = values > axis_noise + 1e-24 * values[0]
+    rounding = 1e-24 * values[0]  # a constant column has no noise of its own
+    real = values > axis_noise + rounding
     values, axes, axis_noise = values[real], axes[:, real], axis_noise[real]
     if count is None:
         count = min(len(values), 1 + int((values.cumsum(0) < reduce * spread.sum()).sum()))
@@ -144,6 +145,6 @@ def reduced(found: Survey, transform: Transform, reduce: float) -> tuple[Transfo
         if found.ranks.agree(bool(residual < 1e-3 * spread.sum())):  # the difference has lost digits
             residual = _measured_residual(found, transform)
         residual = found.ranks.agree(residual.cpu()).to(found.device)
-        if found.ranks.agree(bool(residual > noise.sum() - axis_noise[:count].sum())):
+        if found.ranks.agree(bool(residual > noise.sum() - axis_noise[:count].sum() + rounding)):
             transform = replace(transform, residual_variance=float(residual) / (len(columns) - count))
     return transform, values[:count], n * float(transform.projected_offset(residual))

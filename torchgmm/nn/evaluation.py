@@ -63,7 +63,7 @@ class ScoringState(MixtureState):
 
     def _replayable(self, measure: Measure, transform: Transform) -> tuple[dict[str, Tensor], Callable[..., Tensor]]:
         """Each part's step, and the measure as a function of the rows and those steps, for a later backward pass."""
-        parts: dict[str, Any] = {name: part for name, part in self._modules.items() if part and part._parameters}
+        parts: dict[str, Any] = {n: part for n, part in self._modules.items() if part and "step" in part._parameters}
         steps = {name: part._parameters["step"] for name, part in parts.items()}
         buffers = {part: part._buffers.copy() for part in parts.values()}  # as they are now, under functional_call
 
@@ -97,7 +97,10 @@ class ScoringState(MixtureState):
             # A copy is kept for the backward pass, so the caller may write to x.
             return TrainingStep.apply(plan, plain, list(steps), measure is Measures.log_prob, rows.clone(), *values)
 
-        values = _like_tensor(recomputed(quick, _complete_rows(step), rows, *steps.values()), x)
+        size, held = _complete_rows(self.mean_part.base), list(steps.values())
+        if len(rows) > size:  # chunks keep the steps, which an optimiser may move first, and sum their gradients
+            held = [step.to(torch.float64, copy=True) for step in held]
+        values = _like_tensor(recomputed(quick, size, rows, *held), x)
         return values if is_scored(values.detach()) else None
 
 

@@ -48,10 +48,7 @@ class Measures(NamedTuple):
     checked: bool = True  # a traced graph cannot branch on values: there, NaN or infinity gives NaN
 
     def joint(self, x: Tensor, normalised: bool = False) -> Tensor:
-        """(m, K) log weight + log density, up to a constant per row unless `normalised`.
-
-        Every density and posterior comes from here.
-        """
+        """(m, K) log weight + log density, up to a constant per row unless `normalised`."""
         if self.direct is not None and (joint := self.direct(x)) is not None:
             return joint + self.transform.log_offset(x)[:, None] if normalised and self.offset is None else joint
         rows, gaps = self._rows(x)

@@ -10,6 +10,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from torchgmm.passes.products import full_precision
+
 _BLOCK = 32
 _TOLERANCE = {torch.float32: 3e-6, torch.float64: 1e-12}  # on orthonormality
 _MILD = 1.0  # mean squared length of a step's rows, up to which float32 is worth trying
@@ -56,10 +58,11 @@ def step_gradient(factored: Sequence[Tensor], torque: Tensor) -> Tensor:
     """The upper triangle of the transposed frame's gradient, C'⁻¹ triu(torque) V. It overwrites `Sums.torque`."""
     (turn, *blocks), d = factored, torque.shape[1]
     frame = torque.triu_()
-    for start in reversed(range(0, d, _BLOCK)):
-        rows = frame[:, start : start + _BLOCK, start:]
-        solved = torch.bmm(blocks.pop().mT, rows)
-        rows.copy_(torch.bmm(solved, turn[:, start:, start:]))
-        if start:
-            frame[:, :start, start:].sub_(torch.bmm(blocks.pop().mT, solved))
+    with full_precision(frame.device):
+        for start in reversed(range(0, d, _BLOCK)):
+            rows = frame[:, start : start + _BLOCK, start:]
+            solved = torch.bmm(blocks.pop().mT, rows)
+            rows.copy_(torch.bmm(solved, turn[:, start:, start:]))
+            if start:
+                frame[:, :start, start:].sub_(torch.bmm(blocks.pop().mT, solved))
     return frame.flatten(1).gather(1, _blank(d, frame.dtype, frame.device)[1].expand(len(frame), -1))

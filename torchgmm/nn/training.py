@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torchgmm.data.transform import Transform
-from torchgmm.nn import rotation
+from torchgmm.nn import parts, rotation
 from torchgmm.nn.deferred import is_ordinary, replayed
 from torchgmm.nn.gradients import Expanded, Whitened
 from torchgmm.nn.measures import constant_offset
 from torchgmm.nn.state import MixtureState
 from torchgmm.passes import reference
-from torchgmm.passes.products import product
+from torchgmm.passes.products import full_precision, product
+
+_STOCK = (parts.Weights, parts.Means, parts.Volume, parts.Shape, parts.Orientation)
 
 
 class Plan(NamedTuple):
@@ -30,15 +32,20 @@ class Plan(NamedTuple):
     dtype: torch.dtype  # in which the form takes its rows
 
 
+def _is_stock(part: Any) -> bool:
+    """Whether it is still the formula whose gradient is written out here."""
+    hooked = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
+    return type(part) in _STOCK and not hooked and (part.rule == "I" or "step" in part._parameters)
+
+
 def is_covered(state: MixtureState) -> bool:
     """Whether the derivatives to come are reverse ones, of the rows and the parts' own steps alone."""
-    if state.fit_spec.model.kind == "subspace" or forward_ad._current_level >= 0:
+    if forward_ad._current_level >= 0 or torch.is_inference_mode_enabled():
         return False
-    for part in filter(None, state._modules.values()):
-        for buffer in part._buffers.values():
-            if buffer is not None and buffer.requires_grad:
-                return False
-        if "base" in part._buffers and "step" not in part._parameters:  # pruned or parametrised
+    for name, module in state._modules.items():
+        if name.endswith("_part") and not _is_stock(module):
+            return False
+        if module and any(buffer is not None and buffer.requires_grad for buffer in module._buffers.values()):
             return False
     return True
 
@@ -49,7 +56,7 @@ def make_plan(state: MixtureState, transform: Transform, dtype: torch.dtype) -> 
     if (offset := constant_offset(transform)) is None:
         return None
     kind, working = (Whitened, dtype) if model.orientation == "V" else (Expanded, torch.float64)
-    with torch.set_grad_enabled(False):
+    with torch.set_grad_enabled(False), full_precision(offset.device):
         factors = [] if model.kind == "diagonal" else rotation.factors(orientation.step, transform.d, working)
         if factors is None:
             return None
@@ -90,7 +97,8 @@ class TrainingStep(torch.autograd.Function):
                 raise RuntimeError("The mixture has changed since this result. Compute it again.")
             return None, None, None, None, *replayed(plain, (x, *steps), needed, g)
         size, g = len(kind._fields), g if posterior is None else posterior * g.unsqueeze(1)
-        of_rows, sums = kind(*saved[:size]).gradients(prepared, g, needed[0])
+        with full_precision(g.device):
+            of_rows, sums = kind(*saved[:size]).gradients(prepared, g, needed[0])
         of_log_variance = (sums.squares - sums.mass).mul_(0.5)
         total, mass = of_log_variance.sum(1, keepdim=True), sums.mass.squeeze(1)
         gradients = {

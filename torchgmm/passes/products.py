@@ -12,7 +12,7 @@ _ONEDNN_WORK = 2**24  # multiplications; it compiles a kernel for each new shape
 
 
 @contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
+def full_precision(device: torch.device) -> Iterator[None]:
     """TF32 or bfloat16, which a program may have allowed for its networks, would be off by whole nats."""
     backend = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     allowed = backend.fp32_precision
@@ -68,7 +68,7 @@ def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         a = a.expand(len(b), -1, -1)
     if a.dtype == torch.float64:
         return multiply(a, b, out=out)
-    with _full_precision(a.device):
+    with full_precision(a.device):
         if not stacked and prefers_onednn(len(a), len(b), b.shape[1], a):
             return _onednn(a, b) if out is None else out.copy_(_onednn(a, b))
         # Autocast leaves an operation with `out` alone.

@@ -89,10 +89,8 @@ class _Head:
 
     def is_units(self, row: int) -> bool:
         cells = self.cells(row)
-        if set(cells) - {""} == {"-"}:
-            return not (
-                self.cells(slice(row + 1, None)) == "-"
-            ).any()  # "no unit", unless it is this file's missing cell
+        if set(cells) - {""} == {"-"}:  # "no unit", unless it is this file's missing cell
+            return not (self.cells(slice(row + 1, None)) == "-").any()
         words = cells[self.word[row]]
         return bool(len(words) and not self.number[row].any() and all(map(_UNITS.fullmatch, words)))
 
