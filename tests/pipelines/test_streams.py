@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from tests.pipelines.cases import CASES, SEARCH, START, STEPS, TRUTH, WEIGHTS, X, assert_same, digest, in_memory
-from torchgmm import GaussianMixture, fit_select
+from torchgmm import GaussianMixture, Prior, fit_select
 from torchgmm.data import devices
 
 
@@ -79,6 +79,8 @@ def test_labels_are_not_matched_to_rows_whose_order_changes(either_way):
         fit_select(Reshuffled(X), init=TRUTH)
     with pytest.raises(ValueError, match="changes its order"):
         GaussianMixture.from_labels(Reshuffled(X), TRUTH)
+    with pytest.raises(ValueError, match="changes its order"):
+        GaussianMixture.from_labels(Reshuffled(X), TRUTH, prior=Prior())
     assert "cannot be matched" in fit_select(Reshuffled(X), 2, "EII").summary()
 
 

@@ -18,7 +18,7 @@ from torchgmm.data.source import Source
 from torchgmm.em.degeneracy import too_few_rows, too_many_parameters
 from torchgmm.em.fits import Status
 from torchgmm.em.grid import Start, canonical, fit_cells
-from torchgmm.em.starts import from_partitions
+from torchgmm.em.labelled import labelled_start
 from torchgmm.em.table import Options
 
 
@@ -60,10 +60,7 @@ def fit_bayes_cells(
 def fit_labelled_mode(source: Source, codes: Tensor, fit: Fit, prior: Prior, equal_weights: bool) -> Parameters:
     with torch.inference_mode(False), torch.enable_grad():
         target = replace(Target.of(source, prior, [canonical(fit)], equal_weights), labels=codes.to(source.device))
-        statistics = from_partitions(source, [canonical(fit)], codes[None], [fit.k])
-        if not len(statistics):
-            raise ValueError("A group has no rows with positive weight. Drop its label, or give its rows weight.")
-        [(fit, p)] = starts.from_statistics(target, statistics, steps=1)
+        [(fit, p)] = starts.from_statistics(target, labelled_start(source, codes, canonical(fit)), steps=1)
         cell = Cell(fit, Status.OK.text, p)
         mode.find_modes(target, [cell], Options(tol=1e-9))
     if cell.parameters is None:

@@ -13,6 +13,7 @@ from torchgmm.data.ranks import Ranks
 from torchgmm.data.source import Source
 from torchgmm.em.degeneracy import singular
 from torchgmm.em.dims import Dims, dims_of_partition
+from torchgmm.em.fits import Fits
 from torchgmm.em.m_step import m_step, orthonormalise
 from torchgmm.em.starts import from_partitions
 from torchgmm.em.trainer import Settings, train
@@ -56,12 +57,17 @@ def labelled_fit(source: Source, codes: Tensor, model: Model, dims: Dims) -> Fit
     return Fit(model, k, dims_of_partition(source, codes, model, k, dims))
 
 
-@torch.inference_mode()
-def fit_labelled(source: Source, codes: Tensor, fit: Fit, equal_weights: bool = False) -> Parameters:
+def labelled_start(source: Source, codes: Tensor, fit: Fit) -> Fits:
     fits = from_partitions(source, [fit], codes[None], [fit.k])
     source.check_order()
     if not len(fits):
         raise ValueError("A group has no rows with positive weight. Drop its label, or give its rows weight.")
+    return fits
+
+
+@torch.inference_mode()
+def fit_labelled(source: Source, codes: Tensor, fit: Fit, equal_weights: bool = False) -> Parameters:
+    fits = labelled_start(source, codes, fit)
     # These have no closed form, and rounds of the M-step are cheaper than passes.
     iterative = fit.model.name in ("VEI", "VEE", "EVE", "VVE", "VEV")
     if iterative or fit.model.kind == "subspace" or source.has_missing:
