@@ -12,7 +12,6 @@ from torchgmm.bayes.program import Program
 from torchgmm.bayes.starts import split
 from torchgmm.bayes.target import Target
 from torchgmm.core.cell import Cell
-from torchgmm.core.criteria import penalty
 from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import Parameters, join
 from torchgmm.em.fits import Status
@@ -62,10 +61,8 @@ def _tolerances(target: Target, cells: Sequence[Cell], options: Options) -> np.n
     """As under EM: the caller's own, or else one that loosens as a cell trails."""
     if options.tol is not None:
         return np.full(len(cells), float(options.tol))
-    source, fits = target.source, [cell.fit for cell in cells]
-    sizes = np.array([fit.n_parameters(source.d, target.equal_weights) for fit in fits])
-    scores = np.array([cell.log_likelihood - cell.entropy * (options.criterion == "icl") for cell in cells])
-    scores -= penalty(options.criterion, sizes, source.n)
+    source = target.source
+    scores = np.array([cell.score(options.criterion, source.n, source.d, target.equal_weights) for cell in cells])
     best = max((own for own, cell in zip(scores, cells, strict=True) if cell.trusted), default=scores.max())
     return LEADER_TOLERANCE + _PER_NAT_BEHIND * abs(best - scores)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.archive import Header, Tensors, nest, unnest
+from torchgmm.core.criteria import penalty
 from torchgmm.core.models import Fit, get_model
 from torchgmm.core.tensors import Parameters
 
@@ -31,6 +32,11 @@ class Cell:
     elbo: float = math.nan
     elbo_se: float = math.nan
     guide: Tensors = field(default_factory=dict)  # after VI, what a Posterior is made of
+
+    def score(self, criterion: str, n: float, d: int, equal_weights: bool) -> float:
+        """The criterion in nats; higher is better."""
+        fit = self.log_likelihood - (self.entropy if criterion == "icl" else 0.0)
+        return fit - penalty(criterion, self.fit.n_parameters(d, equal_weights), n)
 
 
 def _arrays(cell: Cell) -> Tensors:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.cell import Cell
-from torchgmm.core.criteria import penalty
 from torchgmm.core.models import OWN_MODEL, SHARED_MODEL, Fit
 from torchgmm.data.source import Source
 from torchgmm.em.dims import DEFAULT_DIMS, dims_of_partition
@@ -18,14 +17,6 @@ from torchgmm.em.separation import Projection
 from torchgmm.em.starts import from_partitions
 from torchgmm.em.table import Options
 from torchgmm.passes.scoring import log_joint
-
-
-def _winner(cells: Sequence[Cell], source: Source, options: Options) -> Cell:
-    def score(cell: Cell) -> float:
-        cost = penalty(options.criterion, cell.fit.n_parameters(source.d, options.equal_weights), source.n)
-        return cell.log_likelihood - cost - (cell.entropy if options.criterion == "icl" else 0.0)
-
-    return max(cells, key=score)
 
 
 def _overlooked(sample: Source, fitted: Sequence[Cell], winner: Fit, ks: list[int]) -> list[tuple[Fit, Tensor]]:
@@ -66,5 +57,6 @@ def unmerged_cells(source: Source, cells: Sequence[Cell], options: Options) -> l
     if not fitted or len(ks) == 1:
         return []
     sample = ladder(source, first_rows([cell.fit for cell in cells], source.d))[0]
-    starts = source.ranks.agree(_overlooked(sample, fitted, _winner(fitted, source, options).fit, ks))
+    winner = max(fitted, key=lambda cell: cell.score(options.criterion, source.n, source.d, options.equal_weights))
+    starts = source.ranks.agree(_overlooked(sample, fitted, winner.fit, ks))
     return [_fitted(source, sample, fit, labels, options) for fit, labels in starts]
