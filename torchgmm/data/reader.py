@@ -139,8 +139,8 @@ class Stream(Reader):
             dtype = x.dtype if x.is_floating_point() else torch.float64
             self.dtype = torch.promote_types(self.dtype or dtype, dtype)
             if not seen:
-                self._compare("first row", _digest(x[:1], 0))
-            if self._may_shuffle:
+                self._compare("first row", int(_digest(x[:1], 0)))
+            if self._may_shuffle and not self.reordered:
                 digest = digest + _digest(x, seen)
             seen, count = seen + len(x), count + 1
             if self.length is not None and seen > self.length:
@@ -152,14 +152,16 @@ class Stream(Reader):
                 "on a later one. It must give the same rows each time it is iterated; or collect them in a tensor."
             )
         self.length, self._n_batches = seen, count
-        self._compare("all rows", digest)
+        self._compare("all rows", int(digest))
 
-    def _compare(self, part: str, digest: Tensor | int) -> None:
-        self.reordered |= self._marks.setdefault(part, int(digest)) != int(digest)
+    def _compare(self, part: str, digest: int) -> None:
+        self.reordered |= self._marks.setdefault(part, digest) != digest
 
     def confirm_order(self) -> None:
         orders = math.factorial(min(self._n_batches, 12))
         for _ in range(int(math.log(_CERTAINTY, orders)) if self._may_shuffle and orders > 1 else 0):
+            if self.reordered:
+                break
             deque(self._batches(), 0)
 
     def _blocks(self, rows: int | None, device: torch.device) -> Iterator[Block]:

@@ -96,9 +96,9 @@ class FirstMoments:
     def add_members(self, tile: Tile, components: Tensor) -> None:
         """The same where each row lies wholly in its one of `components` (F, m)."""
         rows = tile.affine().mT if tile.weight is None else tile.affine().mT * tile.weight.unsqueeze(-1)
-        sums = self.sums.new_zeros(self.sums.shape[1], self.d + 2)
+        rows, sums = rows.flatten(0, -2).double(), self.sums.new_zeros(self.sums.shape[1], self.d + 2)
         for own in components.unbind(-2):
-            add_by_label(sums, own.flatten(), rows.flatten(0, -2).double())
+            add_by_label(sums, own.flatten(), rows)
         self.sums += sums.T[: len(self.sums)]
 
     def _without_squares(self) -> Statistics:
