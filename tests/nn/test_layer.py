@@ -47,9 +47,9 @@ def test_eval_mode_has_the_same_first_and_second_derivatives(name):
         first = torch.autograd.grad(gmm(x).add_(1).logsumexp(1).sum(), steps, create_graph=True)
         return first, torch.autograd.grad(sum(gradient.square().sum() for gradient in first), steps)
 
-    deferred = derivatives()
+    in_eval_mode = derivatives()
     gmm.train()
-    assert_close(deferred, derivatives())
+    assert_close(in_eval_mode, derivatives())
 
 
 def test_function_transforms_see_through_the_module():

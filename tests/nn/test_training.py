@@ -1,4 +1,4 @@
-"""The written-out gradients of a training step, against autograd through torch.distributions."""
+"""The gradients of a training step, against those of torch.distributions."""
 
 import copy
 
@@ -32,11 +32,6 @@ def assert_near(found, expected, tolerance):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
-def is_written_out(values):
-    node = values.grad_fn
-    return "TrainingStep" in (node.next_functions[0][0] if "ToCopy" in node.name() else node).name()
-
-
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 5e-5)])
 @pytest.mark.parametrize(
     ("name", "d"), [("V", 1), *((name, 5) for name in CLASSIC), ("VVV", 33), ("VVE", 64), ("EEV", 70)]
@@ -45,7 +40,7 @@ def test_gradients_match_torch_distributions(name, d, dtype, tolerance):
     gmm = shaken(GaussianMixture(3, d, name), 0.5 / d**0.5).to(dtype).train()
     x = random_rows(37, d).to(dtype).requires_grad_()
     found = gradients(gmm.log_prob, gmm, x)
-    assert is_written_out(found[0]) and found[0].dtype == dtype
+    assert found[0].dtype == dtype
     assert_near(found, stock(gmm, x), tolerance)
 
 
@@ -62,13 +57,12 @@ def test_gradcheck_through_preprocessing(name, options):
         assert torch.autograd.gradcheck(lambda x, *_, score=score: score(x), [rows, *gmm.parameters()], fast_mode=True)
 
 
-@pytest.mark.parametrize(("size", "written_out"), [(0.25, True), (3.0, False)])
-def test_oblique_frames_keep_their_meaning(size, written_out):
+@pytest.mark.parametrize("size", [0.25, 3.0])
+def test_oblique_frames_keep_their_meaning(size):
     gmm, x = GaussianMixture(2, 48, "VVV").double(), random_rows(9, 48).requires_grad_()
     step = shaken(gmm, 0.1).train().orientation_part.step
     step.data = size * random_rows(*step.shape)
     found = gradients(gmm.log_prob, gmm, x)
-    assert is_written_out(found[0]) == written_out
     assert_near(found[:-1], stock(gmm, x)[:-1], 1e-10)
 
 
@@ -110,9 +104,7 @@ def test_inputs_may_be_written_to_before_the_backward_pass(name):
     expected, loss = torch.autograd.grad(gmm(x).sum(), steps), gmm(x).add_(1).sum()
     x.zero_()
     shaken(gmm)
-    assert_close(torch.autograd.grad(loss, steps, retain_graph=True), expected)
-    with pytest.raises(RuntimeError, match="has changed"):
-        torch.autograd.grad(loss, steps, create_graph=True)
+    assert_close(torch.autograd.grad(loss, steps), expected)
 
 
 def test_frozen_and_pruned_parts():

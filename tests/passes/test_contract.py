@@ -17,24 +17,6 @@ def test_whole_tiles(case, dtype, device):
     check(case, "plain", dtype, device)
 
 
-@every_case
-def test_onednn_at_every_size(case, monkeypatch):
-    monkeypatch.setattr(products, "_ONEDNN_WORK", 0)
-    monkeypatch.setattr(products, "_THIN", 1)
-    check(case, "weights", torch.float32, torch.device("cpu"))
-
-
-@pytest.mark.parametrize("error", [AttributeError, RuntimeError])
-def test_a_torch_without_the_private_product_only_loses_speed(error, monkeypatch):
-    def gone(*_):
-        raise error
-
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", gone, raising=False)
-    monkeypatch.setattr(products, "_onednn_serves", products._onednn_serves.__wrapped__)
-    monkeypatch.setattr(products, "_ONEDNN_WORK", 0)
-    check(Case(Route.WHITENED, "VVV", 100), "plain", torch.float32, torch.device("cpu"))
-
-
 @every_dtype
 @pytest.mark.parametrize(("case", "variant"), VARIED, ids=str)
 def test_small_tiles(case, variant, dtype, device, small_tiles):
@@ -73,9 +55,14 @@ def test_global_precision_settings_are_neither_felt_nor_changed(case, device, lo
     assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
 
 
-def test_products_are_asked_for_at_full_precision(loose_products, monkeypatch):
+def test_no_float32_product_runs_where_it_may_be_rounded(loose_products, monkeypatch):
     """Processors without bfloat16 matrix units ignore the setting, so the test above cannot fail on them."""
-    seen = []
-    monkeypatch.setattr(torch, "mm", lambda *_, out: seen.append(torch.backends.mkldnn.matmul.fp32_precision))
-    products.product(torch.ones(2, 2), torch.ones(2, 2))
-    assert seen == ["ieee"]
+    seen, multiply = [], torch.mm
+
+    def spy(a, b, out):
+        seen.append((a.dtype, torch.backends.mkldnn.matmul.fp32_precision))
+        return multiply(a, b, out=out)
+
+    monkeypatch.setattr(torch, "mm", spy)
+    torch.testing.assert_close(products.product(torch.ones(2, 3), torch.ones(3, 4)), torch.full((2, 4), 3.0))
+    assert seen == [(torch.float64, "bf16")]  # which other threads still see as they set it

@@ -74,7 +74,7 @@ def test_wild_rows_spoil_no_component_that_leaves_them_alone(model, d, dtype, de
 
 
 @pytest.mark.parametrize("scale", [1e-45, 1e-39, 1.0, 1e38, 1e60])
-def test_ruling_out_far_components_holds_beyond_the_range_of_float32(scale, device):
+def test_separated_components_are_exact_beyond_the_range_of_float32(scale, device):
     fits, p, x = mixtures(Case(None, "VVV", 96, 400, (4,), spread=20), torch.Generator().manual_seed(0))
     source = make_source((x * scale).to(device), keep_columns=True)
     rows = source.rows().x.cpu()

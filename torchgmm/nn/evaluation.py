@@ -1,22 +1,19 @@
 """Running a measure over the user's rows: in chunks, and with a graph only where a gradient can be asked for."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.arrays import as_rows, as_table, as_tensor, like_input
 from torchgmm.data.streams import batches, is_stream
 from torchgmm.data.transform import Transform
-from torchgmm.nn.deferred import Deferred, in_chunks, recomputed
-from torchgmm.nn.direct import is_scored
 from torchgmm.nn.measures import Measures, constant_offset
 from torchgmm.nn.snapshot import FEW_ROWS, Snapshot
 from torchgmm.nn.state import MixtureState
-from torchgmm.nn.training import TrainingStep, is_covered, make_plan
 from torchgmm.passes.missing.conditional import cells_per_row
 from torchgmm.passes.tiles import tile_cells
 
@@ -46,87 +43,34 @@ class ScoringState(MixtureState):
         """`trains`: whether the parameters alone call for a graph; None if nothing does."""
         # torch has no public test for being inside torch.func.
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
-            return _with_graph(measure, self.working_parameters(), self.transform, x, self.mean_part.step, traced=True)
+            return _with_graph(measure, self.working_parameters(), self.transform, x, traced=True)
         if not isinstance(x, Tensor):
             return like_input(_any_input(self._current(), measure, x), x)
         if trains is None or not (torch.is_grad_enabled() and (x.requires_grad or (trains and self._learning()))):
             return _without_graph(self._current(), measure, x)
-        step = self.mean_part.step
-        if not self._learning():
-            snapshot = self._current()
-            return _with_graph(measure, snapshot.parameters, snapshot.transform, x, step)
-        if not (self.training or x.requires_grad or x.is_inference()):
-            return self._deferred(measure, x)
-        if trains and (values := self._training_step(measure, x, step)) is not None:
-            return values
-        return _with_graph(measure, self.working_parameters(), self.transform, x, step)
-
-    def _replayable(self, measure: Measure, transform: Transform) -> tuple[dict[str, Tensor], Callable[..., Tensor]]:
-        """Each part's step, and the measure as a function of the rows and those steps, for a later backward pass."""
-        parts: dict[str, Any] = {n: part for n, part in self._modules.items() if part and "step" in part._parameters}
-        steps = {name: part._parameters["step"] for name, part in parts.items()}
-        buffers = {part: part._buffers.copy() for part in parts.values()}  # as they are now, under functional_call
-
-        def plain(x: Tensor, *values: Tensor) -> Tensor:
-            held = {part: own | {"step": value} for (part, own), value in zip(buffers.items(), values, strict=True)}
-            p = self._assemble(lambda part, *inputs: torch.func.functional_call(part, held[part], inputs))
-            return _with_graph(measure, p, transform, x, steps["mean_part"])
-
-        return steps, plain
-
-    def _deferred(self, measure: Measure, x: Tensor) -> Tensor:
-        """A fitted module called outside `no_grad` will seldom see a backward pass, so it does not prepare for one."""
-        snapshot = self._current()
-        steps, plain = self._replayable(measure, snapshot.transform)
-        return Deferred.apply(partial(_without_graph, snapshot, measure, x), plain, None, x, *steps.values())
-
-    def _training_step(self, measure: Measure, x: Tensor, step: Tensor) -> Tensor | None:
-        """Logits or log densities with written-out gradients. None for what those do not cover."""
-        if torch.is_autocast_enabled(step.device.type):
-            with torch.autocast(step.device.type, enabled=False):
-                return self._training_step(measure, x, step)
-        if not is_covered(self):
-            return None
-        transform = self.transform
-        rows, dtype = as_rows(x, None, transform.width).to(step.device), _precision(x, step)
-        if (plan := make_plan(self, transform, dtype)) is None:
-            return None
-        steps, plain = self._replayable(measure, transform)
-
-        def quick(rows: Tensor, *values: Tensor) -> Tensor:
-            # A copy is kept for the backward pass, so the caller may write to x.
-            return TrainingStep.apply(plan, plain, list(steps), measure is Measures.log_prob, rows.clone(), *values)
-
-        size, held = _complete_rows(self.mean_part.base), list(steps.values())
-        if len(rows) > size:  # chunks keep the steps, which an optimiser may move first, and sum their gradients
-            held = [step.to(torch.float64, copy=True) for step in held]
-        values = _like_tensor(recomputed(quick, size, rows, *held), x)
-        return values if is_scored(values.detach()) else None
+        p = self.working_parameters() if self._learning() else self._current().parameters
+        return _with_graph(measure, p, self.transform, x)
 
 
-def _with_graph(
-    measure: Measure, p: Parameters, transform: Transform, x: Tensor, step: Tensor, traced: bool = False
-) -> Tensor:
-    rows = as_rows(x, None, transform.width).to(step.device)
-    measures = Measures(p, transform, _precision(rows, step), constant_offset(transform), checked=not traced)
-
-    def differentiable(rows: Tensor, *fields: Any) -> Tensor:
-        with torch.autocast(step.device.type, enabled=False):
-            return measure(measures._replace(parameters=Parameters(*fields)), rows)
-
-    values = differentiable(rows, *p) if traced else recomputed(differentiable, _graph_rows(p, rows), rows, *p)
-    return _like_tensor(values, x)
+def _with_graph(measure: Measure, p: Parameters, transform: Transform, x: Tensor, traced: bool = False) -> Tensor:
+    """The plain formula under autograd. It runs in float64, where neither autocast nor TF32 can reach its gradient."""
+    rows = as_rows(x, None, transform.width).to(p.mean.device)
+    measures = Measures(p, transform, torch.float64, constant_offset(transform), checked=not traced)
+    if traced or len(rows) <= (size := _graph_rows(p, rows)):
+        return _like_tensor(measure(measures, rows), x)
+    rows = rows.clone() if rows.is_inference() else rows  # which autograd could not keep
+    parts = (
+        checkpoint(measure, measures, part, use_reentrant=False, preserve_rng_state=False) for part in rows.split(size)
+    )
+    return torch.cat([_like_tensor(part, x) for part in parts])
 
 
 def _graph_rows(p: Parameters, rows: Tensor) -> int:
+    """The most rows that one graph may hold."""
+    cells = _GRAPH_TILES * tile_cells(rows.device)
     if len(rows) > _FEW_INCOMPLETE_ROWS and rows.detach().sum().isnan():
-        cells = _GRAPH_TILES * tile_cells(rows.device)
         return max(cells // cells_per_row(p, int(rows.isnan().sum(1).max())), _FEW_INCOMPLETE_ROWS)
-    return _complete_rows(p.mean)
-
-
-def _complete_rows(means: Tensor) -> int:
-    return max(_GRAPH_TILES * tile_cells(means.device) // means.numel(), FEW_ROWS)
+    return max(cells // p.mean.numel(), FEW_ROWS)
 
 
 def _any_input(snapshot: Snapshot, measure: Measure, x: Any) -> Tensor:
@@ -146,18 +90,27 @@ def _without_graph(snapshot: Snapshot, measure: Measure, x: Any) -> Tensor:
 def _fast(snapshot: Snapshot, measure: Measure, table: Any) -> Tensor:
     device = snapshot.device
     dtype = torch.float64 if snapshot.dtype == torch.float64 else _precision(as_tensor(table[:1]))
-    if dtype != torch.float64 and torch.is_autocast_enabled(device.type):  # autocast leaves float64 alone
-        with torch.autocast(device.type, enabled=False):
-            return _fast(snapshot, measure, table)
-    measures, size = snapshot.fast(dtype, table.shape[0])
-    values = in_chunks(lambda rows: measure(measures, as_tensor(rows).detach().to(device)), table, size)
+    measures, size = snapshot.fast(dtype)
+    values = _in_chunks(lambda rows: measure(measures, as_tensor(rows).detach().to(device)), table, size)
     return values.to(dtype) if values.dtype == torch.float64 != dtype else values
 
 
-def _precision(*tensors: Tensor) -> torch.dtype:
-    """float32 if all the tensors are floats of that size or less, else float64."""
-    narrow = all(tensor.is_floating_point() and tensor.dtype != torch.float64 for tensor in tensors)
-    return torch.float32 if narrow else torch.float64
+def _in_chunks(measured: Callable[[Any], Tensor], table: Any, size: int) -> Tensor:
+    """The results for `size` rows at a time, joined without holding them twice."""
+    n = table.shape[0]
+    if n <= size:
+        return measured(table).contiguous()
+    first = measured(table[:size])
+    joined = first.new_empty(n, *first.shape[1:], device=table.device if isinstance(table, Tensor) else "cpu")
+    joined[:size] = first
+    for start in range(size, n, size):
+        joined[start : start + size] = measured(table[start : start + size])
+    return joined
+
+
+def _precision(x: Tensor) -> torch.dtype:
+    """float32 for floats of that size or less, else float64."""
+    return torch.float32 if x.is_floating_point() and x.dtype != torch.float64 else torch.float64
 
 
 def _like_tensor(values: Tensor, x: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from torchgmm.passes.posterior import first_largest
 
 # Working rows beyond these could overflow once squared, as no-data codes such as -3.4e38 do.
 _LARGEST = {torch.float32: 1e12, torch.float64: 1e140}
-_FEW_LOGITS = 128  # up to which one scalar operation is quicker than the many inside logsumexp
 _MISSING = "a missing cell (NaN)"
 _UNSCORED = "so that row cannot be scored. Replace it, or drop its row."
 _NO_PROJECTION = (
@@ -44,13 +43,10 @@ class Measures(NamedTuple):
     dtype: torch.dtype
     offset: Tensor | None  # from `constant_offset`
     scorer: Callable[..., Tensor] | None = None  # `Scorer.complete`: the fast routes, which have no autograd
-    direct: Callable[[Tensor], Tensor | None] | None = None  # a `DirectScorer`, for a few rows
     checked: bool = True  # a traced graph cannot branch on values: there, NaN or infinity gives NaN
 
     def joint(self, x: Tensor, normalised: bool = False) -> Tensor:
         """(m, K) log weight + log density, up to a constant per row unless `normalised`."""
-        if self.direct is not None and (joint := self.direct(x)) is not None:
-            return joint + self.transform.log_offset(x)[:, None] if normalised and self.offset is None else joint
         rows, gaps = self._rows(x)
         if gaps:
             joint = marginals.log_joint(self.parameters, rows, self._complete_joint)
@@ -64,10 +60,7 @@ class Measures(NamedTuple):
         return self.joint(x, normalised=True)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        logits = self.logits(x)
-        if self.direct is not None and logits.numel() <= _FEW_LOGITS:
-            return logits.logcumsumexp(1).select(1, -1)
-        return logits.logsumexp(1)
+        return self.logits(x).logsumexp(1)
 
     def complete_log_prob(self, x: Tensor) -> Tensor:
         self._refuse(x, torch.isnan, _MISSING, _NO_THRESHOLD)
@@ -113,7 +106,7 @@ class Measures(NamedTuple):
             return reference.squared_distances(p, rows)
         squared = self.scorer(rows).sub_(reference.log_peak(p)).mul_(-2)
         near = (squared.amin(1) >= 0.1).logical_not_().nonzero()[:, 0]  # these have lost digits to the subtraction
-        squared[near] = reference.squared_distances(p, rows[near])
+        squared[near] = reference.squared_distances(p, rows[near].double()).to(squared.dtype)
         return squared
 
     def _rows(self, x: Tensor) -> tuple[Tensor, bool]:

@@ -39,7 +39,7 @@ class GaussianMixture(ScoringState):
     Gradients. `weights`, `means`, `covariances`, `volume`, `shape` and `orientation` are derived from the
     parameters, so writing to them changes nothing. In eval mode, which fitted modules start in, they are detached
     and ready for `.numpy()`; after `.train()` they carry gradients, for use in a loss. `forward` and `log_prob`
-    are differentiable in both modes: eval mode makes scoring quicker, and training mode the backward pass.
+    are differentiable in both modes: to score a tensor without a graph, which is quicker, use `torch.no_grad()`.
     `predict_proba`, `uncertainty` and `mahalanobis` carry gradients when their input does.
 
     Missing cells. NaN is a missing cell, and every score is that of the row's observed cells. Inside
@@ -49,8 +49,8 @@ class GaussianMixture(ScoringState):
     `standardize`, the model's constraints hold for the z-scores, not for the reported parameters.
 
     Precision. Rows are centred in float64, and scored in float32 only if both they and the module are float32 or
-    narrower; fitted modules are float64 until `.float()`. A tensor gives a tensor, in float32 unless it is float64
-    or whole numbers. An array, DataFrame, memmap or stream gives a NumPy array.
+    narrower and no graph is built; fitted modules are float64 until `.float()`. A tensor gives a tensor, in float32
+    unless it is float64 or whole numbers. An array, DataFrame, memmap or stream gives a NumPy array.
     """
 
     posterior: Posterior | None  # after method="vi"

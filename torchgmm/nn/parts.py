@@ -81,7 +81,8 @@ class Orientation(Part):
         super().__init__(rule, axes, None if axes is None else chart.n_angles(axes.shape[1]))
 
     def forward(self) -> Tensor:
-        return chart.rotate(self.base, self.step.double())
+        # Autograd keeps a copy, so an optimiser may move the step before a later backward pass.
+        return chart.rotate(self.base, self.step.to(torch.float64, copy=True))
 
 
 class SubspaceShape(Part):

@@ -2,21 +2,18 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.nn.direct import DirectScorer
 from torchgmm.nn.measures import Measures, constant_offset
 from torchgmm.nn.state import MixtureState
 from torchgmm.passes.scoring import Scorer
 from torchgmm.passes.tiles import tile_cells
 
 FEW_ROWS = 256
-_DIRECT_CELLS = 2**13  # rows × components × columns, up to which the plain formula is the quickest
 _LONG_STEP = 2**18  # bytes
 
 Watcher = Callable[[Tensor], bool]  # whether a tensor is still the one that was watched, as it was then
@@ -57,7 +54,6 @@ class Snapshot:
             self.parameters, self.transform = state.working_parameters(), state.transform
             self.offset = constant_offset(self.transform)
         self.device, self.dtype = state.mean_part.step.device, state.mean_part.step.dtype
-        self._direct_rows = max(_DIRECT_CELLS // self.parameters.mean.numel(), 1)
         self._routed: dict[torch.dtype, tuple[Measures, int]] = {}
 
     def matches(self, state: MixtureState) -> bool:
@@ -66,20 +62,10 @@ class Snapshot:
                 return False
         return state._modules == self.parts
 
-    def fast(self, dtype: torch.dtype, rows: int) -> tuple[Measures, int]:
-        """Measures by the fast routes, and their chunk size.
-
-        The route depends on the input alone, never on earlier calls, so equal input gives equal bits.
-        """
-        if rows <= self._direct_rows:
-            return self._direct, self._direct_rows
+    def fast(self, dtype: torch.dtype) -> tuple[Measures, int]:
+        """Measures by the fast routes, and their chunk size. One row takes the same route as many."""
         if dtype not in self._routed:
             scorer = Scorer(self.parameters, dtype, sys.maxsize)  # it is kept, so any preparation pays
             size = min(scorer.rows, max(tile_cells(self.device) // self.transform.width, FEW_ROWS))
             self._routed[dtype] = Measures(self.parameters, self.transform, dtype, self.offset, scorer.complete), size
         return self._routed[dtype]
-
-    @cached_property
-    def _direct(self) -> Measures:
-        direct = DirectScorer(self.parameters, self.transform, self.offset)
-        return Measures(self.parameters, self.transform, torch.float64, self.offset, direct=direct)

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -69,17 +69,14 @@ class MixtureState(parts.ExactBuffers):
 
     def working_parameters(self) -> Parameters:
         """The K components in working coordinates: float64, and differentiable."""
-        return self._assemble(lambda part, *inputs: part(*inputs))
-
-    def _assemble(self, run: Callable[..., Tensor]) -> Parameters:
-        model, mean = self.fit_spec.model, run(self.mean_part)
+        model, mean = self.fit_spec.model, self.mean_part()
         k, d = mean.shape
-        weight = mean.new_full((k,), 1 / k) if self.equal_weights else run(self.weight_part)
-        volume = run(self.volume_part).expand(k)
-        axes = None if model.orientation == "I" else run(self.orientation_part).expand(k, -1, -1)
+        weight = mean.new_full((k,), 1 / k) if self.equal_weights else self.weight_part()
+        volume = self.volume_part().expand(k)
+        axes = None if model.orientation == "I" else self.orientation_part().expand(k, -1, -1)
         if model.kind == "subspace":
-            return Parameters(weight, mean, run(self.shape_part, volume), axes, noise=volume)
-        variance = volume[:, None].expand(k, d) if model.shape == "I" else volume[:, None] * run(self.shape_part)
+            return Parameters(weight, mean, self.shape_part(volume), axes, noise=volume)
+        variance = volume[:, None].expand(k, d) if model.shape == "I" else volume[:, None] * self.shape_part()
         return Parameters(weight, mean, variance, axes)
 
     def save(self, path: str | os.PathLike[str]) -> None:

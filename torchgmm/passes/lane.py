@@ -17,7 +17,6 @@ from torchgmm.passes.moments import Moments
 from torchgmm.passes.posterior import Posterior, Workspace
 from torchgmm.passes.routes import Route
 from torchgmm.passes.tiles import LONGEST_SUM, Tile, n_features, slab_count, tile_cells
-from torchgmm.passes.whitened import ScreenedDensity
 
 _MANY = 12  # components to a fit, from which hard assignments add up faster by label than by a product
 
@@ -96,10 +95,7 @@ class Lane(BaseLane):
         super().__init__(source, job, route)
         p, layout = job.parameters, job.layout
         c, d = p.mean.shape
-        if route == Route.WHITENED and job.labels is None and routes.worth_screening(layout, p, job.dtype, source):
-            self.density = ScreenedDensity(layout, p, source.local_rows)
-        else:
-            self.density = routes.density(route, layout, p, job.dtype, source.local_rows)
+        self.density = routes.density(route, layout, p, job.dtype, source.local_rows)
         if job.statistics:
             self.moments = routes.moments(route, layout, p, job.dtype, source)
         plain = job.statistics and job.labels is None and job.weights is None

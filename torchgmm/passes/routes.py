@@ -22,7 +22,6 @@ from torchgmm.passes.densities import (
 from torchgmm.passes.linear import LinearDensity, PooledMoments, SphericalDensity, SphericalMoments
 from torchgmm.passes.moments import FeatureMoments, ListedMoments, Moments
 from torchgmm.passes.posterior import Posterior
-from torchgmm.passes.products import has_onednn
 from torchgmm.passes.scaled import ScaledDensity, ScaledMoments
 from torchgmm.passes.whitened import WhitenedDensity, WhitenedMoments
 
@@ -132,15 +131,6 @@ def share_out(routes: np.ndarray, dtype: torch.dtype, loss: np.ndarray) -> Share
         )
         for plan in distinct.tolist()
     ]
-
-
-def worth_screening(layout: Layout, p: Parameters, dtype: torch.dtype, source: Source) -> bool:
-    """Whether float32 is quick enough, and accurate enough, to rule out far components for a float64 pass."""
-    c, d = p.mean.shape
-    large = p.axes is not None and d >= 96 and c >= 4 * len(layout) and source.local_rows >= 4 * d
-    if not (large and dtype == torch.float64 and has_onednn(torch.float32, source.device)):
-        return False
-    return not kernels.enabled(source.device) and bool((cancellation(layout, p, source.variance) < 1e6).all())
 
 
 def density(route: Route, layout: Layout, p: Parameters, dtype: torch.dtype, n_rows: int) -> Density:

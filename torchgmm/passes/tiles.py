@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.memory import buffer
-from torchgmm.passes.products import prefers_onednn
 
 LONGEST_SUM = 2**13  # rows that one product adds up before float64 takes over
 CELLS = {"cpu": 2**19, "gpu": 2**25}
@@ -22,8 +21,6 @@ def tile_cells(device: torch.device) -> int:
 
 def slab_count(rows: int, outputs: int, inputs: int, like: Tensor) -> int:
     """How many slabs to fold `rows` into, for a product that makes `outputs` numbers from the `inputs` of each."""
-    if prefers_onednn(outputs, inputs, rows, like):
-        return 1
     thin = like.is_cpu and outputs < inputs  # then the product is fastest from slabs that fit one core's cache
     slabs = -(-rows // (min(max(_SLAB_CELLS // inputs, 1024), LONGEST_SUM) if thin else LONGEST_SUM))
     threads = min(torch.get_num_threads(), max(rows // 64, 1)) if like.is_cpu else 1

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import Parameters
 from torchgmm.passes import reference
 from torchgmm.passes.densities import HALF, LOG2_E, affine_root
 from torchgmm.passes.moments import ListedMoments, felt
-from torchgmm.passes.products import has_onednn, product
+from torchgmm.passes.products import product
 from torchgmm.passes.tiles import Tile, over_slabs, slab_count, tile_cells
 
-_FAR = 64.0  # bits below a row's likeliest component, from where a density cannot be felt in float64
 _FEW = 6  # columns, up to which listing the rows costs more than it can save
 
 
@@ -26,9 +24,9 @@ def whitening(p: Parameters, triangular: bool) -> Tensor:
     return affine_root(p, root)
 
 
-def _band_width(d: int, dtype: torch.dtype, device: torch.device) -> int:
+def _band_width(d: int, device: torch.device) -> int:
     """Narrow bands skip more zeros, and wide ones make for faster products."""
-    on_cpu = 32 if d > 192 or has_onednn(dtype, device) else 16 if d > 80 else 8
+    on_cpu = 32 if d > 192 else 16 if d > 80 else 8
     widest = on_cpu if device.type == "cpu" else 128
     return -(-d // -(-d // widest))
 
@@ -48,10 +46,10 @@ class WhitenedDensity:
 
     def __init__(self, p: Parameters, dtype: torch.dtype, n_rows: int) -> None:
         d = p.mean.shape[1]
-        width = _band_width(d, dtype, p.mean.device) if n_rows >= 16 * d else d
-        self.root = whitening(p, triangular=width < d)
+        width = _band_width(d, p.mean.device) if n_rows >= 16 * d else d
+        root = whitening(p, triangular=width < d)
         self.bands = [
-            self.root[:, : 1 + j + width, j : j + width].mT.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            root[:, : 1 + j + width, j : j + width].mT.to(dtype, copy=True, memory_format=torch.contiguous_format)
             for j in range(0, d, width)
         ]
         self.peak = (reference.log_peak(p) * LOG2_E).to(dtype)[:, None]
@@ -66,36 +64,6 @@ class WhitenedDensity:
             for y in products:
                 squares[..., : y.shape[-2], :].addcmul_(y, y)
             torch.sub(self.peak, squares.sum(-2), out=part.columns(out, tile.start))
-
-
-class ScreenedDensity:
-    """float64 densities for the components near each row; float32, four times as quick, rules out the rest."""
-
-    def __init__(self, layout: Layout, p: Parameters, n_rows: int) -> None:
-        self.layout, self.p, self.n_rows = layout, p, n_rows
-        self.rough = WhitenedDensity(p, torch.float32, n_rows)
-        self.peak = reference.log_peak(p) * LOG2_E
-        self.exact: WhitenedDensity | None = None  # takes over where clusters overlap
-
-    def _near(self, tile: Tile) -> Tensor:
-        rough = tile.x.new_empty(len(self.peak), tile.size, dtype=torch.float32)
-        self.rough(tile.to(torch.float32), rough)
-        rough.masked_fill_(rough.isinf(), torch.nan)  # what float32 cannot hold is never ruled out
-        top = torch.cat([part.amax(0, keepdim=True) for part in rough.split(self.layout.sizes.tolist())])
-        return ~(rough < self.layout.spread(top - 1e-3 * top.abs() - _FAR))
-
-    def __call__(self, tile: Tile, out: Tensor) -> None:
-        if self.exact is None:
-            near = self._near(tile)
-            if near.count_nonzero() < 0.4 * near.numel():
-                out.fill_(-torch.inf)
-                for root, peak, listed, joint in zip(self.rough.root, self.peak, near, out, strict=True):
-                    rows = listed.nonzero()[:, 0]
-                    y = torch.addmm(root[0], tile.x.index_select(0, rows), root[1:])
-                    joint.index_copy_(0, rows, peak - y.square_().sum(1))
-                return
-            self.exact = WhitenedDensity(self.p, torch.float64, self.n_rows)
-        self.exact(tile, out)
 
 
 class WhitenedMoments(ListedMoments):
@@ -115,7 +83,7 @@ class WhitenedMoments(ListedMoments):
     def _over_all_rows(self, tile: Tile, r: Tensor) -> tuple[Tensor, Tensor]:
         """Centring one side of the product loses half the digits, as whitening does."""
         origin = self.rounded
-        (c, d), width = origin.shape, _band_width(origin.shape[1], r.dtype, r.device)
+        (c, d), width = origin.shape, _band_width(origin.shape[1], r.device)
         lower = self.sums.new_zeros(c, d, d + 1)
         for part, z in affine_parts(tile, c * width):
             share = part.columns(r, tile.start).unsqueeze(-2)
