@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from threading import RLock
 from typing import Any
 
 import pyro
@@ -15,6 +16,9 @@ from torch import Tensor
 from torchgmm.bayes.chart import Chart
 from torchgmm.bayes.target import Target
 from torchgmm.bayes.whitening import Colouring, paired_noise
+
+# Pyro has one stack of handlers and one parameter store for the whole process, so threads must take turns.
+_PYRO_LOCK = RLock()
 
 
 def anywhere(like: Tensor) -> dist.TorchDistribution:
@@ -87,6 +91,6 @@ class Program:
 @contextmanager
 def _isolated() -> Iterator[None]:
     """Pyro's parameters and settings are left as they were, and an enclosing Pyro program sees nothing."""
-    quiet = pyro.settings.context(validate_infer=False, validate_poutine=False, module_local_params=False)
-    with pyro.get_param_store().scope(), quiet, pyro.poutine.block():
+    quiet = {"validate_infer": False, "validate_poutine": False, "module_local_params": False}
+    with _PYRO_LOCK, pyro.get_param_store().scope(), pyro.settings.context(**quiet), pyro.poutine.block():
         yield
