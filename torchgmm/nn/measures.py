@@ -8,12 +8,14 @@ from torch import Tensor
 
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.transform import Transform
-from torchgmm.passes import reference
+from torchgmm.passes import far_rows, reference
 from torchgmm.passes.missing import marginals
 from torchgmm.passes.posterior import first_largest
+from torchgmm.passes.scoring import Scorer
 
-# Working rows beyond these could overflow once squared, as no-data codes such as -3.4e38 do.
-_LARGEST = {torch.float32: 1e12, torch.float64: 1e140}
+# Working rows of this length could overflow once whitened and squared, as no-data codes such as -3.4e38 do.
+_LARGEST = {torch.float32: 1e7, torch.float64: 1e140}
+_NO_LABEL = -1
 _MISSING = "a missing cell (NaN)"
 _UNSCORED = "so that row cannot be scored. Replace it, or drop its row."
 _NO_PROJECTION = (
@@ -42,22 +44,26 @@ class Measures(NamedTuple):
     transform: Transform
     dtype: torch.dtype
     offset: Tensor | None  # from `constant_offset`
-    scorer: Callable[..., Tensor] | None = None  # `Scorer.complete`: the fast routes, which have no autograd
-    checked: bool = True  # a traced graph cannot branch on values: there, NaN or infinity gives NaN
-
-    def joint(self, x: Tensor, normalised: bool = False) -> Tensor:
-        """(m, K) log weight + log density, up to a constant per row unless `normalised`."""
-        rows, gaps = self._rows(x)
-        if gaps:
-            joint = marginals.log_joint(self.parameters, rows, self._complete_joint)
-        else:
-            joint = self._complete_joint(rows, normalised)
-        if not normalised:
-            return joint
-        return joint + (self.transform.log_offset(x)[:, None] if gaps or self.offset is None else self.offset)
+    scorer: Callable[[torch.dtype], Scorer] | None = None  # the fast routes for each precision; they have no autograd
+    checked: bool = True  # a traced graph cannot branch on values: there, NaN or infinity gives NaN, and no label
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.joint(x, normalised=True)
+        """(m, K) log weight + log density."""
+        rows, gaps = self._rows(x)
+        offset = self.transform.log_offset(x)[:, None] if gaps or self.offset is None else self.offset
+        return self._joint(rows, gaps, normalised=True) + offset
+
+    def log_odds(self, x: Tensor, k: int | None = None) -> Tensor:
+        """(m, K) `logits` up to a constant for each row, or for each row and each `k` components in turn."""
+        p, (rows, gaps) = self.parameters, self._rows(x)
+        k = k or len(p.weight)
+        if not self.checked:
+            return far_rows.log_odds_of_complete(p, rows, k)
+        joint = self._joint(rows, gaps, normalised=False)
+        if not len(far := far_rows.are_far(joint, rows.shape[1]).nonzero()[:, 0]):
+            return joint
+        exact = far_rows.log_odds(p, self.transform.apply(x[far], torch.float64), k)
+        return joint.index_put((far,), exact.to(joint.dtype))
 
     def log_prob(self, x: Tensor) -> Tensor:
         return self.logits(x).logsumexp(1)
@@ -67,11 +73,11 @@ class Measures(NamedTuple):
         return self.log_prob(x)
 
     def labels(self, x: Tensor) -> Tensor:
-        joint = self.joint(x)
-        return joint.max(1).indices if self.scorer is None else first_largest(joint.T)
+        odds = self.log_odds(x)
+        return first_largest(odds.T) if self.checked else odds.argmax(1).masked_fill(odds.isnan().any(1), _NO_LABEL)
 
     def posterior(self, x: Tensor) -> Tensor:
-        return self.joint(x).T.softmax(0).T  # the components are the slow axis in memory
+        return self.log_odds(x).T.softmax(0).T  # the components are the slow axis in memory
 
     def uncertainty(self, x: Tensor) -> Tensor:
         return 1 - self.posterior(x).amax(1)
@@ -92,19 +98,22 @@ class Measures(NamedTuple):
         if not gaps:
             return x.clone()
         transform, cells = self.transform, self.transform.select(x)
-        means = marginals.conditional_means(self.parameters, rows) * transform.scale + transform.centre
+        means = marginals.conditional_means(self.parameters, rows, self.posterior(x))
+        means = means * transform.scale + transform.centre
         return x.index_copy(1, transform.columns, torch.where(cells.isnan(), means.to(x.dtype), cells))
 
-    def _complete_joint(self, rows: Tensor, normalised: bool = True) -> Tensor:
-        if self.scorer is None or rows.dtype != self.dtype:
+    def _joint(self, rows: Tensor, gaps: bool, normalised: bool) -> Tensor:
+        if gaps:
+            return marginals.log_joint(self.parameters, rows, lambda whole: self._joint(whole, False, normalised))
+        if self.scorer is None:
             return reference.log_joint(self.parameters, rows)
-        return self.scorer(rows, normalised)
+        return self.scorer(rows.dtype).complete(rows, normalised)
 
     def _squares(self, rows: Tensor) -> Tensor:
         p = self.parameters
-        if self.scorer is None or rows.dtype != self.dtype:
+        if self.scorer is None:
             return reference.squared_distances(p, rows)
-        squared = self.scorer(rows).sub_(reference.log_peak(p)).mul_(-2)
+        squared = self.scorer(rows.dtype).complete(rows).sub_(reference.log_peak(p)).mul_(-2)
         near = (squared.amin(1) >= 0.1).logical_not_().nonzero()[:, 0]  # these have lost digits to the subtraction
         squared[near] = reference.squared_distances(p, rows[near].double()).to(squared.dtype)
         return squared
@@ -112,12 +121,13 @@ class Measures(NamedTuple):
     def _rows(self, x: Tensor) -> tuple[Tensor, bool]:
         """Working rows, in float64 if they are huge, and whether they are known to have missing cells."""
         rows = self.transform.apply(x, self.dtype)
-        if not self.checked or abs(rows.sum().item()) < _LARGEST[self.dtype]:
+        if not self.checked or torch.linalg.vector_norm(rows.detach()).item() < _LARGEST[self.dtype]:
             return rows, False
         self._refuse(x, torch.isinf, "infinity", _UNSCORED)
         if self.transform.projection is not None:
             self._refuse(x, torch.isnan, _MISSING, _NO_PROJECTION)
-        if not abs(rows.nansum().item()) < _LARGEST[self.dtype]:
+        # Under a projection, a value that has overflowed may show as NaN.
+        if (rows.abs() > _LARGEST[self.dtype]).any() or self.transform.projection is not None:
             rows, limit = self.transform.apply(x, torch.float64), _LARGEST[torch.float64] * self.transform.scale
             self._refuse(x, lambda cells: cells.double().abs() > limit, "a value too large to square", _UNSCORED)
         return rows, bool(rows.isnan().any())

@@ -107,7 +107,7 @@ class Posterior(ExactBuffers):
         """(n, K) membership probabilities, averaged over the posterior: less sure than the mixture's own."""
 
         def memberships(measures: Measures, rows: Tensor) -> Tensor:
-            return measures.joint(rows).T.unflatten(0, (-1, self.fit.k)).softmax(1).mean(0).T
+            return measures.log_odds(rows, self.fit.k).T.unflatten(0, (-1, self.fit.k)).softmax(1).mean(0).T
 
         return self._pooled(draws, seed)._evaluate(memberships, x, trains=False)
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ class Snapshot:
             self.parameters, self.transform = state.working_parameters(), state.transform
             self.offset = constant_offset(self.transform)
         self.device, self.dtype = state.mean_part.step.device, state.mean_part.step.dtype
-        self._routed: dict[torch.dtype, tuple[Measures, int]] = {}
+        self._scorer = cache(partial(Scorer, self.parameters, rows=sys.maxsize))  # it is kept, so any preparation pays
 
     def matches(self, state: MixtureState) -> bool:
         for held, name, unchanged in self.watched:
@@ -64,8 +65,5 @@ class Snapshot:
 
     def fast(self, dtype: torch.dtype) -> tuple[Measures, int]:
         """Measures by the fast routes, and their chunk size. One row takes the same route as many."""
-        if dtype not in self._routed:
-            scorer = Scorer(self.parameters, dtype, sys.maxsize)  # it is kept, so any preparation pays
-            size = min(scorer.rows, max(tile_cells(self.device) // self.transform.width, FEW_ROWS))
-            self._routed[dtype] = Measures(self.parameters, self.transform, dtype, self.offset, scorer.complete), size
-        return self._routed[dtype]
+        size = min(self._scorer(dtype).rows, max(tile_cells(self.device) // self.transform.width, FEW_ROWS))
+        return Measures(self.parameters, self.transform, dtype, self.offset, self._scorer), size

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from torchgmm.core.tensors import Parameters
@@ -19,15 +20,19 @@ def squared_distances(p: Parameters, x: Tensor) -> Tensor:
 
 def squared_lengths(p: Parameters, offset: Tensor) -> Tensor:
     """The same, from each component's own offsets (C, m, d) from its mean."""
+    return whitened(p, offset).square().sum(2).T
+
+
+def whitened(p: Parameters, offset: Tensor) -> Tensor:
+    """Offsets (C, m, d) in coordinates where each component's covariance is the identity."""
     scale = p.variance.rsqrt()[:, None]
     if p.axes is None:
-        return (offset * scale.to(offset.dtype)).square().sum(2).T
+        return offset * scale.to(offset.dtype)
     if p.noise is None:
-        return (offset @ (p.axes * scale).to(offset.dtype)).square().sum(2).T
-    axes = p.axes[..., : p.variance.shape[1]].to(offset.dtype)
-    inside = offset @ axes
-    outside = (offset - inside @ axes.mT).square().sum(2) / p.noise.to(offset.dtype)[:, None]
-    return ((inside * scale.to(offset.dtype)).square().sum(2) + outside).T
+        return offset @ (p.axes * scale).to(offset.dtype)
+    axes, outside = p.axes[..., : p.variance.shape[1]].to(offset.dtype), p.noise.rsqrt()[:, None, None]
+    inside = (offset @ axes) * (scale - outside).to(offset.dtype)
+    return torch.baddbmm(offset * outside.to(offset.dtype), inside, axes.mT)
 
 
 def log_joint(p: Parameters, x: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from torchgmm.core.linalg import identity
 from torchgmm.core.tensors import Parameters
 from torchgmm.passes import reference
 from torchgmm.passes.products import product
-from torchgmm.passes.tiles import tile_cells
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -123,10 +122,3 @@ def cells_per_row(p: Parameters, missing: int) -> int:
     if p.noise is None:
         return c * d * max(missing, 1)
     return c * (d + p.variance.shape[1] * p.axes.shape[2])
-
-
-def by_parts(function: Callable[[Completion], Tensor], p: Parameters, x: Tensor, missing: Tensor) -> Tensor:
-    """A result for each row, found in float64 and a few rows at a time."""
-    rows = max(4 * tile_cells(x.device) // cells_per_row(p, int(missing.sum(1).max())), 16)
-    parts = zip(x.split(rows), missing.split(rows), strict=True)
-    return torch.cat([function(complete(p, part.double(), gaps)) for part, gaps in parts])

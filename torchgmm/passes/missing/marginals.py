@@ -6,23 +6,31 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.tensors import Parameters, each
-from torchgmm.passes.missing.conditional import Completion, by_parts
+from torchgmm.passes.missing.conditional import Completion, cells_per_row, complete
+from torchgmm.passes.tiles import tile_cells
 
 Score = Callable[[Tensor], Tensor]
 
 
 def _by_row(
-    p: Parameters, x: Tensor, whole: Score, partial: Callable[[Completion, Parameters], Tensor], nothing: Tensor
+    p: Parameters, x: Tensor, whole: Score, partial: Callable[..., Tensor], nothing: Tensor, *per_row: Tensor
 ) -> Tensor:
-    """`whole` of the complete rows, `nothing` for the rows with nothing observed, and `partial` of the others."""
+    """`whole` of the complete rows, `nothing` for the rows with nothing observed, and `partial` of the others.
+
+    `partial` takes their `Completion`, the parameters, and those rows of each tensor in `per_row`.
+    """
     p, missing = each(Tensor.double, p), x.isnan()
     some, every = missing.any(1), missing.all(1)
-    complete, incomplete = (~some).nonzero()[:, 0], (some & ~every).nonzero()[:, 0]
-    values = nothing.to(x.dtype).expand(len(x), -1).index_copy(0, complete, whole(x[complete]))
+    whole_rows, incomplete = (~some).nonzero()[:, 0], (some & ~every).nonzero()[:, 0]
+    values = nothing.to(x.dtype).expand(len(x), -1).index_copy(0, whole_rows, whole(x[whole_rows]))
     if not len(incomplete):
         return values
-    found = by_parts(lambda rows: partial(rows, p), p, x[incomplete], missing[incomplete])
-    return values.index_copy(0, incomplete, found.to(x.dtype))
+    size = max(4 * tile_cells(x.device) // cells_per_row(p, int(missing[incomplete].sum(1).max())), 16)
+    found = [
+        partial(complete(p, x[rows].double(), missing[rows]), p, *(other[rows] for other in per_row))
+        for rows in incomplete.split(size)
+    ]
+    return values.index_copy(0, incomplete, torch.cat(found).to(x.dtype))
 
 
 def log_joint(p: Parameters, x: Tensor, whole: Score) -> Tensor:
@@ -35,10 +43,10 @@ def squared_distances(p: Parameters, x: Tensor, whole: Score) -> Tensor:
     return _by_row(p, x, whole, Completion.squared_distances, torch.zeros_like(p.weight))
 
 
-def _posterior_mean(rows: Completion, p: Parameters) -> Tensor:
-    return (rows.log_joint(p).softmax(1).T[:, :, None] * (rows.offset + p.mean[:, None])).sum(0)
+def _posterior_mean(rows: Completion, p: Parameters, posterior: Tensor) -> Tensor:
+    return (posterior.T[:, :, None] * (rows.offset + p.mean[:, None])).sum(0)
 
 
-def conditional_means(p: Parameters, x: Tensor) -> Tensor:
-    """(m, d) in float64."""
-    return _by_row(p, x.double(), lambda rows: rows, _posterior_mean, p.weight @ p.mean)
+def conditional_means(p: Parameters, x: Tensor, posterior: Tensor) -> Tensor:
+    """(m, d) in float64, averaged over the components by each row's `posterior` (m, K)."""
+    return _by_row(p, x.double(), lambda rows: rows, _posterior_mean, p.weight @ p.mean, posterior)
