@@ -36,7 +36,10 @@ X, LABELS = clusters(60, 3, 2)
         (X, {"tol": -1}, r"number of nats"),
         (X, {"dims": 2}, r"dims is for subspace models"),
         (X, {"models": "AkjBkQkD", "dims": [1, 2]}, r"ends in Dk"),
-        (X, {"sample_weight": np.full(60, 1 / 60)}, r"(?i)sum"),
+        (X, {"dims": 5}, r"dims is for subspace models"),
+        (X, {"sample_weight": np.full(60, 1 / 60), "weight_type": "frequency"}, r'sums to 1.*weight_type="sampling"'),
+        (X, {"weight_type": "survey"}, r"Unknown weight_type='survey'\. Use"),
+        (X, {"missing": "NA"}, r"not a no-data code\. Give a number"),
     ],
 )
 def test_bad_input(x, options, message):

@@ -15,6 +15,7 @@ from torchgmm.bayes.checks import check_method
 from torchgmm.bayes.prior import checked_prior
 from torchgmm.data.arrays import as_rows, as_tensor
 from torchgmm.data.streams import is_stream
+from torchgmm.data.weights import WeightSums
 from torchgmm.em.labelled import label_codes
 from torchgmm.nn import GaussianMixture
 from torchgmm.result import NoFit, Result
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _FOLDS = 5
 _ENOUGH_ROWS = 5000  # once this many have been held out, the other folds are skipped
 _BAYESIAN = ("map", "vi")
+_READING = ("sample_weight", "weight_type", "missing", "device", "process_group")
 _COLUMNS = ("method", "model", "n_components", "log_likelihood", "bic", "elbo", "held_out", "agreement")
 
 
@@ -64,6 +66,7 @@ def compare(
     if labels is not None and in_memory:
         label_codes(labels, len(x))
     weight = options.get("sample_weight") if in_memory else None
+    weighting = {"sample_weight": weight, "weight_type": options.get("weight_type", "auto")}
     can_split = in_memory and options.get("process_group") is None
     scored = None if held_out is None else _rows_with_values(x, held_out, options)
     outcomes = _fit_each(x, plans)
@@ -78,9 +81,9 @@ def compare(
         if isinstance(result, NoFit):
             notes.append(f"{method}: {result}")
             continue
-        row |= result.rows[0] | {"agreement": ari(result.labels, results[first].labels, sample_weight=weight)}
+        row |= result.rows[0] | {"agreement": ari(result.labels, results[first].labels, **weighting)}
         if labels is not None:
-            row["ari"] = ari(result.labels, labels, sample_weight=weight)
+            row["ari"] = ari(result.labels, labels, **weighting)
             row["mismatch"] = mismatch(result.labels, labels, sample_weight=weight)
         if held_out is not None:
             row["held_out"] = float(_log_density(result.best, held_out)[scored].mean())
@@ -95,10 +98,10 @@ def compare(
 
 def _rows_with_values(x: Any, held_out: Any, options: dict[str, Any]) -> np.ndarray:
     """Which held-out rows count. One round Gaussian scores them, so that a mistake shows before the real fits."""
-    own = {name: options[name] for name in ("sample_weight", "device", "process_group") if name in options}
+    own = {name: options[name] for name in _READING if name in options}
     gaussian = fit_select(x, 1, "EII", init="kmeans++", progress=False, **own).best
     try:
-        scored = _log_density(gaussian, held_out) != 0  # a row with nothing observed has density 1
+        scored = np.nan_to_num(_log_density(gaussian, held_out)) != 0  # a row with nothing observed has no score
     except ValueError as error:
         raise ValueError(f"held_out cannot be scored: {error}") from None
     if not scored.any():
@@ -161,16 +164,19 @@ def _log_density(mixture: GaussianMixture, rows: Any) -> np.ndarray:
 def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
     """Each fold searches afresh, since a start from the full fit would have seen the held-out rows."""
     best, rows = result.best, as_rows(x)
-    columns = result.transform.columns.to(rows.device)
+    rows = result.transform.to(rows.device).select(rows)
     given = options.get("sample_weight")
     weight = np.ones(len(rows)) if given is None else as_rows(given)[:, 0].double().numpy(force=True)
-    weight = weight * (~rows.isnan()[:, columns].all(1)).numpy(force=True)
+    weight = weight * (~rows.isnan().all(1)).numpy(force=True)
     fixed: dict[str, Any] = {
         "n_components": best.n_components,
         "models": best.model,
         "device": best.means.device,
         "progress": False,
+        "missing": (),  # any codes are NaN by now
     }
+    if given is not None:  # a fold of fractional weights might hold only whole ones
+        fixed["weight_type"] = WeightSums.of(torch.from_numpy(weight)).type(result.weight_type)
     fixed |= {"init": init if isinstance(init := options.get("init", "search"), str) else "search"}
     if not best.dims:
         options = {name: value for name, value in options.items() if name != "dims"}
@@ -178,10 +184,11 @@ def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
     total = mass = 0.0
     for fold in range(min(_FOLDS, len(rows), math.ceil(_ENOUGH_ROWS * _FOLDS / len(rows)))):
         out = folds == fold
-        train, test = (rows[torch.as_tensor(part, device=rows.device)][:, columns] for part in (~out, out))
+        train, test = (rows[torch.as_tensor(part, device=rows.device)] for part in (~out, out))
         own: dict[str, Any] = options | fixed | {"sample_weight": None if given is None else weight[~out]}
         refitted = fit_select(train, method=result.method, **own)
         if refitted.left_out:
             raise ValueError("Without that fold, a column is constant, two-valued or a combination of others.")
-        total, mass = total + weight[out] @ _log_density(refitted.best, test), mass + weight[out].sum()
+        scores = np.where(weight[out] > 0, _log_density(refitted.best, test), 0.0)
+        total, mass = total + weight[out] @ scores, mass + weight[out].sum()
     return float(total / mass)

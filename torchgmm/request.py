@@ -12,7 +12,7 @@ from torchgmm.core.memory import require_memory
 from torchgmm.core.models import WIDE, Fit, Model, subspace_dims
 from torchgmm.data.source import Source
 from torchgmm.em.degeneracy import too_many_parameters
-from torchgmm.em.dims import DEFAULT_DIMS, Dims, is_default, rule_of
+from torchgmm.em.dims import DEFAULT_DIMS, Dims, rule_of
 from torchgmm.em.starts import subspace_width
 from torchgmm.em.stopping import MAX_ITER
 
@@ -68,7 +68,7 @@ def checked_components(n_components: Any) -> list[int] | None:
 
 def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims | None) -> list[Fit]:
     subspace = any(model.kind == "subspace" for model in models)
-    if not subspace and not is_default(dims):
+    if not subspace and dims is not None:
         raise ValueError('dims is for subspace models, and none is being fitted. Add models="subspace", or drop dims.')
     sizes: Any = DEFAULT_DIMS if dims is None or rule_of(dims) else dims.tolist() if hasattr(dims, "tolist") else dims
     if ks is None and isinstance(sizes, Iterable):

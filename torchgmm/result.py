@@ -17,7 +17,6 @@ from torchgmm.core.cell import Cell, pack_cells, unpack_cells
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import for_width, get_model
 from torchgmm.core.tensors import each
-from torchgmm.data.arrays import as_tensor
 from torchgmm.data.source import Source
 from torchgmm.data.transform import Transform
 from torchgmm.nn import GaussianMixture
@@ -27,7 +26,7 @@ from torchgmm.nn.preprocessing import pack_transform, unpack_transform
 if TYPE_CHECKING:
     import pandas as pd
 
-_SETTINGS = ("n", "method", "criterion", "equal_weights", "left_out", "notes", "sizes")
+_SETTINGS = ("n", "method", "criterion", "equal_weights", "left_out", "notes", "sizes", "n_rows", "weight_type")
 _TIE = 1e-11  # relative; closer figures differ by rounding alone
 
 
@@ -37,14 +36,16 @@ class Result:
 
     cells: list[Cell]
     transform: Transform
-    n: float  # the rows' total weight
+    n: float  # the number of rows, the sum of their frequencies, or the effective size under sampling weights
     method: str
     criterion: str
     equal_weights: bool
     left_out: dict[str, str]  # column -> why
     notes: list[str]
     labels: Any = None  # the winner's cluster for each row
-    sizes: list[int] = field(default_factory=list)  # rows in each of those clusters
+    sizes: list[float] = field(default_factory=list)  # the weight in each of those clusters; ints where it is a count
+    n_rows: int = 0  # on all ranks
+    weight_type: str = "auto"  # as it was given
     _mixtures: dict[int, GaussianMixture] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -61,14 +62,13 @@ class Result:
         if all(cell.parameters is None for cell in cells):
             raise NoFit(summary.no_fit(Counter(cell.status for cell in cells), source.n, source.d, method))
         result = cls(cells, source.transform, source.n, method, criterion, equal_weights, source.left_out, notes)
-        result.labels = result.best.predict(source.reread(x))
+        result.labels, result.sizes = source.labelled(x, result.best.predict, result.best.n_components)
+        result.n_rows = source.n_rows
         if source.reordered():
             result.notes.append(
                 "The stream changes its order from pass to pass, so result.labels cannot be matched to its rows. "
                 "Use result.best.predict(batch)."
             )
-        counts = as_tensor(result.labels).bincount(minlength=result.best.n_components)
-        result.sizes = source.total(counts).tolist()
         return result
 
     def _row(self, cell: Cell) -> dict[str, Any]:
@@ -192,6 +192,7 @@ class Result:
     @classmethod
     def unpack(cls, tensors: Tensors, header: Header) -> "Result":
         labels = tensors["labels"].long()
+        header = {"n_rows": sum(header["sizes"]), "weight_type": "auto", **header}  # which early files lack
         return cls(
             unpack_cells(unnest("cells", tensors), header["cells"]),
             unpack_transform(unnest("preprocessing", tensors), header["preprocessing"]),

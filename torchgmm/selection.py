@@ -12,7 +12,7 @@ from torchgmm.core.cell import Cell
 from torchgmm.core.models import OWN_MODEL, SHARED_MODEL, WIDE, WIDE_MODEL, WIDE_RIVALS, named_models, resolve_models
 from torchgmm.data.prepare import make_source
 from torchgmm.data.ranks import Ranks
-from torchgmm.em.dims import Dims, is_default, rule_of
+from torchgmm.em.dims import Dims, rule_of
 from torchgmm.em.grid import Start, fit_cells
 from torchgmm.em.search import INITS
 from torchgmm.em.table import Options
@@ -52,6 +52,8 @@ def fit_select(
     criterion: str | None = None,
     init: Any = "search",
     sample_weight: Any = None,
+    weight_type: str = "auto",
+    missing: float | Iterable[float] | None = None,
     dims: Dims | None = None,
     equal_weights: bool = False,
     standardize: bool = False,
@@ -77,7 +79,11 @@ def fit_select(
         criterion: "bic", "icl" or "aic" (lower is better), or "elbo", the default under "vi" (higher is better).
         init: "search" tries many starts for each cell. "hierarchical", "kmeans++" and "random" try one. Labels (n,) or
             a GaussianMixture give the start, and with it K.
-        sample_weight: Frequency weights: 2 is the row twice. For a stream, the index or key of each batch's weights.
+        sample_weight: A weight for each row. For a stream, the index or key of each batch's weights.
+        weight_type: "frequency" (2 is the row twice, and n is the sum) or "sampling" (only the ratios count, and n is
+            Kish's effective sample size). "auto" takes whole numbers for frequencies, and others for sampling weights.
+        missing: No-data codes, such as -9999, to read as missing cells, here and in all that the fitted mixtures score.
+            By default a value that seems to be one is an error; () says that there are none.
         dims: The subspace size of subspace models: an int, one per component, "scree" or "bic". The default is 5,
             or the sizes of a subspace mixture given as `init`.
         equal_weights: Hold every mixing proportion at 1/K.
@@ -92,6 +98,9 @@ def fit_select(
         device: By default a tensor's own device, and otherwise the GPU if there is one and the job is big enough.
         process_group: A torch.distributed group. `x` is then this rank's shard, and every rank gets the same result.
         progress: Whether to draw a progress bar; by default, only for a long run on a terminal.
+
+    Returns:
+        A `Result`, with the chosen mixture as `best`, each row's cluster as `labels`, and every fit in `table`.
     """
     ranks = Ranks(process_group)
     with ranks.together():
@@ -113,7 +122,7 @@ def fit_select(
         method=method,
         criterion=criterion,
         init=_outline(init),
-        dims=(rule, is_default(dims)),
+        dims=(rule, dims is None),
         equal_weights=equal_weights,
         prior=prior,
         tol=tol,
@@ -126,6 +135,8 @@ def fit_select(
     source = make_source(
         x,
         sample_weight=sample_weight,
+        weight_type=weight_type,
+        missing=missing,
         standardize=standardize,
         reduce=reduce,
         keep_columns=cope_with_any_column,
@@ -157,9 +168,10 @@ def fit_select(
             cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi")
         else:
             cells = fit_cells(source, grid, start, options, rule)
-        added = unmerged_cells(source, cells, options) if wide_default and is_default(dims) else []
+        added = unmerged_cells(source, cells, options) if wide_default and dims is None else []
     notes = [*source.notes, *(_wide_notes(source.d, added) if wide_default else [])]
     result = Result.of(cells + added, x, source, method, criterion, equal_weights, notes)
+    result.weight_type = weight_type
     if bayesian:
         result.notes += summary.pull_of_prior(result, optima)
     return result

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from torchgmm.core.criteria import penalty
 from torchgmm.data.arrays import like_input
-from torchgmm.em.dims import DEFAULT_DIMS, Dims
+from torchgmm.em.dims import Dims
 from torchgmm.em.fits import Status
 from torchgmm.selection import fit_select
 
@@ -39,7 +39,9 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         *,
         criterion: str | None = None,
         init: Any = "search",
-        dims: Dims = DEFAULT_DIMS,
+        weight_type: str = "auto",
+        missing: float | Iterable[float] | None = None,
+        dims: Dims | None = None,
         equal_weights: bool = False,
         standardize: bool = False,
         reduce: int | float | None = None,
@@ -54,6 +56,8 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         self.method = method
         self.criterion = criterion
         self.init = init
+        self.weight_type = weight_type
+        self.missing = missing
         self.dims = dims
         self.equal_weights = equal_weights
         self.standardize = standardize
@@ -65,7 +69,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         self.device = device
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit every cell and keep the best. `sample_weight` holds frequencies: 2 is the row twice."""
+        """Fit every cell and keep the best. `weight_type` says how `sample_weight` is read."""
         rows = self._rows(X, reset=True, ensure_min_samples=2)
         options = self.get_params(deep=False)
         seed = options.pop("random_state") or 0

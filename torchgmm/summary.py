@@ -23,6 +23,11 @@ def _name(row: dict[str, Any]) -> str:
     return f"{row['model']} with K = {row['n_components']}"
 
 
+def amount(rows: float, grouping: str = "") -> str:
+    """A number of rows, which under fractional weights need not be whole."""
+    return f"{rows:{grouping}.{1 if rows >= 1 else 3}f}".rstrip("0").rstrip(".")
+
+
 def _counted(reasons: Counter[str]) -> str:
     return "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common())
 
@@ -102,9 +107,11 @@ def _tiny_clusters(result: "Result") -> list[str]:
     for cluster, size in enumerate(result.sizes):
         if 0 < size <= min(_TINY, sum(result.sizes) / 20):
             rows = (as_tensor(result.labels) == cluster).nonzero()[:, 0].tolist()
-            noun = "row" if size == 1 else "rows"
-            sharded = len(result.labels) < sum(result.sizes)  # then a rank knows only its own rows' places
-            held = f"{size} {noun}" if sharded else f"{noun} {', '.join(map(str, rows))} (counting from 0)"
+            # A rank knows only its own rows' places, and light rows may be many.
+            if len(result.labels) < result.n_rows or len(rows) > _TINY:
+                held = f"{amount(size)} {'row' if size == 1 else 'rows'}"
+            else:
+                held = f"{'row' if len(rows) == 1 else 'rows'} {', '.join(map(str, rows))} (counting from 0)"
             notes.append(f"Cluster {cluster} holds only {held}. Check for typing errors.")
     return notes
 
@@ -136,11 +143,11 @@ def _lines(result: "Result") -> list[str]:
         columns = f"{transform.d} principal components of {len(transform.columns)} columns"
     lines = [
         f"Best by {criterion.upper()}: {_name(best)} ({get_model(best['model']).describe()})",
-        f"Fitted by {result.method.upper()} to {result.n:,.10g} rows and {columns}"
+        f"Fitted by {result.method.upper()} to {amount(result.n, ',')} rows and {columns}"
         + (", standardised" if transform.standardized else ""),
         f"Log-likelihood {best['log_likelihood']:,.2f}, {best['n_parameters']:,} parameters, {', '.join(figures)} "
         + ("(a higher ELBO is better)" if criterion == "elbo" else "(lower is better)"),
-        f"Cluster sizes: {', '.join(map(str, result.sizes))}",
+        f"Cluster sizes: {', '.join(map(amount, result.sizes))}",
     ]
     if runners := [f"{_name(row)} ({row[criterion] - best[criterion]:+,.2f})" for row in _runners_up(result)]:
         lines.append(f"Runners-up: {', '.join(runners)}")

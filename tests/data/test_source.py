@@ -46,7 +46,7 @@ def test_weights_are_frequencies(standardize, either_way):
 @pytest.mark.parametrize(
     ("weight", "message"),
     [
-        (W / W.sum(), "sums to 1"),
+        (np.r_[1e3, np.full(499, 0.01)], "One row has nearly all"),
         (W - 1, "not negative"),
         (W * np.nan, "finite"),
         (W[1:], "one weight to each row"),

@@ -24,6 +24,7 @@ from torchgmm.passes.lane import Job
 from torchgmm.passes.run import run_pass
 from torchgmm.passes.scoring import Scorer
 
+_PARTS = 2**16  # into which a unit of weight is cut, to count in whole numbers
 _COPIES = 8  # of a slice's row weights and parameters that are alive at once
 
 
@@ -41,9 +42,11 @@ def _resamples(source: Source, count: int, at_once: int, seed: int) -> Iterator[
     rng, n, counted = generator(seed), len(own), own > 0
     for start in range(0, count, at_once):
         factors = np.zeros((min(at_once, count - start), n))
-        if (own == 1).all():  # the same law, several times as fast
-            drawn = rng.integers(n, size=factors.shape) + n * np.arange(len(factors))[:, None]
-            factors.ravel()[:] = np.bincount(drawn.ravel(), minlength=factors.size)
+        # Under sampling weights the row is what was sampled, and a heavy row is no likelier to be drawn again.
+        if source.weight_type == "sampling" or (own == 1).all():
+            shape = len(factors), int(counted.sum())
+            drawn = rng.integers(shape[1], size=shape) + shape[1] * np.arange(len(factors))[:, None]
+            factors[:, counted] = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(shape)
         else:
             times = rng.multinomial(round(source.n), own[counted] / own.sum(), len(factors))
             factors[:, counted] = times / own[counted]
@@ -83,7 +86,7 @@ def _shared_rows(source: Source, p: Parameters, weights: Tensor, labels: Tensor)
         rows = slice(start, start + len(x))
         found = scorer(x).T.reshape(count, k, -1).max(1).indices
         # Whole numbers add up to the same in any order.
-        times = weights[:, rows] if own is None else (weights[:, rows] * own).round_()
+        times = weights[:, rows] if own is None else (weights[:, rows] * own * _PARTS).round_()
         shared.scatter_add_(1, found.add_(k * labels[rows]), times)
     return shared.view(count, k, k).cpu().numpy()
 

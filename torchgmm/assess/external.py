@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchgmm.data.reader import Table
-from torchgmm.data.survey import check_weights
+from torchgmm.data.weights import WeightSums, check_weight_type, check_weights
 from torchgmm.em.labelled import label_codes
 from torchgmm.request import one_of
 
@@ -16,17 +16,28 @@ if TYPE_CHECKING:
 MATCHINGS = ("majority", "one-to-one")
 
 
-def confusion(labels: Any, truth: Any, *, sample_weight: Any = None) -> "pd.DataFrame":
-    """The number of rows in each cluster (down) and class (across)."""
+def confusion(labels: Any, truth: Any, *, sample_weight: Any = None, weight_type: str = "auto") -> "pd.DataFrame":
+    """The number of rows in each cluster (down) and class (across).
+
+    Args:
+        labels: Each row's cluster.
+        truth: Each row's class.
+        sample_weight: As in `fit_select`.
+        weight_type: As in `fit_select`. Sampling weights are scaled to sum to their effective n, as `result.sizes` are.
+
+    Returns:
+        A DataFrame of counts.
+    """
     import pandas as pd
 
     if np.ndim(labels) != 1 or not len(labels):
         raise ValueError(f"labels has shape {tuple(np.shape(labels))}. Give one cluster for each row, as predict does.")
     (cluster, clusters), (known, classes) = (label_codes(values, len(labels)) for values in (labels, truth))
-    weight = Table(cluster, sample_weight).weight
-    if weight is not None:
+    check_weight_type(weight_type)
+    frequency = None
+    if (weight := Table(cluster, sample_weight).weights) is not None:
         check_weights(weight)
-    frequency = None if weight is None else weight.double().numpy(force=True)
+        frequency = weight.numpy(force=True) * WeightSums.of(weight).scale(weight_type)
     counts = np.bincount((cluster * len(classes) + known).numpy(), frequency, len(clusters) * len(classes))
     if not counts.any():
         raise ValueError("sample_weight is 0 for every row. Give some row a positive weight.")
@@ -45,9 +56,12 @@ def mismatch(labels: Any, truth: Any, matching: str = "majority", *, sample_weig
     return mismatch_of(confusion(labels, truth, sample_weight=sample_weight).to_numpy(), matching)
 
 
-def ari(labels: Any, truth: Any, *, sample_weight: Any = None) -> float:
-    """The adjusted Rand index: 1 for the same partition, and 0 on average for a random one."""
-    return ari_of(confusion(labels, truth, sample_weight=sample_weight).to_numpy())
+def ari(labels: Any, truth: Any, *, sample_weight: Any = None, weight_type: str = "auto") -> float:
+    """The adjusted Rand index: 1 for the same partition, and 0 on average for a random one.
+
+    The arguments are those of `confusion`.
+    """
+    return ari_of(confusion(labels, truth, sample_weight=sample_weight, weight_type=weight_type).to_numpy())
 
 
 def mismatch_of(counts: np.ndarray, matching: str) -> float:

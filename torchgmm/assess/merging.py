@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.rows import as_mixture, logits
+from torchgmm.assess.rows import Logits, as_mixture
 from torchgmm.core.counts import is_count
 from torchgmm.data.arrays import as_tensor, like_input
 from torchgmm.nn import GaussianMixture
@@ -57,18 +57,19 @@ class Hierarchy:
 class _Clusters:
     """The posteriors of the rows that are in any doubt. Live clusters lie first in every block."""
 
-    def __init__(self, gmm: GaussianMixture, x: Any, sample_weight: Any) -> None:
-        k = gmm.n_components
+    def __init__(self, logits: Logits) -> None:
+        gmm, k = logits.gmm, logits.gmm.n_components
         self.groups = [[component] for component in range(k)]
         self.blocks: list[tuple[Tensor, Tensor]] = []
         overlap = gmm.transform.centre.new_zeros(k, k, dtype=torch.float64)
-        for joint, weight in logits(gmm, x, sample_weight):
+        for joint, weight in logits:
             posterior = (joint - joint.amax(0)).clamp_(min=_FLOOR).exp_()
             posterior /= posterior.sum(0)
             overlap += (posterior * weight) @ posterior.T
             if len(doubtful := (posterior.amax(0) < 1).nonzero()[:, 0]):
                 self.blocks.append((posterior[:, doubtful].contiguous(), weight[doubtful]))
-        self.overlap = overlap.cpu().numpy()  # Σ p_i p_j
+        self.blocks = [(posterior, weight * logits.scale) for posterior, weight in self.blocks]
+        self.overlap = logits.scale * overlap.cpu().numpy()  # Σ p_i p_j
         self.united = np.zeros((k, k))  # the entropy of each pair's union; on the diagonal, of each cluster
         for cluster in range(k):
             self._measure(cluster, cluster + 1)
@@ -121,14 +122,24 @@ def _elbow(entropy: np.ndarray) -> int:
 
 
 @torch.no_grad()
-def merge_components(gmm: GaussianMixture, x: Any, *, sample_weight: Any = None) -> Hierarchy:
+def merge_components(
+    gmm: GaussianMixture, x: Any, *, sample_weight: Any = None, weight_type: str | None = None
+) -> Hierarchy:
     """Join components two at a time, always the pair whose union lowers the entropy of the posteriors most.
 
     `suggested` is the break of a two-piece linear fit to the entropies. Such a fit has a break even when nothing
     overlaps, so the suggestion never goes past the last merge of clusters that do.
+
+    Args:
+        gmm: A mixture, or a result for its winner.
+        x: The rows.
+        sample_weight: As in `fit_select`.
+        weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
+
+    Returns:
+        Every level of the merging, with its entropy.
     """
-    gmm = as_mixture(gmm)
-    clusters = _Clusters(gmm, x, sample_weight)
+    gmm, clusters = as_mixture(gmm), _Clusters(Logits(gmm, x, sample_weight, weight_type))
     groups, entropy, apart = [sorted(clusters.groups)], [clusters.entropy], gmm.n_components
     while len(clusters.groups) > 1:
         if clusters.merge_best():

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from torchgmm.core.tensors import Parameters, each
 from torchgmm.data.arrays import column_label
-from torchgmm.data.reader import Table, open_reader
-from torchgmm.data.survey import check_weights
+from torchgmm.data.devices import CPU
+from torchgmm.data.reader import Reader, Table, joined, open_reader
+from torchgmm.data.weights import WeightSums, check_weight_type, check_weights
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.units import coordinate_keys
 
@@ -34,21 +35,58 @@ def parameters_of(gmm: GaussianMixture) -> Parameters:
     return each(Tensor.detach, gmm.working_parameters())
 
 
-def logits(gmm: GaussianMixture, x: Any, sample_weight: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
-    """Blocks of logits (K, m) and row weights (m,), in float64. A row with nothing observed weighs 0."""
-    transform = gmm.transform
-    reader, device = open_reader(x, sample_weight, transform.names, transform.width), transform.centre.device
-    size = max(_TILE // max(gmm.n_components, transform.width), 1024) * (1 if device.type == "cpu" else 64)
-    total, start = 0.0, 0
-    for rows, weight in reader.blocks(device, size):
-        observed = transform.select(rows).isnan().all(1).logical_not_().double()
-        if weight is not None:
+def weight_type_of(gmm: Any, weight_type: str | None) -> str:
+    """As given; or else as it was given for the fit, which a result remembers."""
+    weight_type = getattr(gmm, "weight_type", "auto") if weight_type is None else weight_type
+    check_weight_type(weight_type)
+    return weight_type
+
+
+class Logits:
+    """A pass over x: blocks of logits (K, m) and weights (m,) in float64, without the rows that have nothing observed.
+
+    The weights come as they were given. Once the pass is over, `scale` is the factor that makes them sum to n.
+    """
+
+    def __init__(self, gmm: Any, x: Any, sample_weight: Any, weight_type: str | None) -> None:
+        self.gmm, self.weight_type, self.scale = as_mixture(gmm), weight_type_of(gmm, weight_type), 1.0
+        self.reader = _reader(self.gmm, x, sample_weight)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        transform, sums, start = self.gmm.transform, WeightSums(), 0
+        device = transform.centre.device
+        size = max(_TILE // max(self.gmm.n_components, transform.width), 1024) * (1 if device.type == "cpu" else 64)
+        for rows, given in self.reader.blocks(device, size):
+            weight = rows.new_ones(len(rows), dtype=torch.float64) if given is None else given
             check_weights(weight, start)
-        weight = observed if weight is None else weight * observed
-        total, start = total + float(weight.sum()), start + len(rows)
-        yield gmm(rows.double()).T, weight
-    if not total:
-        raise ValueError(_NO_ROWS)
+            start += len(rows)
+            if (empty := transform.select(rows).isnan().all(1)).any():
+                rows, weight = rows[~empty], weight[~empty]
+            if len(rows):
+                sums += WeightSums.of(weight, given is not None)
+                yield self.gmm(rows.double()).T, weight
+        if not sums.total:
+            raise ValueError(_NO_ROWS)
+        self.scale = sums.scale(self.weight_type)
+
+
+def _reader(gmm: GaussianMixture, x: Any, sample_weight: Any) -> Reader:
+    transform = gmm.transform
+    return open_reader(x, sample_weight, transform.names, transform.width, transform.missing)
+
+
+def _weights(reader: Reader) -> Tensor | None:
+    """A stream is read to its end, so that its length is known too."""
+    blocks = [(None, reader.weights)] if isinstance(reader, Table) else reader.blocks(CPU)
+    if not (parts := [weight for _, weight in blocks if weight is not None]):
+        return None
+    check_weights(weight := torch.cat(parts))
+    return weight
+
+
+def row_weights(gmm: GaussianMixture, x: Any, sample_weight: Any) -> Tensor | None:
+    """Each row's weight in float64, as it was given beside a table or within a stream."""
+    return None if sample_weight is None else _weights(_reader(gmm, x, sample_weight))
 
 
 def generator(seed: int) -> np.random.Generator:
@@ -61,23 +99,31 @@ class Sample(NamedTuple):
 
     rows: Tensor  # (m, width) float64, as they came
     positions: np.ndarray
-    n_rows: int  # of the whole
+    n_rows: int  # of the whole, less the rows of weight 0
+    weight: np.ndarray | None
 
 
-def thinned(gmm: GaussianMixture, x: Any, most: int, seed: int = 0) -> Sample:
-    """A uniform sample of at most `most` rows."""
-    reader, device = open_reader(x, None, gmm.transform.names, gmm.n_features), gmm.transform.centre.device
-    n = reader.length if isinstance(reader, Table) else sum(len(rows) for rows, _ in reader.blocks(device))
+def thinned(gmm: GaussianMixture, x: Any, most: int, seed: int = 0, sample_weight: Any = None) -> Sample:
+    """A uniform sample of at most `most` of the rows that have a positive weight."""
+    reader, device = _reader(gmm, x, sample_weight), gmm.transform.centre.device
+    weight, n = _weights(reader), reader.length or 0
+    if weight is not None:
+        counted = weight.nonzero()[:, 0].cpu().numpy()
+        n = len(counted)
     if not n:
         raise ValueError(_NO_ROWS)
     positions = np.sort(generator(seed).choice(n, min(n, most), replace=False))
-    if isinstance(reader, Table):
-        return Sample(reader.take(positions)[0].to(device, torch.float64), positions, n)
-    parts, start = [], 0
-    for rows, _ in reader.blocks(device):
-        parts.append(rows[positions[(positions >= start) & (positions < start + len(rows))] - start].double())
-        start += len(rows)
-    return Sample(torch.cat(parts), positions, n)
+    positions = positions if weight is None else counted[positions]
+    if reader.indexed is not None:
+        rows, weight = reader.indexed.take(positions)
+    else:
+        parts, start = [], 0
+        for block in reader.blocks(device):
+            end = start + len(block[0])
+            parts.append(Table(*block).take(positions[(positions >= start) & (positions < end)] - start))
+            start = end
+        rows, weight = joined(parts)
+    return Sample(rows.to(device, torch.float64), positions, n, None if weight is None else weight.cpu().numpy())
 
 
 def completed(gmm: GaussianMixture, rows: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchgmm.assess.bootstrap import bootstrap
 from torchgmm.assess.marginals import column_variances
-from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of
+from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of, weight_type_of
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
 from torchgmm.core.tensors import Parameters, join
@@ -93,6 +93,7 @@ def stability(
     method: str | None = None,
     restarts: int | None = None,
     sample_weight: Any = None,
+    weight_type: str | None = None,
     seed: int = 0,
 ) -> Stability:
     """Refit the mixture to resamples of x, the rows that it was fitted to.
@@ -102,7 +103,11 @@ def stability(
 
     Each refit also tries `restarts` fresh k-means++ starts, and keeps the likeliest. The default is 4 under CEM and
     for more than 50 columns, and otherwise 0.
+
+    Under frequencies a resample draws n observations. Under sampling weights it draws rows, which keep their weights.
+    `weight_type` is by default the one that a result was fitted with, or "auto".
     """
+    weight_type = weight_type_of(gmm, weight_type)
     hard = one_of("method", method, ("em", "cem")) == "cem" if method else getattr(gmm, "method", None) == "cem"
     gmm, n_refits, seed = as_mixture(gmm), whole_number("n_refits", n_refits, 2), whole_number("seed", seed, 0)
     if restarts is None:
@@ -111,7 +116,7 @@ def stability(
     restarts = whole_number("restarts", restarts, 0)
     if is_stream(x):
         raise ValueError("Resampling needs rows that keep their places, and x is a stream. Pass a table or a memmap.")
-    source = source_for(x, gmm.transform, sample_weight, gmm.transform.centre.device)
+    source = source_for(x, gmm.transform, sample_weight, gmm.transform.centre.device, weight_type)
     if source.n < 2:
         raise ValueError(f"x has {source.n:g} rows by weight, too few to resample. Pass the rows that were fitted.")
     labels = torch.as_tensor(gmm.predict(x), device=source.device)

@@ -30,6 +30,10 @@ def column_label(names: Names, column: int) -> str:
     return f"column {column}" if names is None else names[column]
 
 
+def cell_label(names: Names, row: int, column: int) -> str:
+    return f"row {row}, column {column if names is None else names[column]}"
+
+
 def listed(items: Sequence[str], most: int = 8) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 

@@ -34,7 +34,7 @@ def _near(values: np.ndarray, sizes: np.ndarray, tolerance: float) -> np.ndarray
 
 
 def looks_like_code(values: np.ndarray) -> np.ndarray:
-    """A mask of the values (m,) that are customary codes. Whether they are codes depends on the rest of a column."""
+    """A mask of the values that are customary codes. Whether they are codes depends on the rest of a column."""
     values = np.asarray(values, np.float64)
     found = (values <= ORDINARY[0]) | (values >= ORDINARY[1])
     far = values[found]
@@ -74,6 +74,13 @@ def missing_codes(values: np.ndarray) -> list[float]:
     codes, counts = np.unique(values[suspect], return_counts=True)
     rest = values[~suspect]
     return [code for code, count in zip(codes.tolist(), counts, strict=True) if _stands_apart(code, count > 1, rest)]
+
+
+def may_have_codes(sample: np.ndarray, extremes: np.ndarray) -> bool:
+    """False if some of a column's values, with its least and greatest, prove that it has no codes."""
+    values = evidence(np.r_[sample, extremes[looks_like_code(extremes)]])
+    # More values can only bring the rest closer to a code; but they may repeat it, and add to the rest's number.
+    return bool(looks_like_code(values).all() or missing_codes(values.repeat(_ENOUGH_OTHERS)))
 
 
 def spelt(codes: Iterable[float]) -> str:

@@ -50,7 +50,7 @@ def _gram(blocks: Iterable[Tensor], total: Tensor) -> Tensor:
 def _from_covariance(found: Survey, transform: Transform) -> tuple[Tensor, Tensor]:
     with found.ranks.together():
         scatter = _gram(_rows(found, transform), transform.centre.new_zeros(transform.d, transform.d))
-    values, axes = spectrum(found.ranks.total(scatter)[None] / found.tally.n)
+    values, axes = spectrum(found.ranks.total(scatter)[None] / found.n)
     return values[0], axes[0]
 
 
@@ -62,7 +62,7 @@ def _from_rows(found: Survey, transform: Transform, count: int | None) -> tuple[
     values, vectors = torch.linalg.eigh(_gram([z.mT], z.new_zeros(len(z), len(z))))
     rank = int((values > 1e-13 * values[-1]).sum())
     values, vectors = values.flip(0)[:rank][:count], vectors.flip(1)[:, :rank][:, :count]
-    return values / found.tally.n, torch.linalg.qr((vectors.mT @ z).mT)[0]
+    return values / found.n, torch.linalg.qr((vectors.mT @ z).mT)[0]
 
 
 def _from_passes(found: Survey, transform: Transform, count: int) -> tuple[Tensor, Tensor]:
@@ -78,7 +78,7 @@ def _from_passes(found: Survey, transform: Transform, count: int) -> tuple[Tenso
         with found.ranks.together():
             for z in _rows(found, transform):
                 image.addmm_(z.mT, z @ block)
-        image = found.ranks.total(image) / found.tally.n
+        image = found.ranks.total(image) / found.n
         basis, images = torch.cat([basis, block], 1), torch.cat([images, image], 1)
         values, vectors = (part.flip(-1)[..., :count] for part in torch.linalg.eigh(basis.mT @ images))
         axes = basis @ vectors
@@ -108,12 +108,12 @@ def _measured_residual(found: Survey, transform: Transform) -> Tensor:
         for x, weight in found.counted_blocks():
             distances = transform.split(x)[1]
             total += distances.sum() if weight is None else weight @ distances
-    return found.ranks.total(total) / found.tally.n
+    return found.ranks.total(total) / found.n
 
 
 def reduced(found: Survey, transform: Transform, reduce: float) -> tuple[Transform, Tensor, float]:
     """`transform` with its projection; the variances along the axes; and the weighted sum of the rows' log offsets."""
-    columns, n = transform.columns.cpu().numpy(), found.tally.n
+    columns, n = transform.columns.cpu().numpy(), found.n
     mean, variance = found.moments.mean[columns], found.moments.variance[columns]
     count = int(reduce) if reduce >= 1 else None
     values, axes = _spectrum(found, transform, count)

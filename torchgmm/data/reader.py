@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.data.arrays import Names, as_numbers, as_rows, as_table, as_tensor, column_names
+from torchgmm.data.codes import Codes, blanked
 from torchgmm.data.devices import CPU, Block, block_rows, moved, spare_bytes
 from torchgmm.data.streams import batch_items, has_fixed_length, is_stream, unshuffled
 
@@ -42,6 +43,8 @@ class Reader(ABC):
     dtype: torch.dtype | None = None
     device = CPU  # where the rows are
     reordered = False
+    codes: Codes = ()  # read as NaN
+    weight_scale = 1.0  # multiplies every weight that is read
 
     @property
     @abstractmethod
@@ -57,7 +60,13 @@ class Reader(ABC):
     def blocks(self, device: torch.device, rows: int | None = None) -> Iterator[Block]:
         """One pass: non-empty blocks of at most `rows` rows in the input's dtype, with float64 weights. Read only."""
         for x, weight in moved(self._blocks(rows, device), device):
-            yield x, None if weight is None else weight.double()
+            yield x, self._scaled(weight, x)
+
+    def _scaled(self, weight: Tensor | None, x: Tensor) -> Tensor | None:
+        if self.weight_scale == 1:
+            return None if weight is None else weight.double()
+        # A shard without weights may lie beside shards that have them.
+        return self.weight_scale * (x.new_ones(len(x), dtype=torch.float64) if weight is None else weight.double())
 
 
 class Table(Reader):
@@ -66,12 +75,14 @@ class Table(Reader):
     length: int
     width: int
 
-    def __init__(self, x: Any, weight: Any = None, names: Names = None, width: int | None = None) -> None:
-        table = as_table(x, names, width)
+    def __init__(
+        self, x: Any, weight: Any = None, names: Names = None, width: int | None = None, codes: Codes = ()
+    ) -> None:
+        table, self.codes = as_table(x, names, width), codes
         self.table = table.detach() if isinstance(table, Tensor) else table
         self.names = names or column_names(x)
         self.length, self.width = table.shape
-        head = as_tensor(self.table[:1])
+        head = self._rows(self.table[:1])
         self.dtype, self.device = head.dtype, head.device
         self.weight = None if weight is None else _weights(weight, self.length)
 
@@ -79,18 +90,25 @@ class Table(Reader):
     def indexed(self) -> "Table":
         return self
 
+    @property
+    def weights(self) -> Tensor | None:
+        """Every row's weight, as `blocks` gives it."""
+        return self._scaled(self.weight, torch.empty(self.length, 0, device=CPU))
+
+    def _rows(self, part: Tensor | np.ndarray) -> Tensor:
+        return blanked(as_tensor(part), self.codes)
+
     def _blocks(self, rows: int | None, device: torch.device) -> Iterator[Block]:
         rows = rows or block_rows(self.width, device)
         for start in range(0, self.length, rows):
             part = slice(start, start + rows)
-            yield as_tensor(self.table[part]), None if self.weight is None else self.weight[part]
+            yield self._rows(self.table[part]), None if self.weight is None else self.weight[part]
 
     def take(self, positions: np.ndarray) -> Block:
         index = torch.from_numpy(positions)
-        weight = None if self.weight is None else self.weight[index].double()
-        if isinstance(self.table, Tensor):
-            return self.table.index_select(0, index.to(self.device)), weight
-        return as_tensor(self.table[positions]), weight
+        table = self.table
+        x = self._rows(table.index_select(0, index.to(self.device)) if isinstance(table, Tensor) else table[positions])
+        return x, self._scaled(None if self.weight is None else self.weight[index], x)
 
     def upload(self, device: torch.device) -> None:
         """Copy the rows to `device` once, so that no later pass has to."""
@@ -98,13 +116,15 @@ class Table(Reader):
         rows = block_rows(self.width, device)
         for part, (x, _) in zip(table.split(rows), self.blocks(device, rows), strict=False):
             part.copy_(x)
-        self.table, self.device = table, device
+        self.table, self.device, self.codes = table, device, ()
 
 
 class Stream(Reader):
     """A re-iterable of batches, held once read if it is small. `key` names the item of a batch that holds weights."""
 
-    def __init__(self, x: Any, key: Any = None, names: Names = None, width: int | None = None) -> None:
+    def __init__(
+        self, x: Any, key: Any = None, names: Names = None, width: int | None = None, codes: Codes = ()
+    ) -> None:
         if isinstance(x, Iterator):
             raise ValueError(
                 "x is a one-shot iterator, but fitting reads the rows many times. "
@@ -115,7 +135,7 @@ class Stream(Reader):
                 "A stream's weights must travel with its rows, which are the first item of each batch. "
                 "Yield (rows, weights) and pass sample_weight=1, the index or key of the weights."
             )
-        self.stream, self.names, self.width = unshuffled(x), names, width
+        self.stream, self.names, self.width, self.codes = unshuffled(x), names, width, codes
         self.key: Any = key
         self._marks: dict[str, int] = {}  # digests of earlier passes
         self._n_batches = 0
@@ -134,7 +154,7 @@ class Stream(Reader):
                 continue
             if self.width is None:
                 self.names = column_names(rows)
-            x = as_rows(rows, self.names, self.width).detach()
+            x = blanked(as_rows(rows, self.names, self.width).detach(), self.codes)
             self.width, self.device = x.shape[1], x.device
             dtype = x.dtype if x.is_floating_point() else torch.float64
             self.dtype = torch.promote_types(self.dtype or dtype, dtype)
@@ -214,9 +234,11 @@ def joined(blocks: list[Block]) -> Block:
     return rows, torch.cat([x.new_ones(len(x), dtype=torch.float64) if w is None else w for x, w in blocks])
 
 
-def open_reader(x: Any, sample_weight: Any = None, names: Names = None, width: int | None = None) -> Reader:
+def open_reader(
+    x: Any, sample_weight: Any = None, names: Names = None, width: int | None = None, codes: Codes = ()
+) -> Reader:
     if is_stream(x):
-        return Stream(x, sample_weight, names, width)
+        return Stream(x, sample_weight, names, width, codes)
     if isinstance(x, list | tuple) and not x:
         return Stream(x, None, names, width)  # no rows, and so no width: it fits beside any other shard
     if isinstance(sample_weight, Integral | str):
@@ -224,4 +246,4 @@ def open_reader(x: Any, sample_weight: Any = None, names: Names = None, width: i
             f"sample_weight={sample_weight!r} would name an item of a stream's batches, but x is a table. "
             "Pass an array with one weight for each row."
         )
-    return Table(x, sample_weight, names, width)
+    return Table(x, sample_weight, names, width, codes)

@@ -1,19 +1,20 @@
 """Any input as repeatable passes over chunks in working coordinates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchgmm.core.memory import buffer
-from torchgmm.data.arrays import column_label, listed
+from torchgmm.data.arrays import as_tensor, column_label, listed
 from torchgmm.data.columns import tied_columns
-from torchgmm.data.devices import Block, block_rows
+from torchgmm.data.devices import CPU, Block, block_rows
 from torchgmm.data.ranks import Ranks
-from torchgmm.data.reader import Reader, Table
+from torchgmm.data.reader import Reader
 from torchgmm.data.sampling import Pool, sample_limit
 from torchgmm.data.transform import Transform
 
@@ -37,6 +38,8 @@ class Source:
     device: torch.device
     dtype: torch.dtype  # float32 where the input has no more precision than that
     n: float  # total weight; a row with nothing observed weighs 0
+    weight_type: str | None  # "frequency", "sampling" (scaled to sum to Kish's effective n), or None without weights
+    whole_weights: bool  # as they were given
     n_rows: int
     variance: Tensor  # (d,) float64, in working coordinates; a sample keeps that of all rows
     log_offset: float  # weighted sum of transform.log_offset
@@ -70,6 +73,17 @@ class Source:
     def notes(self) -> list[str]:
         """What a summary should say about the rows."""
         notes, transform = [], self.transform
+        if self.weight_type == "frequency":
+            notes.append(
+                f"The weights of the {self.n_rows:,} rows are frequencies, so n is their sum, {self.n:,.10g}. "
+                'For survey weights, pass weight_type="sampling".'
+            )
+        elif self.weight_type == "sampling":
+            notes.append(
+                f"The weights of the {self.n_rows:,} rows are sampling weights, whose total does not matter, so n is "
+                f"Kish's effective sample size, {self.n:,.1f}, and the cluster sizes are shares of it. "
+                'For counts, pass weight_type="frequency".'
+            )
         if transform.projection is None and len(tied := tied_columns(self.pool, transform.columns.cpu().numpy())):
             names = listed([column_label(transform.names, column) for column in tied])
             notes.append(
@@ -101,13 +115,27 @@ class Source:
                 "Turn its shuffling off."
             )
 
-    def reread(self, x: Any) -> Any:
-        """The input `x` for another reading, or in place of a stream, the rows that are held of it."""
-        if isinstance(self.reader, Table):
-            return x
-        if self.reader.indexed is not None:
-            return [self.reader.indexed.table]
-        return x if self.local_rows else []  # an empty shard may have no batches, which predict refuses
+    def labelled(self, x: Any, predict: Callable[[Any], Any], k: int) -> tuple[Any, list[float]]:
+        """This rank's labels for the input `x`, and each cluster's weight on all ranks: an int where it is a count."""
+        table = self.reader.indexed
+        if table is not None:
+            labels, weight = predict(x if table is self.reader else [table.table]), table.weights
+            codes = as_tensor(labels)
+            sizes = codes.bincount(minlength=k) if weight is None else codes.cpu().bincount(weight.cpu(), k)
+        else:
+            # Labels and weights come from one pass, since the next may have another order.
+            labels, sizes, start = (
+                np.empty(self.local_rows, np.int64),
+                torch.zeros(k, dtype=torch.float64, device=CPU),
+                0,
+            )
+            for rows, weight in self.reader.blocks(CPU):
+                labels[start : start + len(rows)] = own = predict([rows])
+                sizes, start = sizes + torch.from_numpy(own).bincount(weight, k), start + len(rows)
+        total = self.total(sizes.double()).tolist()
+        return labels, [
+            round(size) for size in total
+        ] if self.whole_weights and self.weight_type != "sampling" else total
 
     def chunks(self, rows: int, dtype: torch.dtype) -> Iterator[Chunk]:
         """One pass, at most `rows` rows at a time. With streamed shards, every rank must finish the pass."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from torchgmm.data.codes import Codes, blanked
+
 
 @dataclass(frozen=True, eq=False)
 class Transform:
@@ -19,6 +21,7 @@ class Transform:
     standardized: bool = False
     projection: Tensor | None = None  # (kept, d) orthonormal axes
     residual_variance: float | None = None  # pooled variance off the projection; None if nothing is left over
+    missing: Codes = ()  # values that stand for missing cells
 
     @classmethod
     def identity(cls, d: int) -> "Transform":
@@ -41,7 +44,9 @@ class Transform:
         )
 
     def select(self, x: Tensor) -> Tensor:
-        return x if self.columns.shape[0] == self.width else x.index_select(1, self.columns)
+        """The used columns of x (m, width), with NaN in place of no-data codes."""
+        x = x if self.columns.shape[0] == self.width else x.index_select(1, self.columns)
+        return blanked(x, self.missing) if self.missing else x
 
     def scaled(self, x: Tensor) -> Tensor:
         """The used columns of x (m, width), centred and scaled in float64, before any projection."""

@@ -1,7 +1,6 @@
 """Choosing the size of each subspace. This happens between runs: during one, the likelihood could fall."""
 
 from collections.abc import Sequence
-from numbers import Integral
 
 import numpy as np
 import torch
@@ -28,10 +27,6 @@ def rule_of(dims: Dims | None) -> str | None:
     if dims not in ("scree", "bic"):
         raise ValueError(f'Unknown dims={dims!r}. Give a whole number, one per component, "scree" or "bic".')
     return dims
-
-
-def is_default(dims: Dims | None) -> bool:
-    return dims is None or (isinstance(dims, Integral) and dims == DEFAULT_DIMS)
 
 
 def probe_width(d: int) -> int:

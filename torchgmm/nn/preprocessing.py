@@ -14,11 +14,14 @@ _SETTINGS = ("width", "names", "standardized", "residual_variance")
 
 def pack_transform(transform: Transform) -> tuple[Tensors, Header]:
     tensors = {name: tensor for name in _TENSORS if (tensor := getattr(transform, name)) is not None}
-    return tensors, {name: getattr(transform, name) for name in _SETTINGS}
+    settings = {name: getattr(transform, name) for name in _SETTINGS}
+    # Format 1 has no place for codes, so a transform without any does not mention them.
+    return tensors, settings | ({"missing": transform.missing} if transform.missing else {})
 
 
 def unpack_transform(tensors: Mapping[str, Tensor], header: Header) -> Transform:
     fields: Header = {**tensors, **header, "names": None if header["names"] is None else tuple(header["names"])}
+    fields["missing"] = tuple(map(float, header.get("missing", ())))
     return Transform(**fields)
 
 

@@ -10,6 +10,7 @@ from torchgmm.plot import style
 from torchgmm.plot.view import View
 
 _RADIUS = math.sqrt(-2 * math.log(0.05))  # of the ellipse that holds 95% of a two-dimensional Gaussian
+_DOT_RANGE = (0.1, 25.0)  # of the usual area
 
 Groups = Sequence[Sequence[int]]  # the components of each cluster, which looks like the first of them
 
@@ -34,9 +35,14 @@ def dot_area(view: View) -> float:
     return float(np.clip(300 / math.sqrt(len(view.points) + 1), 6, 22))
 
 
+def weighted(view: View, area: float | np.ndarray) -> np.ndarray:
+    """Each dot's area, which follows its row's weight as far as that can be drawn."""
+    return area * view.mass.clip(*_DOT_RANGE)
+
+
 def dots(ax: Axes, view: View, groups: Groups, area: float | np.ndarray, heights: np.ndarray | None = None) -> None:
     """`heights` stand in for the second coordinate."""
-    labels, areas = _labels(view, groups), np.broadcast_to(area, len(view.points))
+    labels, areas = _labels(view, groups), weighted(view, area)
     across, up = view.points[:, 0], view.points[:, 1] if heights is None else heights
     for cluster, (look, *_) in enumerate(groups):
         own = labels == cluster
@@ -78,7 +84,7 @@ def histogram(ax: Axes, view: View, groups: Groups) -> None:
     """The rows of one coordinate in grey, under each cluster's curve."""
     if len(view.points):
         bins = int(np.clip(1.5 * math.sqrt(len(view.points)), 8, 80))
-        ax.stairs(*np.histogram(view.points[:, 0], bins, density=True), fill=True, color="#DDDDDD")
+        ax.stairs(*np.histogram(view.points[:, 0], bins, density=True, weights=view.mass), fill=True, color="#DDDDDD")
     places = grid(view, 0, 400)
     curves = component_densities(view, places[:, None])
     for group in groups:

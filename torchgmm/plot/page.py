@@ -15,14 +15,14 @@ from matplotlib.figure import Figure
 from torchgmm.assess import external, internal
 from torchgmm.assess.marginals import overall
 from torchgmm.assess.merging import merge_components
-from torchgmm.assess.rows import coordinate_names, parameters_of
+from torchgmm.assess.rows import coordinate_names, parameters_of, row_weights
 from torchgmm.core.models import get_model
-from torchgmm.data.arrays import as_numbers
+from torchgmm.data.weights import WeightSums
 from torchgmm.nn import GaussianMixture, units
 from torchgmm.plot import rows, summaries
 from torchgmm.plot.markup import Panel, document, folded_table, panels, picture, table, tag
 from torchgmm.result import Result
-from torchgmm.summary import remarks
+from torchgmm.summary import amount, remarks
 
 _MOST_MEANS = 16  # columns of the data that a table shows
 _MOST_CLASSES = 30
@@ -72,14 +72,14 @@ def _choice(result: Result, reword: Callable[[str], str]) -> list[str]:
     return parts
 
 
-def _means(gmm: GaussianMixture, found: np.ndarray) -> str:
+def _means(gmm: GaussianMixture, sizes: np.ndarray) -> str:
     names, k = coordinate_names(gmm), gmm.n_components
     chosen = summaries.standard_means(gmm, None, _MOST_MEANS)[0]
     p = parameters_of(gmm)
     means, spreads = units.means(p, gmm.transform).T, overall(p)[1] * units.column_units(gmm.transform)
     lines = [
         ["cluster", *map(str, range(k))],
-        ["rows", *(f"{size:,}" for size in np.bincount(found, minlength=k))],
+        ["rows", *(amount(size, ",") for size in sizes)],
         ["weight", *(f"{weight:.3g}" for weight in p.weight.tolist())],
     ]
     for axis in chosen:
@@ -90,31 +90,34 @@ def _means(gmm: GaussianMixture, found: np.ndarray) -> str:
     return folded_table(f"Each cluster's size, and its means{which}.", lines)
 
 
-def _clusters(gmm: GaussianMixture, x: Any, found: np.ndarray) -> list[str]:
+def _clusters(gmm: GaussianMixture, x: Any, sizes: np.ndarray, sample_weight: Any) -> list[str]:
     d = gmm.transform.d
-    figure = rows.pairs(gmm, x, figure=Figure(rows.pairs_size(d), layout="constrained"))
+    figure = rows.pairs(gmm, x, sample_weight=sample_weight, figure=Figure(rows.pairs_size(d), layout="constrained"))
     caption = "Rows by cluster. Each ellipse holds 95% of its component." if d > 1 else "Each cluster's density."
-    wanted: list[Panel] = [(partial(rows.density, gmm, x), "The density of the whole mixture.")]
+    wanted: list[Panel] = [
+        (partial(rows.density, gmm, x, sample_weight=sample_weight), "The density of the whole mixture.")
+    ]
     if gmm.n_components > 1 and d > 1:
         wanted.insert(0, (partial(summaries.profiles, gmm), "Where each cluster lies above or below the average."))
-    return [tag("h2", "The clusters"), picture(figure, caption), _means(gmm, found), panels(wanted)]
+    return [tag("h2", "The clusters"), picture(figure, caption), _means(gmm, sizes), panels(wanted)]
 
 
-def _separation(gmm: GaussianMixture, x: Any, sample_weight: Any) -> list[str]:
+def _separation(gmm: GaussianMixture, x: Any, sample_weight: Any, weight_type: str) -> list[str]:
     if gmm.n_components == 1:
         return []
-    hierarchy = merge_components(gmm, x, sample_weight=sample_weight)
+    hierarchy = merge_components(gmm, x, sample_weight=sample_weight, weight_type=weight_type)
     entropy = internal.fit_indices(gmm, x, sample_weight=sample_weight).entropy
     widths = "Near 1, a row is far nearer its own cluster than the next. Distances depend on the columns' units."
     wanted: list[Panel] = [
-        (partial(rows.uncertainty, gmm, x), "How unsure each row's cluster is."),
-        (partial(summaries.silhouette, gmm, x), widths),
+        (partial(rows.uncertainty, gmm, x, sample_weight=sample_weight), "How unsure each row's cluster is."),
+        (partial(summaries.silhouette, gmm, x, sample_weight=sample_weight, weight_type=weight_type), widths),
     ]
     if hierarchy.suggested < gmm.n_components:
         joined = ", ".join("+".join(map(str, group)) for group in hierarchy.components() if len(group) > 1)
+        merged = partial(rows.merged, hierarchy, x, sample_weight=sample_weight)
         wanted += [
             (partial(summaries.entropy, hierarchy), "Entropy as overlapping components are merged. Look for an elbow."),
-            (partial(rows.merged, hierarchy, x), f"If clusters need not be ellipses: {joined} merged, and renumbered."),
+            (merged, f"If clusters need not be ellipses: {joined} merged, and renumbered."),
         ]
     return [
         tag("h2", "How distinct they are"),
@@ -123,7 +126,7 @@ def _separation(gmm: GaussianMixture, x: Any, sample_weight: Any) -> list[str]:
     ]
 
 
-def _agreement(found: np.ndarray, labels: Any, sample_weight: Any) -> list[str]:
+def _agreement(found: np.ndarray, labels: Any, weight: np.ndarray | None) -> list[str]:
     import pandas as pd
 
     truth = _on_host(labels)
@@ -132,8 +135,8 @@ def _agreement(found: np.ndarray, labels: Any, sample_weight: Any) -> list[str]:
     truth = pd.Series(truth)
     if not (known := truth.notna().to_numpy(copy=True)).any():
         return []
-    weight = None if sample_weight is None else as_numbers(sample_weight, "sample_weight")[known]
-    counts = external.confusion(found[known], truth[known], sample_weight=weight)
+    weight = None if weight is None else weight[known]
+    counts = external.confusion(found[known], truth[known], sample_weight=weight, weight_type="frequency")
     majority, one_to_one = (external.mismatch_of(counts.to_numpy(), way) for way in external.MATCHINGS)
     text = (
         f"Mismatch is {majority:.2f}% when each cluster takes its commonest class, and {one_to_one:.2f}% when clusters "
@@ -153,16 +156,21 @@ def report(
 ) -> str:
     """The choice, why, the plots and the tables for the rows x, as HTML. `labels` are known classes, if any.
 
+    Sizes, plots and tables count `sample_weight`, which is of the `weight_type` that the result was fitted with.
     `reword` is applied to each note, for readers who set the options by other names than Python's.
     """
     if not isinstance(result, Result):
         raise ValueError(f"A report compares fits, and was given a {type(result).__name__}. Pass fit_select's result.")
     gmm = result.best
-    found = _on_host(gmm.predict(x))
+    found, weight = _on_host(gmm.predict(x)), None
+    if (given := row_weights(gmm, x, sample_weight)) is not None:
+        weight = given.numpy(force=True) * WeightSums.of(given).scale(result.weight_type)
+    sizes = np.bincount(found, weight, gmm.n_components)
     # Text stays text in the pictures, so the browser's fonts draw what matplotlib's lack.
     settings = {"svg.fonttype": "none", "svg.hashsalt": "torchgmm"}
     with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        parts = [*_choice(result, reword), *_clusters(gmm, x, found), *_separation(gmm, x, sample_weight)]
-    parts += [] if labels is None else _agreement(found, labels, sample_weight)
+        parts = [*_choice(result, reword), *_clusters(gmm, x, sizes, sample_weight)]
+        parts += _separation(gmm, x, sample_weight, result.weight_type)
+    parts += [] if labels is None else _agreement(found, labels, weight)
     return document(f"{gmm.model} with K = {gmm.n_components}", parts)

@@ -1,7 +1,8 @@
 """Plots of the rows. `gmm` is a mixture or a result, and `columns` are names, or positions in the data.
 
 Large data is thinned. By default, more columns than a plot can hold are drawn on the directions that best separate
-the components. Ellipses hold 95% of their component.
+the components. Ellipses hold 95% of their component. With `sample_weight`, histograms count the weights and a dot's
+area follows its row's weight.
 """
 
 from typing import Any
@@ -35,17 +36,25 @@ def _clusters(ax: Axes | None, view: View, groups: draw.Groups) -> Axes:
     return ax
 
 
-def clusters(gmm: Any, x: Any, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
+def clusters(gmm: Any, x: Any, columns: Columns = None, *, sample_weight: Any = None, ax: Axes | None = None) -> Axes:
     """Rows by cluster, with each component's ellipse; for one column, its curve over a histogram."""
-    view = view_of(gmm, x, columns)
+    view = view_of(gmm, x, columns, sample_weight=sample_weight)
     return _clusters(ax, view, draw.singletons(view))
 
 
 def merged(
-    hierarchy: Hierarchy, x: Any, n_clusters: int | None = None, columns: Columns = None, *, ax: Axes | None = None
+    hierarchy: Hierarchy,
+    x: Any,
+    n_clusters: int | None = None,
+    columns: Columns = None,
+    *,
+    sample_weight: Any = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Like `clusters`, at one level of `merge_components`. A cluster keeps the colour of its first component."""
-    return _clusters(ax, view_of(hierarchy.mixture, x, columns), hierarchy.components(n_clusters))
+    return _clusters(
+        ax, view_of(hierarchy.mixture, x, columns, sample_weight=sample_weight), hierarchy.components(n_clusters)
+    )
 
 
 def pairs_size(d: int) -> tuple[float, float]:
@@ -54,9 +63,11 @@ def pairs_size(d: int) -> tuple[float, float]:
     return min(6 + 1.1 * side, 11), 4 + side
 
 
-def pairs(gmm: Any, x: Any, columns: Columns = None, *, figure: Figure | None = None) -> Figure:
+def pairs(
+    gmm: Any, x: Any, columns: Columns = None, *, sample_weight: Any = None, figure: Figure | None = None
+) -> Figure:
     """`clusters` for every pair of up to six columns; for wider data, of three directions."""
-    view = view_of(gmm, x, columns, _MOST_PAIRED, _DIRECTIONS)
+    view = view_of(gmm, x, columns, _MOST_PAIRED, _DIRECTIONS, sample_weight)
     side, groups = len(view.names) - 1, draw.singletons(view)
     figure = style.canvas(figure, pairs_size(side + 1))
     if side < 2:
@@ -80,9 +91,11 @@ def pairs(gmm: Any, x: Any, columns: Columns = None, *, figure: Figure | None = 
     return figure
 
 
-def uncertainty(gmm: Any, x: Any, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
+def uncertainty(
+    gmm: Any, x: Any, columns: Columns = None, *, sample_weight: Any = None, ax: Axes | None = None
+) -> Axes:
     """One minus each row's largest posterior probability: as its size, or for one column as its height."""
-    view = view_of(gmm, x, columns).only()
+    view = view_of(gmm, x, columns, sample_weight=sample_weight).only()
     ax, groups = style.panel(ax), draw.singletons(view)
     doubt = 1 - view.posterior.max(1)
     if len(view.names) == 1:
@@ -112,12 +125,19 @@ def _contours(ax: Axes, view: View) -> None:
     for key, share in zip(keys, _CONTOURS, strict=False):
         key.set_label(f"{share:.0%}")
     style.legend(ax, keys, "holds")
-    ax.scatter(view.points[:, 0], view.points[:, 1], draw.dot_area(view) / 3, color="black", alpha=0.6, lw=0)
+    ax.scatter(
+        view.points[:, 0],
+        view.points[:, 1],
+        draw.weighted(view, draw.dot_area(view) / 3),
+        color="black",
+        alpha=0.6,
+        lw=0,
+    )
 
 
-def density(gmm: Any, x: Any, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
+def density(gmm: Any, x: Any, columns: Columns = None, *, sample_weight: Any = None, ax: Axes | None = None) -> Axes:
     """The mixture's marginal density: a curve over a histogram, or the regions that hold given shares of it."""
-    view, ax = view_of(gmm, x, columns).only(), style.panel(ax)
+    view, ax = view_of(gmm, x, columns, sample_weight=sample_weight).only(), style.panel(ax)
     if len(view.names) == 1:
         groups, places = draw.singletons(view), draw.grid(view, 0, 400)
         draw.histogram(ax, view, groups)

@@ -81,9 +81,11 @@ def profiles(gmm: Any, columns: Columns = None, *, ax: Axes | None = None) -> Ax
     return ax
 
 
-def silhouette(gmm: Any, x: Any, *, ax: Axes | None = None) -> Axes:
-    """Each row's silhouette width, sorted within its cluster."""
-    found = internal.silhouette(gmm, x, max_rows=MOST_ROWS)
+def silhouette(
+    gmm: Any, x: Any, *, sample_weight: Any = None, weight_type: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """Each row's silhouette width, sorted within its cluster. A bar is as thick as its row's weight."""
+    found = internal.silhouette(gmm, x, max_rows=MOST_ROWS, sample_weight=sample_weight, weight_type=weight_type)
     ax = style.panel(ax)
     ax.set(xlabel="silhouette width", ylabel="rows, by cluster", yticks=[])
     if np.isnan(found.mean):
@@ -91,13 +93,15 @@ def silhouette(gmm: Any, x: Any, *, ax: Axes | None = None) -> Axes:
         return ax
     top, keys, ticks = 0.0, [], {}
     for cluster in np.unique(found.labels).tolist():
-        widths = -np.sort(-found.values[found.labels == cluster])
-        edges, label = top - np.arange(len(widths) + 1), f"{cluster}: {found.by_cluster[cluster]:.2f}"
+        own = np.flatnonzero(found.labels == cluster)
+        own = own[np.argsort(-found.values[own])]
+        widths, depths = found.values[own], np.r_[0, found.weights[own].cumsum() / found.weights.mean()]
+        edges, label = top - depths, f"{cluster}: {found.by_cluster[cluster]:.2f}"
         keys.append(
             ax.stairs(widths, edges, orientation="horizontal", fill=True, color=style.colour(cluster), label=label)
         )
-        if len(widths) > 0.03 * len(found.values):
-            ticks[edges.mean()] = str(cluster)
+        if depths[-1] > 0.03 * len(found.values):
+            ticks[(top + edges[-1]) / 2] = str(cluster)
         top = edges[-1] - 0.01 * len(found.values)
     ax.set_yticks(list(ticks), list(ticks.values()), fontsize="small")
     ax.axvline(found.mean, color="black", linestyle="--", linewidth=1)

@@ -24,6 +24,7 @@ class View(NamedTuple):
     names: list[str]
     points: np.ndarray  # (m, q); NaN where a cell is missing
     posterior: np.ndarray  # (m, K), from all columns
+    mass: np.ndarray  # (m,) the rows' weights, with mean 1
     weights: np.ndarray
     means: np.ndarray  # (K, q)
     covariances: np.ndarray  # (K, q, q)
@@ -37,6 +38,7 @@ class View(NamedTuple):
             names=[self.names[axis] for axis in chosen],
             points=self.points[seen][:, chosen],
             posterior=self.posterior[seen],
+            mass=self.mass[seen],
             means=self.means[:, chosen],
             covariances=self.covariances[:, chosen][:, :, chosen],
         )
@@ -76,10 +78,10 @@ def _separating_directions(p: Parameters, rows: Tensor, count: int) -> Tensor:
 
 
 @torch.no_grad()
-def view_of(gmm: Any, x: Any, columns: Columns, most: int = 2, directions: int = 2) -> View:
+def view_of(gmm: Any, x: Any, columns: Columns, most: int = 2, directions: int = 2, sample_weight: Any = None) -> View:
     """The columns asked for; by default all, or a projection on `directions` if there are more than `most`."""
     gmm = as_mixture(gmm)
-    p, transform, sample = parameters_of(gmm), gmm.transform, thinned(gmm, x, MOST_ROWS)
+    p, transform, sample = parameters_of(gmm), gmm.transform, thinned(gmm, x, MOST_ROWS, 0, sample_weight)
     remarks = [f"{len(sample.rows):,} of {sample.n_rows:,} rows"] if len(sample.rows) < sample.n_rows else []
     if columns is None and transform.d > most:
         working, centre = completed(gmm, sample.rows), overall(p)[0]
@@ -98,4 +100,5 @@ def view_of(gmm: Any, x: Any, columns: Columns, most: int = 2, directions: int =
         points, means = units.means(reported, transform)[:, chosen], units.means(p, transform)[:, chosen]
     parts = points, gmm.predict_proba(sample.rows), p.weight, means, covariances_along(p, axes)
     points_, posterior, weights, means_, covariances = (part.numpy(force=True) for part in parts)
-    return View(names, points_, posterior, weights, means_, covariances, ", ".join(remarks))
+    mass = np.ones(len(points_)) if sample.weight is None else sample.weight / sample.weight.mean()
+    return View(names, points_, posterior, mass, weights, means_, covariances, ", ".join(remarks))

@@ -1,0 +1,65 @@
+"""Row weights: frequencies, whose sum is n, or sampling weights, of which only the ratios count."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+WEIGHT_TYPES = ("auto", "frequency", "sampling")
+
+
+def check_weight_type(weight_type: Any) -> None:
+    if not isinstance(weight_type, str) or weight_type not in WEIGHT_TYPES:
+        raise ValueError(
+            f'Unknown weight_type={weight_type!r}. Use "frequency" if 2 means the row twice, "sampling" if only '
+            'the ratios count, or "auto", which takes whole numbers for frequencies.'
+        )
+
+
+def check_weights(weight: Tensor, start: int = 0) -> None:
+    bad = ~((weight >= 0) & (weight < torch.inf))
+    if bad.any():
+        row = int(bad.nonzero()[0])
+        raise ValueError(
+            f"sample_weight is {float(weight[row])} at row {start + row}. "
+            "Weights say how much each row counts: make them finite and not negative."
+        )
+
+
+@dataclass(frozen=True)
+class WeightSums:
+    """What decides the type and the scale of weights. Those of blocks and of ranks add up."""
+
+    total: float = 0.0
+    norm: float = 0.0  # √Σw², which unlike Σw² stays in range whatever the weights' unit
+    whole: bool = True
+    given: bool = False  # or every row weighs 1
+
+    @classmethod
+    def of(cls, weight: Tensor, given: bool = True) -> "WeightSums":
+        """Of float64 weights (m,)."""
+        if not len(weight) or not (largest := float(weight.max())):
+            return cls(given=given)
+        whole = ((weight - weight.round()).abs() <= 1e-12 * weight).all()
+        return cls(float(weight.sum()), largest * float((weight / largest).norm()), bool(whole), given)
+
+    @classmethod
+    def of_ones(cls, rows: int) -> "WeightSums":
+        return cls(float(rows), math.sqrt(rows))
+
+    def __add__(self, other: "WeightSums") -> "WeightSums":
+        norm = math.hypot(self.norm, other.norm)
+        return WeightSums(self.total + other.total, norm, self.whole and other.whole, self.given or other.given)
+
+    def type(self, weight_type: str) -> str | None:
+        """What `weight_type` comes to: "frequency" or "sampling", or None if there are no weights."""
+        check_weight_type(weight_type)
+        if not self.given:
+            return None
+        return weight_type if weight_type != "auto" else "frequency" if self.whole else "sampling"
+
+    def scale(self, weight_type: str) -> float:
+        """The factor that makes the weights sum to n. For sampling weights that is Kish's (Σw)² / Σw²."""
+        return self.total / self.norm / self.norm if self.type(weight_type) == "sampling" and self.norm else 1.0
