@@ -144,3 +144,10 @@ def test_demo(command):
     found = command("demo --json").json
     assert (found["n_rows"], len(found["columns"])) == (178, 13)
     assert next(row for row in found["by_model"] if row["model"] == found["best"]["model"])["mismatch"] < 10
+
+
+def test_an_encoding_is_named(command, blobs):
+    blobs.rename(columns={"a": "рост"}).to_csv("old.csv", index=False, encoding="cp1251")
+    line = "fit old.csv --models EII --components 2 --json"
+    assert "--encoding cp1251" in " ".join(command(line).json["notes"])
+    assert command(f"{line} --encoding cp1251").json["columns"] == ["рост", "b", "c"]

@@ -78,6 +78,19 @@ def test_infinity(read):
     assert_array_equal(read(text, missing="inf").features["x"], [1.5, 2.5, np.nan])
 
 
+@pytest.mark.parametrize("name", ["sales to date", "YearToDate"])
+def test_an_amount_to_date_is_no_date(read, name):
+    assert name in read(beside_y(name, [45352.5, 31000, 52000.25])).features
+
+
+def test_an_accountants_negatives(read):
+    assert read('x\n"($1,200.50)"\n$3.25\n($0.75)\n').features["x"].tolist() == [-1200.5, 3.25, -0.75]
+    assert read("x;y\n1.200,50-;2,5-\n3,25;4\n7;1\n").features["x"].tolist() == [-1200.5, 3.25, 7]
+    assert read("x,se\n1.5,(0.2)\n2.5,(0.3)\n4,(0.1)\n").left_out == {"se": "text"}
+    with pytest.raises(ValueError, match=r"'\(0.2\)' in row 3"):
+        read("x\n-1.5\n(0.2)\n2.5\n")
+
+
 def test_a_code_for_missing_is_not_taken_for_a_measurement(read):
     text = beside_y("x", [1.5, "-999.0", 2.5, 3, 4, 8, 2])
     with pytest.raises(ValueError, match=r"-999 in row 3.*missing=-999"):
@@ -96,6 +109,7 @@ def test_a_code_for_missing_is_not_taken_for_a_measurement(read):
         ("Sample No.", [7, 12, 3, 31, 9, 90, 2, 21], "an id"),
         ("Unnamed: 0", [7, 12, 3, 31, 9, 90, 2, 21], "an id"),
         ("zip", ["02134", "90210", "02134"], "codes with leading zeros"),
+        ("StartDate", [45352.42, 45353.5, 45352], "dates"),
         ("day", ["2024-01-02", "2024-01-03", "2024-02-01"], "text"),
         ("visit", [20240131, 20231205, 20240229, 20240107, 20220930], "dates"),
         ("timestamp", [1700000000, 1700000060, 1700000500], "dates"),

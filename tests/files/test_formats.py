@@ -34,6 +34,25 @@ def test_the_only_sheet_with_a_table_is_read(tmp_path):
     assert "'Data'" in table.notes[0]
 
 
+@pytest.mark.parametrize(
+    "numbers", [[1, 2, 3], range(1, 13), ["1.", "2.", "3."], [1.1, 1.2, 2.1, 2.2], [1, 1.1, 1.2, 2, None, 3]]
+)
+@pytest.mark.parametrize("top", [[], [["Notes"], []], [["No.", "Note"]]])
+def test_numbered_notes_are_no_table(tmp_path, numbers, top):
+    notes = top + [[number, f"Weighed again on day {day}, dry"] for day, number in enumerate(numbers)]
+    assert_array_equal(read_table(workbook(tmp_path, Notes=notes, Data=ROWS)).features, X)
+    with pytest.raises(ValueError, match=r"No column is left to cluster.*a counter"):
+        read_table(workbook(tmp_path, Notes=notes))
+    with pytest.raises(ValueError, match="None of its sheets"):
+        read_table(workbook(tmp_path, Notes=notes, More=notes))
+
+
+@pytest.mark.parametrize("values", [[1.5, 2.5, 3.5], [1, 2, 1, 2], [0, 1, 0, 1], [0.1, 0.2, 0.3], [1, 4, 9]])
+def test_one_measurement_beside_names_is_a_table(tmp_path, values):
+    rows = [["x", "who"], *([value, "Ann Lee"] for value in values)]
+    assert read_table(workbook(tmp_path, Cover=[["Title"]], Data=rows)).features["x"].tolist() == values
+
+
 def test_sheets_are_chosen_by_name(tmp_path):
     path = workbook(tmp_path, Old=ROWS[:4], New=ROWS)
     with pytest.raises(ValueError, match=r"'Old', 'New'.*sheet="):
@@ -67,6 +86,11 @@ def test_parquet_keeps_its_index_types_and_vectors(tmp_path):
     assert_array_equal(table.features, np.column_stack([[4, np.nan, 9], vectors]))
     assert table.ids["who"].tolist() == ["p", "q", "r"]
     assert table.labels.isna().tolist() == [False, False, True]
+
+
+def test_a_code_among_stored_labels_is_no_class(tmp_path):
+    pd.DataFrame({"x": [1.5, 2.5, 4], "kind": [1, -9, 2]}).to_parquet(tmp_path / "t.parquet")
+    assert_array_equal(read_table(tmp_path / "t.parquet", labels="kind", missing=-9).labels, [1, np.nan, 2])
 
 
 @pytest.mark.parametrize("shape", [(7,), (7, 3)])

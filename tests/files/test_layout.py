@@ -44,6 +44,8 @@ SAME = {
     "comments": "".join(["# made by hand\n", *LINES[:3], "# day 2, after 3 h, rain, wind\n", *LINES[3:]]),
     "footnote": CSV + "\nSource: the 2024 survey\n",
     "code fence": f"```csv\n{CSV}```\n",
+    "negatives in brackets": CSV.replace("-3.5", "(3.50)"),
+    "a trailing minus": CSV.replace("-3.5", "3.50-"),
     "totals": CSV + "19.5,153,14.5\n",
     "side notes": "a,b,c,,\n" + LINES[1].strip() + ",,mean\n" + LINES[2].strip() + ",,3.25\n" + "".join(LINES[3:]),
     "full-width digits and a minus sign": CSV.replace("20", "２０").replace("-", "−"),
@@ -55,13 +57,6 @@ def test_layouts_give_the_same_table(read, form):
     features = read(SAME[form]).features
     assert list(features) == ["a", "b", "c"]
     assert_array_equal(features, X)
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-8-sig", "cp1252"])
-def test_encodings(read, encoding):
-    table = read("Größe,b,c\n" + BODY * 3, encoding=encoding)
-    assert_array_equal(table.features, np.tile(X, (3, 1)))
-    assert encoding == "cp1252" or table.features.columns[0] == "Größe"
 
 
 def test_gzip(tmp_path):
@@ -86,6 +81,7 @@ def test_a_named_total_is_no_observation_but_a_class_called_average_is(read):
 
 def test_a_file_without_names_keeps_its_first_row(read):
     assert_array_equal(read(BODY).features, X)
+    assert_array_equal(read("sep=,\n" + BODY).features, X)
     assert_array_equal(read("NA,NA,NA\n" + BODY).features, [[np.nan] * 3, *X])
 
 
@@ -108,6 +104,38 @@ def test_two_rows_of_names_are_settled_by_header(read):
     with pytest.raises(ValueError, match="both look like column names"):
         read(text)
     assert [list(read(text, header=row).features) for row in (1, 2)] == [["x", "y", "z"], ["a", "b", "c"]]
+
+
+def test_three_rows_of_names_are_all_offered(read):
+    with pytest.raises(ValueError, match="header=1 or header=2 or header=3"):
+        read("p,q,r\nx,y,z\n" + CSV)
+
+
+QUALTRICS = [
+    "StartDate,Progress,Duration (in seconds),Finished,ResponseId,LocationLatitude,Q1,Q2_1,Q2_2\n",
+    'Start Date,Progress,Duration (in seconds),Finished,Response ID,Location Latitude,"Well,\nhow old?",Rate,Rate\n',
+    ",".join(f'"{{""ImportId"":""QID{n}"",""timeZone"":""Z""}}"' for n in range(9)) + "\n",
+]
+ANSWERS = "".join(f"2024-03-01 10:00:00,100,{90 + 7 * n},1,R_{n},40.{n},{line}" for n, line in enumerate(LINES[1:]))
+
+
+@pytest.mark.parametrize("kept", [(0, 1, 2), (0, 1), (0, 2), (0,)])
+@pytest.mark.parametrize("header", [None, 1])
+def test_a_survey_export_gives_its_answers(read, kept, header):
+    table = read("".join(QUALTRICS[row] for row in kept) + ANSWERS, header=header)
+    assert list(table.features) == ["Q1", "Q2_1", "Q2_2"]
+    assert_array_equal(table.features, X)
+    assert table.left_out["Duration (in seconds)"] == "survey metadata"
+
+
+@pytest.mark.parametrize("header", [None, 1])
+def test_a_survey_export_with_one_question(read, header):
+    text = 'Q1\nHow old?\n"{""ImportId"":""QID1""}"\n31\n45\n27\n'
+    assert read(text, header=header).features.to_dict("list") == {"Q1": [31, 45, 27]}
+
+
+def test_blank_rows_among_a_surveys_header_rows(read):
+    assert list(read(",,,,,,,,\n".join(QUALTRICS) + ANSWERS).features) == ["Q1", "Q2_1", "Q2_2"]
 
 
 def test_sodium_is_a_name(read):

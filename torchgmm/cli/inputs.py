@@ -10,6 +10,7 @@ from torchgmm.data.files.binary import WORKBOOKS
 from torchgmm.em.search import INITS
 
 from .options import COLUMNS, FILE, METHOD, SWEEP, Settings, given
+from .wording import with_flags
 
 MODEL_FILE = "model.safetensors"
 
@@ -17,10 +18,12 @@ MODEL_FILE = "model.safetensors"
 def read_data(settings: Settings) -> Table:
     options = given(settings, FILE, COLUMNS)
     # One config serves a workbook and the same table saved as text.
-    spare_sheet = "sheet" in settings.get("from_config", ()) and Path(settings["data"]).suffix.lower() not in WORKBOOKS
+    has_sheets = Path(settings["data"]).suffix.lower() in (*WORKBOOKS, ".h5ad")
+    spare_sheet = "sheet" in settings.get("from_config", ()) and not has_sheets
     if spare_sheet:
         del options["sheet"]
     table = read_table(settings["data"], **options)
+    table.notes = list(map(with_flags, table.notes))
     if spare_sheet:
         table.notes.append(f"The config's sheet {settings['sheet']!r} does not apply: the file is no workbook.")
     return table

@@ -16,11 +16,12 @@ class Option(NamedTuple):
 
 
 FILE = {
-    "sheet": Option(to.text, "NAME", "the sheet of a workbook"),
+    "sheet": Option(to.text, "NAME", "the sheet of a workbook, or the layer or embedding of an .h5ad file"),
     "header": Option(to.whole, "ROW", "the row with the column names, from 1; 0 if there is none"),
     "separator": Option(to.text, "CHAR", "what parts the fields: a character, tab or space"),
     "decimal": Option(to.text, "MARK", "the decimal mark in cells such as 1,234"),
     "missing": Option(to.names, "A,B", "more spellings or codes of a missing cell, such as -999"),
+    "encoding": Option(to.text, "NAME", "of text that is neither Unicode nor Windows-1252, such as cp1251"),
 }
 COLUMNS = {
     "columns": Option(to.names, "A,B", "the features (default: every column of measurements)"),
@@ -66,7 +67,10 @@ class Command(NamedTuple):
         return {name: option for group in self.groups.values() for name, option in group.items()}
 
 
-INPUTS = {"data": "a CSV, text, Excel, Parquet or .npy file", "model": "a saved model, or the folder that fit wrote"}
+INPUTS = {
+    "data": "a CSV, text, Excel, Parquet, .npy, ARFF, SPSS, Stata, .h5ad or .fcs file",
+    "model": "a saved model, or the folder that fit wrote",
+}
 COMMANDS = {
     "fit": Command(
         "fit the models to a table and choose the best",

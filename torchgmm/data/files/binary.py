@@ -8,10 +8,9 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
 
 from .cells import Body, Grid, transpose
-from .strings import TEXT
+from .frames import as_text, from_frame
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-PARQUET = (".parquet", ".pq")
 
 
 def read_sheets(path: Path, sheet: str | None) -> dict[str, Grid]:
@@ -51,7 +50,7 @@ def read_parquet(path: Path) -> Body:
         frame = pd.read_parquet(path)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"This is not a whole Parquet file ({error}). Export it again.") from error
-    return _from_frame(frame)
+    return from_frame(frame)
 
 
 def read_npy(path: Path) -> Body:
@@ -63,40 +62,7 @@ def read_npy(path: Path) -> Body:
     if array.ndim not in (1, 2) or not array.size:
         raise ValueError(f"The array has shape {array.shape}. Save it as (rows, columns), with at least one of each.")
     if array.dtype.names:
-        return _from_frame(pd.DataFrame(array))
+        return from_frame(pd.DataFrame(array))
     columns = array.astype(array.dtype.newbyteorder("="), copy=False).reshape(len(array), -1).T
-    cells = [column if array.dtype.kind in "iuf" else _as_text(pd.Series(column)) for column in columns]
+    cells = [column if array.dtype.kind in "iuf" else as_text(pd.Series(column)) for column in columns]
     return Body([""] * len(cells), cells, np.arange(1, len(array) + 1))
-
-
-def _from_frame(frame: pd.DataFrame) -> Body:
-    if frame.empty:
-        raise ValueError("The table has no rows or no columns. Export it again.")
-    body = Body([], [], np.arange(1, len(frame) + 1))
-    if frame.index.names != [None] or not frame.index.equals(pd.RangeIndex(len(frame))):
-        frame = frame.reset_index(names=[name or "" for name in frame.index.names], allow_duplicates=True)
-    for name, series in frame.items():
-        if series.dtype == object and isinstance(series.iloc[0], np.ndarray) and series.iloc[0].dtype.kind == "f":
-            vectors = _stack(str(name), series)
-            body.names += [f"{name}[{index}]" for index in range(len(vectors))]
-            body.columns += list(vectors)
-            continue
-        body.names.append(str(name))
-        if series.dtype.kind in "iuf":
-            body.columns.append(series.to_numpy(float, na_value=np.nan) if series.hasnans else series.to_numpy())
-        else:
-            body.columns.append(_as_text(series))
-    return body
-
-
-def _stack(name: str, series: pd.Series) -> np.ndarray:
-    """A column of vectors, such as embeddings, as one column per entry."""
-    if len({np.shape(vector) for vector in series}) > 1:
-        raise ValueError(
-            f"Column {name!r} holds lists of different lengths. Give every row the same number, or drop it."
-        )
-    return np.stack(series.tolist(), axis=1)
-
-
-def _as_text(series: pd.Series) -> pa.ChunkedArray:
-    return pa.table([series.astype("string").fillna("").str.strip()], ["text"])[0].cast(TEXT)

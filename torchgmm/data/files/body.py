@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from .cells import Body, Grid, NoTableError
 from .header import Start, find_start
 from .numbers import MISSING, looks_numeric
+from .roles import is_numbering
 from .strings import matches
 from .totals import is_summary, subtotals
 
@@ -52,7 +53,11 @@ def find_body(grid: Grid, header: int | None) -> Body:
         grid.columns[index][rows[0] : rows[-1] + 1] if unbroken else grid.columns[index].take(rows) for index in kept
     ]
     aside = {kept.index(index) for index in aside}
-    return Body([names[index] for index in kept], columns, rows + 1, grid.separator, aside, notes)
+    body = Body([names[index] for index in kept], columns, rows + 1, grid.separator, aside, notes)
+    first, *others = np.flatnonzero(counts).tolist()
+    if others and start.numeric.tolist() == [first] and is_numbering(columns[kept.index(first)]):
+        body.is_list, body.unmeasured[kept.index(first)] = True, "a counter"
+    return body
 
 
 def _skipped(grid: Grid, rows: np.ndarray, where: str) -> str:

@@ -51,6 +51,9 @@ class Body:
     separator: str | None = None
     aside: set[int] = field(default_factory=set)  # columns of notes beside the table
     notes: list[str] = field(default_factory=list)
+    unmeasured: dict[int, str] = field(default_factory=dict)  # columns that the file shows to be no features, and why
+    value_labels: dict[int, dict[float, str]] = field(default_factory=dict)  # what a column's codes stand for
+    is_list: bool = False  # numbered notes: its only numbers count its rows
 
     def place(self, index: int) -> str:
         row = self.rows[index]

@@ -1,37 +1,67 @@
 """From a path to the body of its table, whatever the format."""
 
 import csv
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from .binary import PARQUET, WORKBOOKS, read_npy, read_parquet, read_sheets
+from .arff import is_arff, read_arff
+from .binary import WORKBOOKS, read_npy, read_parquet, read_sheets
 from .body import find_body
 from .cells import Body, NoTableError
-from .text import read_text
+from .single_cell import read_fcs, read_h5ad
+from .statistical import read_spss, read_stata
+from .text import read_text, read_utf8
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+# Formats that store their columns: the reader, and the options that it takes after the path.
+_STORED: dict[str, tuple[Callable[..., Body], tuple[str, ...]]] = {
+    ".parquet": (read_parquet, ()),
+    ".pq": (read_parquet, ()),
+    ".npy": (read_npy, ()),
+    ".sav": (read_spss, ("encoding",)),
+    ".zsav": (read_spss, ("encoding",)),
+    ".dta": (read_stata, ("encoding",)),
+    ".h5ad": (read_h5ad, ("sheet",)),
+    ".fcs": (read_fcs, ()),
+}
 
 
-def read_body(path: Path, sheet: str | None, header: int | None, separator: str | None) -> Body:
+def read_body(path: Path, sheet: str | None, header: int | None, separator: str | None, encoding: str | None) -> Body:
     if not path.is_file():
         problem = "This is a folder" if path.is_dir() else "There is no such file"
-        raise ValueError(f"{problem}. Give the path of a CSV, text, Excel, Parquet or .npy file.")
+        raise ValueError(f"{problem}. Give the path of a table, such as a CSV, Excel or Parquet file.")
     if header is not None and (type(header) is not int or header < 0):
         raise ValueError(f"header={header!r} is not a row number. Count from 1, or use 0 for a file without names.")
     suffix = path.suffix.lower()
     if suffix in WORKBOOKS:
-        _refuse("a workbook", separator=separator)
+        _refuse("a workbook", separator=separator, encoding=encoding)
         return _read_workbook(path, sheet, header)
-    if suffix in (*PARQUET, ".npy"):
-        _refuse(f"a {suffix} file", sheet=sheet, header=header, separator=separator)
-        return read_npy(path) if suffix == ".npy" else read_parquet(path)
+    if suffix in _STORED:
+        read, takes = _STORED[suffix]
+        options = {"sheet": sheet, "header": header, "separator": separator, "encoding": encoding}
+        taken = [options.pop(name) for name in takes]
+        _refuse(f"a {suffix} file", **options)
+        return read(path, *taken)
     _refuse("a text file", sheet=sheet)
+    data, read_as = read_utf8(path, encoding)
+    if suffix == ".arff" or is_arff(data):
+        _refuse("an ARFF file", header=header, separator=separator)
+        body = read_arff(data)
+    else:
+        body = _read_delimited(data, header, separator)
+    if encoding is None and read_as.endswith("1252") and not data.isascii():
+        body.notes.append("Read as Windows-1252. If letters look wrong, name the encoding, as in encoding='cp1251'.")
+    return body
+
+
+def _read_delimited(data: bytes, header: int | None, separator: str | None) -> Body:
     if separator is not None:
         separator = _SEPARATOR_NAMES.get(separator, separator)
         if len(separator) != 1 or not separator.isascii() or separator in '"\r\n':
             raise ValueError(f"separator={separator!r} cannot part fields. Give one character, 'tab' or 'space'.")
     try:
-        return find_body(read_text(path, separator), header)
+        return find_body(read_text(data, separator), header)
     except csv.Error as error:
         raise ValueError(f"This does not read as a table ({error}). Check its quotes, or save it as CSV.") from error
 
@@ -53,6 +83,7 @@ def _read_workbook(path: Path, sheet: str | None, header: int | None) -> Body:
                 found[name] = find_body(grid, header)
         except ValueError as error:
             found[name] = error  # a table with a fault is a candidate all the same
+    found = {name: body for name, body in found.items() if isinstance(body, ValueError) or not body.is_list}
     # A cover sheet may have a number or two on it.
     found = {name: body for name, body in found.items() if isinstance(body, ValueError) or len(body.rows) > 2} or found
     if not found:

@@ -16,7 +16,8 @@ _UNIT = (
     r"|mmhg|usd|eur|units?|counts?|[%$€£])[23²³]?"
 )
 _UNITS = re.compile(rf"\(.*\)|\[.*\]|{_UNIT}([/ ·]{_UNIT})*|:?[-=]{{3,}}:?", re.IGNORECASE)
-_REMARK = re.compile(r"#\s|```|sep=")
+_IMPORT_ID = re.compile(r"""\{["']ImportId["']""")
+_REMARK = re.compile(r"#\s|```")
 
 
 @dataclass
@@ -57,10 +58,10 @@ def find_start(grid: Grid, header: int | None) -> Start:
         below = 0
         while head.is_units(below) or (len(numeric) > 1 and head.is_names(below)):
             below += 1
+        below = max([below, *(row + 1 for row in range(min(2, len(widths))) if head.is_import_ids(row))])
         return Start(header - 1, header + below, numeric, width)
-    row = head.names_row(np.isin(widths, (width - 1, width))) if header is None else None
-    if row is not None:
-        return Start(row, row + 1 + head.is_units(row + 1), numeric, width)
+    if header is None and (rows := head.header_rows(np.isin(widths, (width - 1, width)))):
+        return Start(rows[0], rows[-1] + 1 + head.is_units(rows[-1] + 1), numeric, width)
     first = head.first_data_row()
     if header is None and head.is_numbered_header(first):
         return Start(first, first + 1, numeric, width)
@@ -94,26 +95,39 @@ class _Head:
         words = cells[self.word[row]]
         return bool(len(words) and not self.number[row].any() and all(map(_UNITS.fullmatch, words)))
 
-    def names_row(self, right_width: np.ndarray) -> int | None:
+    def is_import_ids(self, row: int) -> bool:
+        """Whether this is the last of the three header rows of a Qualtrics export: names, questions and ids."""
+        return any(map(_IMPORT_ID.match, self.cells(row)))
+
+    def header_rows(self, right_width: np.ndarray) -> list[int]:
+        """The row of names, if there is one, and any rows below it that only describe the columns."""
         counts = self.number.sum(axis=1)
         first_full = int((counts >= np.median(counts[counts > 0])).argmax())
-        rows = [row for row in range(first_full) if self.is_names(row)]
+        # A line "sep=;" is for Excel, and splits like a short row of names.
+        rows = [row for row in range(first_full) if self.is_names(row) and self.text[row].as_py() != "sep="]
+        if rows and self.is_import_ids(rows[-1]):
+            return rows[-3:]
         if len(rows) < 2 or rows[-2] + 1 < rows[-1]:
-            return rows[-1] if rows else None
+            return rows[-1:]
         upper, lower = rows[-2:]
         if self.is_units(lower):
-            return upper
+            return [upper]
         # Group names repeat or leave gaps, and a title has its own width.
         merit = {
             row: (right_width[row], len(set(self.cells(row)) - {""}), not _REMARK.match(self.cells(row)[0]))
-            for row in (upper, lower)
+            for row in rows[-3:]
         }
+        # A survey's questions stand below their short names, and repeat those that need no explaining.
+        if merit[upper] >= merit[lower] and (self.word[lower] & (self.cells(upper) == self.cells(lower))).any():
+            return [upper, lower]
         if merit[upper] == merit[lower]:
+            alike = [row for row in merit if merit[row] == merit[lower]]
             raise ValueError(
-                f"Row {upper + 1} ({self._show(upper)}) and row {lower + 1} ({self._show(lower)}) both look like "
-                f"column names. Choose with header={upper + 1} or header={lower + 1}."
+                f"Row {' and row '.join(f'{row + 1} ({self._show(row)})' for row in alike)} "
+                f"{'both' if len(alike) == 2 else 'all'} look like column names. "
+                f"Choose with {' or '.join(f'header={row + 1}' for row in alike)}."
             )
-        return max(merit, key=merit.__getitem__)
+        return [max(upper, lower, key=merit.__getitem__)]
 
     def first_data_row(self) -> int:
         filled = self.cells(slice(None)) != ""

@@ -17,6 +17,9 @@ MISSING = NO_LABEL | {"n.a.", "#na", "-nan", "none", "nil", "missing", "\\n", ".
 
 _SYMBOLS = "%$€£¥¢₹₩₽₺₪₫₦₱₴฿"
 _UNGROUPED = re.compile(r"[+-]?([0-9.,]+(e[+-]?[0-9]+)?|inf|infinity|nan)")
+# An accountant's negative, (1.50) or 1.50-. Without a mark, (1) and 5- are more often a footnote and a grade.
+_AMOUNT = rf"[{_SYMBOLS} ]*[0-9][0-9 '’]*[.,][0-9.,]+[{_SYMBOLS} ]*"
+_OWED = rf"^(?:\(({_AMOUNT})\)|({_AMOUNT})-)$"
 _MISSING_CODES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 99999, 999999)
 
 
@@ -64,7 +67,7 @@ def _convert(text: pa.ChunkedArray, mark: str) -> np.ndarray:
 def looks_numeric(cells: pa.ChunkedArray | np.ndarray | list[str]) -> np.ndarray:
     """Which of these strings are numbers in some spelling."""
     shapes, places = distinct(_shapes(cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells], TEXT)))
-    return matches(pc.utf8_trim(_tidy(shapes), _SYMBOLS + " \t"), "|".join(_PATTERNS.values()))[places]
+    return matches(pc.utf8_trim(_tidy(shapes), _SYMBOLS + " \t"), "|".join([*_PATTERNS.values(), _OWED]))[places]
 
 
 @dataclass
@@ -170,6 +173,9 @@ class NumberReader:
             if marked.mean() > 0.5:
                 bare = pc.utf8_trim_whitespace(pc.replace_substring(text, symbol, ""))
                 text = pc.if_else(marked | matches(text, "^0$"), bare, pa.scalar("", TEXT))
+        # Brackets throughout, or beside minus signs, mean something else, such as standard errors.
+        if (owed := matches(text, _OWED)).any() and not owed.all() and not matches(text, "^-").any():
+            text = pc.replace_substring_regex(text, _OWED, r"-\1\2")
         values = np.full(len(text), np.nan)
         if not matches(text, "(?i)^([-+.,0-9]|inf(inity)?$)").any():
             return values

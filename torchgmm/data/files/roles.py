@@ -12,8 +12,11 @@ from torchgmm.data.names import is_id_name, is_serial_name
 
 from .strings import matches
 
-_DATE = re.compile(r"(.*[\W_])?(date|datum|datetime|timestamp)|date[\W_].*", re.IGNORECASE)
+_DATE = re.compile(r"(.*[\W_])?(date|datum|datetime|timestamp)|date[\W_].*|(?-i:.*[a-z]Date)", re.IGNORECASE)
+_TO_DATE = re.compile(r".*(?:[\W_]to|To|TO)[\W_]?(?i:date)")  # sales to date
 _CLASS = re.compile(r"labels?|class|target|cluster|group|category|species", re.IGNORECASE)
+# Qualtrics puts these before the answers.
+_PARADATA = re.compile(r"status|progress|duration\(?inseconds\)?|finished|location(lat|long)itude|qrecaptchascore")
 
 
 class NoColumnError(ValueError):
@@ -53,10 +56,30 @@ def find_columns(wanted: str | int | Iterable[str | int] | None, names: list[str
     return list(dict.fromkeys(found))
 
 
-def _are_dates(name: str, ordered: np.ndarray) -> bool:
-    """Whole numbers such as 20240131; under a date's name, also a spreadsheet's day numbers and Unix times."""
-    if _DATE.fullmatch(name):
-        return bool(ordered[0] > 20_000)
+def survey_metadata(names: list[str]) -> dict[int, str]:
+    """The columns of a survey export that tell how it was filled in, and not what was answered."""
+    if not {"Progress", "Finished"} <= set(names) or not {"ResponseId", "StartDate"} & set(names):
+        return {}
+    return {index: "survey metadata" for index, name in enumerate(names) if _PARADATA.fullmatch(loose(name))}
+
+
+def is_numbering(cells: pa.ChunkedArray) -> bool:
+    """Whether these cells number a list, as 1, 2, 3 or 1.1, 1.2, 2.1 do. Headings may stand between them."""
+    last: list[int] = [0]
+    for cell in cells[:1000].filter(matches(cells[:1000], r"^[-+.]?[0-9]")).to_pylist():
+        if not re.fullmatch(r"[0-9]+(\.[0-9]+)*[.)]?", cell):
+            return False
+        parts = [int(part) for part in re.findall("[0-9]+", cell)]
+        # One level counts on, and any below it start again.
+        steps = [[*last[:level], number + 1] for level, number in enumerate([*last, 0])]
+        if not parts[0] or not any(parts[: len(s)] == s and max(parts[len(s) :], default=0) <= 1 for s in steps):
+            return False
+        last = parts
+    return last > [1]
+
+
+def _are_dates(ordered: np.ndarray) -> bool:
+    """Whole numbers such as 20240131."""
     if len(ordered) < 5 or ordered[0] < 1900_01_01 or ordered[-1] > 2100_12_31:
         return False
     return bool(np.isin(ordered // 100 % 100, range(1, 13)).all() and np.isin(ordered % 100, range(1, 32)).all())
@@ -64,12 +87,14 @@ def _are_dates(name: str, ordered: np.ndarray) -> bool:
 
 def why_not_measured(name: str, values: np.ndarray, cells: pa.ChunkedArray | np.ndarray, corner: bool) -> str | None:
     """Why a column of numbers is no measurement, if it is none. `corner`: it comes first and alone lacks a name."""
+    if _DATE.fullmatch(name) and not _TO_DATE.fullmatch(name) and np.nanmin(values) > 20_000:
+        return "dates"  # a spreadsheet's day numbers, or Unix times
     if any((part > np.floor(part)).any() for part in (values[:100], values)) or np.isinf(values).any():
         return None
     if is_id_name(name):
         return "an id"
     ordered = np.sort(values[~np.isnan(values)])
-    if _are_dates(name, ordered):
+    if _are_dates(ordered):
         return "dates"
     steps = np.diff(ordered)
     if (steps > 0).all():

@@ -17,7 +17,7 @@ from torchgmm.data.names import is_id_name
 from .cells import Body
 from .formats import read_body
 from .numbers import MISSING, NO_LABEL, NumberReader, missing_code
-from .roles import NoColumnError, find_columns, loose, unique_names, why_not_measured
+from .roles import NoColumnError, find_columns, loose, survey_metadata, unique_names, why_not_measured
 from .strings import distinct, is_one_of, joined
 
 Names = str | int | Iterable[str | int] | None
@@ -49,21 +49,35 @@ def read_table(
     separator: str | None = None,
     decimal: str | None = None,
     missing: str | float | Iterable[str | float] | None = None,
+    encoding: str | None = None,
 ) -> Table:
-    """Read a CSV, TSV, whitespace-separated, Excel, Parquet or .npy file for clustering.
+    """Read a table for clustering: CSV or other text, Excel, Parquet, .npy, ARFF, SPSS, Stata, .h5ad or .fcs.
 
-    The features are `columns`, or else every column of measurements that is not in `exclude`. `labels` and `weights`
-    name the columns with known classes and with frequency weights.
+    The options from `sheet` on are rarely needed: where a file leaves something open, an error names the one to give.
 
-    The other options settle what a file leaves open, and an error names the one that is needed. `header` is the number
-    of the row with the names, from 1, or 0 if there is none. `decimal` is the decimal mark in cells such as 1,234.
-    `missing` adds spellings or codes of a missing cell; without it, a far-off code such as -999 is an error.
+    Args:
+        path: The file. Its extension gives the format; any unknown one is text.
+        columns: The features. By default, every column of measurements that is not in `exclude`.
+        exclude: Columns to leave out.
+        labels: The column with known classes.
+        sheet: The sheet of a workbook, or the layer or embedding of an .h5ad file.
+        weights: The column with the rows' weights.
+        header: The number of the row with the names, from 1, or 0 if there is none.
+        separator: What parts the fields of a text file: a character, "tab" or "space".
+        decimal: The decimal mark in cells such as 1,234.
+        missing: More spellings or codes of a missing cell. Without it, a far-off code such as -999 is an error;
+            `()` says that there are none.
+        encoding: Of a text file that is neither Unicode nor Windows-1252, such as "cp1251" or "shift_jis", or of an
+            SPSS or Stata file that does not state its own.
+
+    Returns:
+        The features, labels and weights, and what was left out and why.
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal={decimal!r} is not a decimal mark. Use '.' or ','.")
     codes = None if missing is None else [missing] if isinstance(missing, str | int | float) else list(missing)
     try:
-        body = read_body(Path(path).expanduser(), sheet, header, separator)
+        body = read_body(Path(path).expanduser(), sheet, header, separator, encoding)
         return _Columns(body, decimal, codes).table(columns, exclude, labels, weights)
     except (ValueError, OSError) as error:
         kind = NoColumnError if isinstance(error, NoColumnError) else ValueError
@@ -77,6 +91,8 @@ class _Columns:
         self.body = body
         self.names = unique_names(body.names)
         self.cells = dict(zip(self.names, body.columns, strict=True))
+        self.unmeasured = survey_metadata(self.names) | body.unmeasured
+        self.value_labels = {self.names[index]: labels for index, labels in body.value_labels.items()}
         self.doubt_codes = codes is None
         self.codes = {str(code).strip().lower() for code in codes or ()}
         first_rows = (cells[:200] for cells in body.columns[:500] if isinstance(cells, pa.ChunkedArray))
@@ -124,6 +140,8 @@ class _Columns:
             raise ValueError(f"Column {clash[0]!r} is in columns= and also in labels=, weights= or exclude=. Keep one.")
 
         features = {name: self._measurements(name, *self._read(name)) for name in chosen}
+        if coded := [f"{name!r} ({shown})" for name in chosen if (shown := self._labelled(name, features[name]))]:
+            self.body.notes.append(f"Read as measurements in spite of value labels: {', '.join(coded)}.")
         left_out, ids = {}, {}
         for index, name in enumerate(self.names):
             if name in features or name in label or name in weight:
@@ -158,9 +176,13 @@ class _Columns:
         if index in self.body.aside:
             return "notes beside the table"
         cells = self.cells[name]
-        values, words = self._read(name, guess=features is None)
+        values, words = self._read(name, guess=features is None or index in self.unmeasured)
         if np.isnan(values[0]) and np.isnan(values).all() and not words.any():
             return "empty"
+        if index in self.unmeasured:
+            return self.unmeasured[index]
+        if shown := self._labelled(name, values):
+            return f"value labels such as {shown}"
         corner = index == 0 and not self.body.names[0] and any(self.body.names)
         if words.any():
             if corner or is_id_name(name):
@@ -173,6 +195,12 @@ class _Columns:
             return "not in columns"
         features[name] = self._measurements(name, values, words)
         return None
+
+    def _labelled(self, name: str, values: np.ndarray) -> str | None:
+        """The last value label in use, as "don't know" usually is. A label on a missing cell's code is not in use."""
+        labels = self.value_labels.get(name, {})
+        used = [code for code in labels if (values == code).any()]
+        return f"{max(used):g} = {labels[max(used)]!r}" if used else None
 
     def _measurements(self, name: str, values: np.ndarray, words: np.ndarray) -> np.ndarray:
         if words.any():
@@ -201,12 +229,17 @@ class _Columns:
 
     def _as_written(self, name: str) -> pd.Series:
         cells = self.cells[name]
-        return pd.Series(cells, name=name) if isinstance(cells, np.ndarray) else cells.to_pandas().rename(name)
+        if not isinstance(cells, np.ndarray):
+            return cells.to_pandas().rename(name)
+        values, labels = pd.Series(cells, name=name), self.value_labels.get(name, {})
+        if not values.isin(labels).any():
+            return values
+        return values.map(lambda code: labels.get(code, f"{code:.15g}"), na_action="ignore")
 
     def _labels(self, name: str) -> pd.Series:
         cells = self.cells[name]
         if isinstance(cells, np.ndarray):
-            return self._as_written(name)
+            return self._as_written(name).mask(np.isnan(self._read(name)[0]))
         written, places = distinct(cells)
         labels = written.to_pandas().rename(name).str.normalize("NFC").mask(is_one_of(written, NO_LABEL | self.codes))
         classes = pd.Series(labels.dropna().unique())
@@ -223,7 +256,7 @@ class _Columns:
         if (bad := ~(values >= 0)).any():
             raise ValueError(
                 f"Column {name!r} has a missing or negative weight in {self.body.place(int(bad.argmax()))}. "
-                "Give every row a count; 0 leaves it out of the fit."
+                "Give every row a weight; 0 leaves it out of the fit."
             )
         return pd.Series(values, name=name)
 

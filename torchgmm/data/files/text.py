@@ -3,39 +3,41 @@
 import csv
 import io
 import re
-from codecs import BOM_UTF8
 from collections import Counter
 from dataclasses import dataclass
 from itertools import chain, compress, islice
 from pathlib import Path
 
+import chardet
 import numpy as np
 import pyarrow as pa
-from charset_normalizer import from_bytes
 
 from .cells import Grid, NoTableError
 from .fields import parse
 from .numbers import looks_numeric
 
 _SEPARATORS = "\t;|, "  # on equal evidence, the earlier one
-# What systems and spreadsheets save in. Each further candidate costs a pass over the file.
-_ENCODINGS = [
-    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "mac_roman", "cp850", "koi8_r", "euc_jp"),
-    *("gb18030", *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1259)))),
-]
-_GIBBERISH = 0.2  # charset-normalizer's usual limit on the mess in a reading
+# A table has too few words to tell code pages apart: with any further one, Größe comes out as Chinese or Thai.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "ascii", "cp1252")
 _GLUED = re.compile(r"\d[\t;|, ]+[+-]?\d")
 
 
-def read_text(path: Path, separator: str | None) -> Grid:
+def read_utf8(path: Path, encoding: str | None) -> tuple[bytes, str]:
+    """The file's text as UTF-8, and the encoding that it was read in."""
     with pa.input_stream(path) as stream:  # unpacks .gz, .bz2 and .zst
-        readings = from_bytes(stream.read(), threshold=np.inf, cp_isolation=_ENCODINGS)
-    # Valid UTF-8 is UTF-8, though a table's symbols can look likelier as Korean. UTF-16 shows by its zero bytes.
-    unicode = [found for found in readings if "utf_8" in found.could_be_from_charset and 0 not in found.raw[:16]]
-    decoded = next(iter(unicode or [found for found in readings if found.bom or found.chaos < _GIBBERISH]), None)
-    if decoded is None:
-        raise ValueError("This is not a text file. Save it as CSV, or name it .xlsx, .parquet or .npy if it is one.")
-    data = bytes(decoded.raw if decoded.encoding == "utf_8" else decoded.output()).removeprefix(BOM_UTF8)
+        data = stream.read()
+    encoding = encoding or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError("This is not a text file. Save it as CSV, or give it its format's extension, such as .xlsx.")
+    try:
+        return data.decode(encoding).removeprefix("\ufeff").encode(), encoding
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(
+            f"It does not read as {encoding} ({error}). Save it as UTF-8, or name its encoding, as in encoding='cp932'."
+        ) from error
+
+
+def read_text(data: bytes, separator: str | None) -> Grid:
     if not data or data.isspace():
         raise NoTableError("The file is empty. Save or export it again.")
     lines = _first_lines(data)

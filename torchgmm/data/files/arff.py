@@ -1,0 +1,43 @@
+"""Weka's ARFF files."""
+
+import re
+
+import arff
+import pandas as pd
+
+from .cells import Body
+from .frames import from_frame
+
+_START = re.compile(rb"(?:\s|%[^\r\n]*)*+@relation\s", re.IGNORECASE)
+_ATTRIBUTE = re.compile(r"""^\s*@attribute\s+("[^"]*"|'[^']*'|[^\s{]+)\s*(\{.*\}|\w+).*""", re.IGNORECASE)
+# liac-arff knows no dates and cuts the decimals off an `integer`, which to Weka is any number.
+_TYPES = {"date": "string", "integer": "real"}
+
+
+def is_arff(data: bytes) -> bool:
+    return bool(_START.match(data))
+
+
+def read_arff(data: bytes) -> Body:
+    """Only numeric attributes are measurements, though nominal ones such as {1,2,3} may look like them."""
+    lines = [_ATTRIBUTE.sub(_plain_attribute, line.decode()) for line in data.splitlines()] or [""]
+    try:
+        content = arff.load(lines)
+    except arff.ArffException as error:  # its own message cannot be printed if the line has a % in it
+        raise ValueError(
+            f"This does not read as ARFF: {type(error).__name__} in line {error.line} "
+            f"({lines[error.line - 1][:60]!r}). Correct it, or save the table as CSV."
+        ) from None
+    kinds = dict(content["attributes"])
+    numeric = {name: float for name, kind in kinds.items() if kind in ("NUMERIC", "REAL")}
+    body = from_frame(pd.DataFrame(content["data"], columns=list(kinds)).astype(numeric))
+    for index, (name, kind) in enumerate(kinds.items()):
+        if name not in numeric:
+            body.unmeasured[index] = "text" if kind == "STRING" else "categories"
+    return body
+
+
+def _plain_attribute(declared: re.Match[str]) -> str:
+    """Without what Weka allows after the type: a range, a date format or a comment."""
+    name, kind = declared.groups()
+    return f"@attribute {name} {_TYPES.get(kind.lower(), kind)}"
