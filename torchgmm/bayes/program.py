@@ -42,7 +42,9 @@ class Program:
 
     @contextmanager
     def _plates(self) -> Iterator[None]:
-        with pyro.plate("fits", len(self.chart.layout), dim=-2), pyro.plate("draws", self.draws, dim=-1):
+        device: Any = self.chart.layout.device  # or Pyro would make their indices on the default device
+        fits = pyro.plate("fits", len(self.chart.layout), dim=-2, device=device)
+        with fits, pyro.plate("draws", self.draws, dim=-1, device=device):
             yield
 
     def model(self, *_: Any) -> None:

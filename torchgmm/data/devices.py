@@ -1,4 +1,4 @@
-"""Where a fit runs, how much it may keep there, and how rows get there."""
+"""Where work runs, how much it may keep there, and how rows get there and results get back."""
 
 from collections.abc import Iterable, Iterator
 
@@ -12,9 +12,26 @@ _GPU_WORK = 2e7  # cells × components below which launching kernels costs more 
 Block = tuple[Tensor, Tensor | None]  # rows and their weights
 
 
+def working_device(device: torch.device) -> torch.device:
+    """Where to compute for tensors on `device`. The work needs float64, which Apple's MPS lacks."""
+    return CPU if device.type == "mps" else device
+
+
+def workable(values: Tensor) -> Tensor:
+    """`values` on their working device. Gradients find their way back."""
+    return values.to(working_device(values.device))
+
+
+def returned(values: Tensor, device: torch.device) -> Tensor:
+    """A result on the user's `device`, in float32 if that has no float64."""
+    narrow = values.dtype == torch.float64 and working_device(device) != device
+    return (values.float() if narrow else values).to(device)
+
+
 def checked_device(device: torch.device | str | int) -> torch.device:
+    """The working device for the one that the user named, which must exist."""
     try:
-        return torch.empty(0, dtype=torch.float64, device=device).device
+        return working_device(torch.empty(0, dtype=torch.float32, device=device).device)
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise ValueError(f"device={device!r} cannot be used ({reason}). Pass device='cpu' or a CUDA device.") from None

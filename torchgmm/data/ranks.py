@@ -18,7 +18,8 @@ class Ranks:
         self.group = group
         self.size = 1 if group is None else dist.get_world_size(group)
         self.rank = 0 if group is None else dist.get_rank(group)
-        self.needs_gpu = group is not None and dist.get_backend(group) == "nccl"
+        # Such as "cpu:gloo,cuda:nccl". The backend's name will not do: it is "undefined" where torch chose it.
+        self.needs_gpu = group is not None and "cpu:" not in dist.get_backend_config(group)
 
     def total(self, values: Tensor) -> Tensor:
         if self.size == 1:

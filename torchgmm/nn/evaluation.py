@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.arrays import as_rows, as_table, as_tensor, like_input
+from torchgmm.data.devices import CPU, returned, working_device
 from torchgmm.data.streams import batches, is_stream
 from torchgmm.data.transform import Transform
 from torchgmm.nn.measures import Measures, constant_offset
@@ -77,7 +78,7 @@ def _any_input(snapshot: Snapshot, measure: Measure, x: Any) -> Tensor:
     if not is_stream(x):
         return _without_graph(snapshot, measure, x)
     stream = batches(x, snapshot.transform.names, snapshot.transform.width)
-    if not (values := [_fast(snapshot, measure, batch) for batch in stream]):
+    if not (values := [_fast(snapshot, measure, batch).cpu() for batch in stream]):
         raise ValueError("x gave no batches. Check that it has rows, and that it was not used up.")
     return torch.cat(values)
 
@@ -101,7 +102,8 @@ def _in_chunks(measured: Callable[[Any], Tensor], table: Any, size: int) -> Tens
     if n <= size:
         return measured(table).contiguous()
     first = measured(table[:size])
-    joined = first.new_empty(n, *first.shape[1:], device=table.device if isinstance(table, Tensor) else "cpu")
+    device = working_device(table.device) if isinstance(table, Tensor) else CPU
+    joined = first.new_empty(n, *first.shape[1:], device=device)
     joined[:size] = first
     for start in range(size, n, size):
         joined[start : start + size] = measured(table[start : start + size])
@@ -114,6 +116,4 @@ def _precision(x: Tensor) -> torch.dtype:
 
 
 def _like_tensor(values: Tensor, x: Tensor) -> Tensor:
-    if values.dtype == x.dtype == torch.float64 and values.device == x.device:
-        return values
-    return values.to(x.device, _precision(x) if values.is_floating_point() else values.dtype)
+    return returned(values.to(_precision(x)) if values.is_floating_point() else values, x.device)

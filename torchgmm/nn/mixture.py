@@ -43,7 +43,7 @@ class GaussianMixture(ScoringState):
     `predict_proba`, `uncertainty` and `mahalanobis` carry gradients when their input does.
 
     Missing cells. NaN is a missing cell, and every score is that of the row's observed cells. Inside
-    `torch.compile` and `torch.func`, which cannot branch on values, such a row scores NaN.
+    `torch.compile` and `torch.func`, which cannot branch on values, such a row scores NaN, and `predict` gives it -1.
 
     Units. Everything is reported in the data's units. Under `reduce`, parameters are in PCA space. Under
     `standardize`, the model's constraints hold for the z-scores, not for the reported parameters.
@@ -120,7 +120,8 @@ class GaussianMixture(ScoringState):
     def from_parameters(cls, weights: Any, means: Any, covariances: Any) -> Self:
         """A VVV module (V for one column) from (K,), (K, d) and (K, d, d) arrays, in the order given."""
         parameters, transform = from_arrays(weights, means, covariances)
-        return cls.from_fit(Fit(for_width(MODELS["VVV"], transform.d), len(parameters.weight)), parameters, transform)
+        module = cls.from_fit(Fit(for_width(MODELS["VVV"], transform.d), len(parameters.weight)), parameters, transform)
+        return module.to(means.device) if isinstance(means, Tensor) else module
 
     @property
     def model(self) -> str:
@@ -235,11 +236,11 @@ class GaussianMixture(ScoringState):
         """(rows, components). The rows are over `columns`, under `reduce` too; without a seed, each call differs."""
         n, seed = whole_number("n", n, 0), None if seed is None else whole_number("seed", seed, 0)
         rows, components = sampling.draw(self._current().parameters, self.transform, n, seed)
-        return rows.to(self._reported_dtype()), components
+        return self._for_user(rows), self._for_user(components)
 
     def distribution(self) -> MixtureSameFamily:
         """The mixture over the space of `means`. Like `means`, it carries gradients in training mode only."""
-        return sampling.as_distribution(self._reported_parameters(), self.transform, self._reported_dtype())
+        return sampling.as_distribution(self._reported_parameters(), self.transform, self._for_user)
 
     def extra_repr(self) -> str:
         dims = f", dims={self.dims}" if self.dims else ""
@@ -255,7 +256,7 @@ class GaussianMixture(ScoringState):
 
     def _reported(self, quantity: Callable[[Parameters, Transform], Tensor]) -> Tensor:
         values = quantity(self._reported_parameters(), self.transform)
-        return values.to(self._reported_dtype(), copy=True, memory_format=torch.contiguous_format)
+        return self._for_user(values).clone(memory_format=torch.contiguous_format)
 
     def _reported_parameters(self) -> Parameters:
         if torch.compiler.is_compiling():
@@ -263,9 +264,11 @@ class GaussianMixture(ScoringState):
                 return self.working_parameters()
         return self.working_parameters() if self.training and self._learning() else self._current().parameters
 
-    def _reported_dtype(self) -> torch.dtype:
-        """Half precision could hold neither a large offset nor a small variance."""
-        return torch.promote_types(self.mean_part.step.dtype, torch.float32)
+    def _for_user(self, values: Tensor) -> Tensor:
+        """With the module's device and precision; but half would hold neither a large offset nor a small variance."""
+        step = self.mean_part.step
+        dtype = torch.promote_types(step.dtype, torch.float32) if values.is_floating_point() else values.dtype
+        return values.to(dtype).to(step.device)
 
 
 def _check_dims(model: str, dims: Any) -> None:

@@ -12,22 +12,32 @@ import torch
 from torch import Tensor, nn
 
 from torchgmm.core import chart
+from torchgmm.data.devices import returned, workable, working_device
 
 
 class ExactBuffers(nn.Module):
-    """A module whose buffers follow it to another device, but never to another dtype."""
+    """A module whose buffers follow it to another device, but never to another dtype.
+
+    On a device without float64 its parameters become float32, and its buffers stay on the CPU, where it computes.
+    """
 
     def keep(self, name: str, value: Tensor | None) -> None:
         copy = None if value is None else value.detach().clone(memory_format=torch.contiguous_format)
         self.register_buffer(name, copy)
 
+    @torch.inference_mode(False)  # what is moved under inference mode could never be trained
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)
-        for name, old in before.items():
-            if (new := self.get_buffer(name)).dtype != old.dtype:
-                setattr(self, name, old.to(new.device))
-        return self
+        def converted(tensor: Tensor) -> Tensor:
+            is_buffer = any(tensor is buffer for buffer in self._buffers.values())
+            target = fn(tensor.new_empty(0, dtype=torch.float32)).device
+            if working_device(target) != target:
+                return tensor.to(working_device(target)) if is_buffer else fn(returned(tensor, target))
+            new = fn(tensor)
+            return tensor.to(target) if is_buffer and new.dtype != tensor.dtype else new
+
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        return super()._apply(converted, recurse=False)
 
 
 class Part(ExactBuffers):
@@ -43,6 +53,10 @@ class Part(ExactBuffers):
         size = self.base.shape if n_coordinates is None else (len(self.base), n_coordinates)
         self.step = nn.Parameter(self.base.new_zeros(size))
 
+    def exact_step(self) -> Tensor:
+        """In float64, beside the base. Autograd keeps this copy, so an optimiser may step before a backward pass."""
+        return workable(self.step).to(torch.float64, copy=True)
+
     def extra_repr(self) -> str:
         return {"V": "per component", "E": "shared", "I": "identity"}[self.rule]
 
@@ -51,26 +65,26 @@ class Weights(Part):
     """Positive, with sum 1. Equal weights are the rule I."""
 
     def forward(self) -> Tensor:
-        return (self.base.log() + self.step).softmax(0)
+        return (self.base.log() + self.exact_step()).softmax(0)
 
 
 class Means(Part):
     def forward(self) -> Tensor:
-        return self.base + self.step
+        return self.base + self.exact_step()
 
 
 class Volume(Part):
     """λ, which is positive. In a subspace model, the noise variance."""
 
     def forward(self) -> Tensor:
-        return self.base * self.step.double().exp()
+        return self.base * self.exact_step().exp()
 
 
 class Shape(Part):
     """A, which is positive with product 1."""
 
     def forward(self) -> Tensor:
-        step = self.step.double()
+        step = self.exact_step()
         return self.base * (step - step.mean(1, keepdim=True)).exp()
 
 
@@ -81,8 +95,7 @@ class Orientation(Part):
         super().__init__(rule, axes, None if axes is None else chart.n_angles(axes.shape[1]))
 
     def forward(self) -> Tensor:
-        # Autograd keeps a copy, so an optimiser may move the step before a later backward pass.
-        return chart.rotate(self.base, self.step.to(torch.float64, copy=True))
+        return chart.rotate(self.base, self.exact_step())
 
 
 class SubspaceShape(Part):
@@ -96,11 +109,11 @@ class SubspaceShape(Part):
         self.keep("inside", torch.arange(max(dims), device=variance.device) < sizes[:, None])
 
     def forward(self, noise: Tensor) -> Tensor:
-        return torch.where(self.inside, self.base * self.step.double().exp(), noise[:, None])
+        return torch.where(self.inside, self.base * self.exact_step().exp(), noise[:, None])
 
 
 class SubspaceOrientation(Part):
     """Orthonormal (d, q) axes."""
 
     def forward(self) -> Tensor:
-        return chart.tilt(self.base, self.step.double())
+        return chart.tilt(self.base, self.exact_step())

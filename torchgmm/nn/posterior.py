@@ -17,6 +17,7 @@ from torchgmm.core.counts import whole_number
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import MODELS, Fit
 from torchgmm.core.tensors import Parameters, each
+from torchgmm.data.devices import returned
 from torchgmm.data.prepare import source_for
 from torchgmm.data.transform import Transform
 from torchgmm.em.grid import canonical
@@ -48,10 +49,11 @@ class Posterior(ExactBuffers):
         """docs/format.md lists the tensors of `guide`."""
         super().__init__()
         self.fit, self.equal_weights = canonical(mixture.fit_spec), mixture.equal_weights
-        self._preprocessing = (mixture.preprocessing,)  # in a tuple, since it is the mixture's own submodule
+        # In tuples, since they are the mixture's own submodules.
+        self._preprocessing, self._mean_part = (mixture.preprocessing,), (mixture.mean_part,)
         with torch.inference_mode(False):
             for name, tensor in guide.items():
-                self.keep(name, tensor.to(mixture.mean_part.step.device))
+                self.keep(name, tensor.to(mixture.mean_part.base.device))
 
     @property
     def shortfall(self) -> float:
@@ -63,7 +65,8 @@ class Posterior(ExactBuffers):
         rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
         loc = self._guide["loc"]
         noise = torch.as_tensor(rng.standard_normal((whole_number("m", m, 1), len(loc))), device=loc.device)
-        return self._reported(self._draws(noise)[1])
+        draws, device = self._reported(self._draws(noise)[1]), self._mean_part[0].step.device
+        return {name: returned(values, device) for name, values in draws.items()}
 
     def summary(self, level: float = 0.9, draws: int = 4000, seed: int = 0) -> "pd.DataFrame":
         """A row for each weight, mean and covariance entry, with its central credible interval at `level`.

@@ -60,17 +60,20 @@ def _coloured(white: Tensor, axes: Tensor, sd: Tensor, noise_sd: Tensor | None) 
     return white.mul_(noise_sd).addmm_(inside, axes.T)
 
 
-def as_distribution(p: Parameters, transform: Transform, dtype: torch.dtype) -> distributions.MixtureSameFamily:
-    mean, unit = units.means(p, transform).to(dtype), units.column_units(transform)
+def as_distribution(
+    p: Parameters, transform: Transform, cast: Callable[[Tensor], Tensor]
+) -> distributions.MixtureSameFamily:
+    """`cast` gives a tensor the precision and the device that the distribution is to have."""
+    mean, unit = cast(units.means(p, transform)), units.column_units(transform)
     components: distributions.Distribution
     if p.axes is None:
-        components = distributions.Independent(distributions.Normal(mean, (p.variance.sqrt() * unit).to(dtype)), 1)
+        components = distributions.Independent(distributions.Normal(mean, cast(p.variance.sqrt() * unit)), 1)
     elif p.noise is not None and (p.variance >= p.noise[:, None]).all():
         excess = p.variance - p.noise[:, None]
         sd = excess.where(excess > 0, 1.0).sqrt() * (excess > 0)  # sqrt has no gradient at the padding's zeros
         factor, diagonal = unit[:, None] * p.axes * sd[:, None], p.noise[:, None] * unit.square()
-        components = distributions.LowRankMultivariateNormal(mean, factor.to(dtype), diagonal.to(dtype))
+        components = distributions.LowRankMultivariateNormal(mean, cast(factor), cast(diagonal))
     else:
         factor = torch.linalg.cholesky(units.covariances(p, transform))
-        components = distributions.MultivariateNormal(mean, scale_tril=factor.to(dtype))
-    return distributions.MixtureSameFamily(distributions.Categorical(p.weight.to(dtype)), components)
+        components = distributions.MultivariateNormal(mean, scale_tril=cast(factor))
+    return distributions.MixtureSameFamily(distributions.Categorical(cast(p.weight)), components)

@@ -54,7 +54,7 @@ class Snapshot:
             ]
             self.parameters, self.transform = state.working_parameters(), state.transform
             self.offset = constant_offset(self.transform)
-        self.device, self.dtype = state.mean_part.step.device, state.mean_part.step.dtype
+        self.device, self.dtype = self.parameters.mean.device, state.mean_part.step.dtype
         self._scorer = cache(partial(Scorer, self.parameters, rows=sys.maxsize))  # it is kept, so any preparation pays
 
     def matches(self, state: MixtureState) -> bool:

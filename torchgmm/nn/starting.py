@@ -10,6 +10,7 @@ from torchgmm.core.linalg import spectrum
 from torchgmm.core.models import Fit
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.arrays import as_numbers, as_tensor
+from torchgmm.data.devices import workable
 from torchgmm.data.transform import Transform
 
 _ROUNDING = 1e-3  # of weights copied from a printout
@@ -61,7 +62,7 @@ def _expected(k: int, d: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def _numbers(name: str, values: Any) -> Tensor:
-    tensor = as_tensor(as_numbers(values, name)).detach()
+    tensor = workable(as_tensor(as_numbers(values, name)).detach())
     if not tensor.isfinite().all():
         raise ValueError(f"{name} has NaN or infinity. Give finite numbers.")
     return tensor.double()
