@@ -80,3 +80,49 @@ def test_a_shared_subspace_is_saved_bit_for_bit_whichever_component_is_heaviest(
     result = torchgmm.fit_select(x, models="ABQD", init=labels, max_iter=5)
     result.save(tmp_path / "result")
     assert np.array_equal(torchgmm.load(tmp_path / "result").best.log_prob(x), result.best.log_prob(x))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_result_is_saved_as_it_now_predicts(case, tmp_path):
+    result = torchgmm.fit_select(X, **CASES[case])
+    row = result.table.dropna().iloc[-1]
+    for mixture in result.best, result[row.model, row.n_components].float():
+        before = mixture(X)
+        mixture.log_prob(torch.tensor(X.to_numpy()) + 1).mean().neg().backward()
+        torch.optim.Adam(mixture.parameters(), 0.3).step()
+        assert not np.allclose(mixture(X), before)
+    loaded = result
+    for _ in range(2):
+        loaded.save(tmp_path / "result")
+        loaded = torchgmm.load(tmp_path / "result")
+        assert np.array_equal(loaded.best(X), result.best(X))
+        assert np.array_equal(loaded[row.model, row.n_components](X), result[row.model, row.n_components](X))
+
+
+def test_a_mixture_that_was_only_used_is_not_stored_twice(tmp_path):
+    result = torchgmm.fit_select(X, 2, "VVV")
+    result.best.predict(X)
+    result.save(tmp_path / "result")
+    assert "trained" not in archive.read(tmp_path / "result").header
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((f"cells.parameters.{part}", np.nan) for part in ("weight", "mean", "variance", "axes")),
+        ("cells.parameters.variance", -1.0),
+        ("cells.parameters.weight", 0.0),
+        ("cells.log_likelihood", np.nan),
+        ("preprocessing.centre", np.inf),
+        ("preprocessing.scale", 0.0),
+        ("preprocessing.columns", 9),
+        ("labels", 7),
+    ],
+)
+def test_a_result_with_impossible_values_is_refused(name, value, tmp_path):
+    torchgmm.fit_select(X, [1, 2], "VVV").save(tmp_path / "result")
+    kind, tensors, header = archive.read(tmp_path / "result")
+    tensors[name][0] = value
+    archive.write(tmp_path / "result", kind, tensors, header)
+    with pytest.raises(ValueError, match="damaged"):
+        torchgmm.load(tmp_path / "result")

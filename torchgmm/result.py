@@ -21,7 +21,7 @@ from torchgmm.data.source import Source
 from torchgmm.data.transform import Transform
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.posterior import Posterior
-from torchgmm.nn.preprocessing import pack_transform, unpack_transform
+from torchgmm.nn.preprocessing import check_transform, pack_transform, unpack_transform
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -160,45 +160,72 @@ class Result:
     def _mixture(self, place: int) -> GaussianMixture:
         """Modules are built on first use: most of a table is never looked at."""
         if place not in self._mixtures:
-            cell = self.cells[place]
-            fit, p = cell.fit, cell.parameters
-            if p is None:
-                raise NoSuchCell(
-                    f"{fit.model.name} with K = {fit.k} has no fit: {cell.status}. "
-                    f"Use a simpler model or fewer components, or {summary.firmer_prior(self.method)}."
-                )
-            order = p.order()
-            if p.axes is not None and fit.model.orientation != "V":
-                # Copies of shared axes can differ by rounding, and a saved result keeps the first.
-                p = p._replace(axes=p.axes[:1].expand_as(p.axes) if fit.model.orientation == "E" else None)
-            fit = fit._replace(dims=tuple(fit.dims[c] for c in order.tolist()) if fit.dims else ())
-            p = each(lambda field: field[order].contiguous(), p)
-            mixture = self._mixtures[place] = GaussianMixture.from_fit(fit, p, self.transform, self.equal_weights)
-            if cell.guide:
-                mixture.posterior = Posterior(mixture, cell.guide | {"order": order})
+            self._mixtures[place] = self._as_fitted(place)
         return self._mixtures[place]
 
+    def _as_fitted(self, place: int) -> GaussianMixture:
+        cell = self.cells[place]
+        fit, p = cell.fit, cell.parameters
+        if p is None:
+            raise NoSuchCell(
+                f"{fit.model.name} with K = {fit.k} has no fit: {cell.status}. "
+                f"Use a simpler model or fewer components, or {summary.firmer_prior(self.method)}."
+            )
+        order = p.order()
+        if p.axes is not None and fit.model.orientation != "V":
+            # Copies of shared axes can differ by rounding, and a saved result keeps the first.
+            p = p._replace(axes=p.axes[:1].expand_as(p.axes) if fit.model.orientation == "E" else None)
+        fit = fit._replace(dims=tuple(fit.dims[c] for c in order.tolist()) if fit.dims else ())
+        p = each(lambda field: field[order].contiguous(), p)
+        mixture = GaussianMixture.from_fit(fit, p, self.transform, self.equal_weights)
+        if cell.guide:
+            mixture.posterior = Posterior(mixture, cell.guide | {"order": order})
+        return mixture
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write every cell as it was fitted to one safetensors file, which `torchgmm.load` opens."""
+        """Write one safetensors file, which `torchgmm.load` opens. Every mixture in it predicts as it does now.
+
+        Args:
+            path: The file to write.
+        """
         cells, described = pack_cells(self.cells)
         buffers, settings = pack_transform(self.transform)
         labels = torch.as_tensor(self.labels, device="cpu").to(torch.uint8 if len(self.sizes) <= 256 else torch.int32)
-        header = {name: getattr(self, name) for name in _SETTINGS} | {"cells": described, "preprocessing": settings}
+        tensors = nest("cells", cells) | nest("preprocessing", buffers) | {"labels": labels}
+        header: Header = {name: getattr(self, name) for name in _SETTINGS}
+        header |= {"cells": described, "preprocessing": settings}
         header |= {"equal_weights": bool(self.equal_weights), "tensor_labels": isinstance(self.labels, torch.Tensor)}
-        archive.write(
-            path, "result", nest("cells", cells) | nest("preprocessing", buffers) | {"labels": labels}, header
-        )
+        for place, mixture in self._mixtures.items():
+            if not archive.same_contents(packed := mixture.pack(), self._as_fitted(place).pack()):
+                tensors |= nest(f"trained.{place}", packed[0])
+                header.setdefault("trained", {})[place] = packed[1]
+        archive.write(path, "result", tensors, header)
 
     @classmethod
     def unpack(cls, tensors: Tensors, header: Header) -> "Result":
         labels = tensors["labels"].long()
         header = {"n_rows": sum(header["sizes"]), "weight_type": "auto", **header}  # which early files lack
-        return cls(
+        result = cls(
             unpack_cells(unnest("cells", tensors), header["cells"]),
             unpack_transform(unnest("preprocessing", tensors), header["preprocessing"]),
             labels=labels if header["tensor_labels"] else labels.numpy(),
             **{name: header[name] for name in _SETTINGS},
         )
+        result._check()
+        for place, own in header.get("trained", {}).items():
+            result._mixtures[int(place)] = GaussianMixture.unpack(unnest(f"trained.{place}", tensors), own)
+        return result
+
+    def _check(self) -> None:
+        """Refuse values that no fit gives, which would choose another winner or mislabel rows without a word."""
+        check_transform(self.transform)
+        for cell in self.cells:
+            cell.check(self.transform.d)
+        if not 0 < self.n < math.inf or self.winner.parameters is None:
+            raise ValueError(f"it has no fit to a positive number of rows (n is {self.n})")
+        k, labels = self.winner.fit.k, torch.as_tensor(self.labels)
+        if len(self.sizes) != k or not ((labels >= 0) & (labels < k)).all():
+            raise ValueError(f"its labels or sizes are not those of the winner's {k} clusters")
 
     def summary(self) -> str:
         """The choice in words, the runners-up, the clusters' sizes, and anything else worth knowing."""

@@ -10,8 +10,10 @@ from sklearn.base import BaseEstimator, ClusterMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from torchgmm.core.criteria import penalty
-from torchgmm.data.arrays import like_input
+from torchgmm.assess.input_space import input_covariances, input_means, left_out_moments
+from torchgmm.assess.internal import fit_indices
+from torchgmm.data.arrays import as_table, like_input
+from torchgmm.data.frames import as_pandas, is_pandas
 from torchgmm.em.dims import Dims
 from torchgmm.em.fits import Status
 from torchgmm.selection import fit_select
@@ -26,7 +28,8 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         result_: The whole `Result`, with every cell's fit.
         mixture_: The chosen `GaussianMixture`.
         model_, n_components_: Its model's name and its K.
-        weights_, means_, covariances_: Its parameters as arrays, over `mixture_.columns`, or in PCA space.
+        weights_, means_, covariances_: Its parameters as arrays, over every column of X and in X's units. A column
+            that the fit left out has its mean and variance within each cluster, and no covariance with others.
         labels_: The cluster of each training row.
         n_iter_, converged_: The chosen fit's iterations, and whether it stopped before `max_iter`.
     """
@@ -76,6 +79,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         seed = seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31)
         self.result_ = fit_select(rows, sample_weight=sample_weight, seed=int(seed), **options)
         self.mixture_, self.labels_ = self.result_.best, self.result_.labels
+        self._left_out = left_out_moments(self.mixture_, rows, sample_weight)
         self.model_, self.n_components_ = self.mixture_.model, self.mixture_.n_components
         self.n_iter_, self.converged_ = self.result_.winner.n_iter, self.result_.winner.status == Status.OK.text
         return self
@@ -86,12 +90,20 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
 
     @property
     def means_(self) -> np.ndarray:
-        return self.mixture_.means.numpy(force=True)
+        whole = self._left_out[0].copy()
+        whole[:, self.mixture_.transform.columns.cpu().numpy()] = input_means(self.mixture_)
+        return whole
 
     @property
     def covariances_(self) -> np.ndarray:
         """(K, d, d) for every model, built on demand: for wide data it dwarfs the model itself."""
-        return self.mixture_.covariances.numpy(force=True)
+        used, kept = input_covariances(self.mixture_), self.mixture_.transform.columns.cpu().numpy()
+        if len(kept) == self.n_features_in_:
+            return used
+        whole, every = np.zeros((len(used), self.n_features_in_, self.n_features_in_)), np.arange(self.n_features_in_)
+        whole[:, every, every] = self._left_out[1]
+        whole[:, kept[:, None], kept] = used
+        return whole
 
     def predict(self, X: Any) -> np.ndarray:
         return self._measure("predict", X)
@@ -104,8 +116,10 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         return self._measure("log_prob", X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The mean log density, which a grid search maximises."""
-        return float(np.average(self.score_samples(X), weights=sample_weight))
+        """The mean log density, which a grid search maximises. Rows with nothing observed do not count."""
+        check_is_fitted(self)
+        found = fit_indices(self.mixture_, self._rows(X, reset=False), sample_weight=sample_weight)
+        return found.log_likelihood / found.n
 
     def bic(self, X: Any) -> float:
         """-2 log L + p log n on X. Lower is better."""
@@ -129,18 +143,18 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
 
     def _rows(self, X: Any, **checks: Any) -> Any:
         """X as scikit-learn checks it, but with its column names, which the summary and the saved model use."""
-        values = like_input(X, None) if isinstance(X, torch.Tensor) else X
-        rows = validate_data(self, values, ensure_all_finite="allow-nan", **checks)
-        if not checks["reset"] or not hasattr(self, "feature_names_in_"):
-            return rows
-        import pandas as pd
-
-        return pd.DataFrame(rows, columns=self.feature_names_in_, copy=False)
+        X = like_input(X, None) if isinstance(X, torch.Tensor) else as_pandas(X)
+        if not is_pandas(X, "DataFrame"):
+            return validate_data(self, X, ensure_all_finite="allow-nan", **checks)
+        # scikit-learn would turn a sparse frame into a matrix, and forget names that are numbers.
+        frame = type(X)(as_table(X), columns=X.columns, copy=False)
+        validate_data(self, frame, ensure_all_finite="allow-nan", **checks)
+        return frame
 
     def _measure(self, name: str, X: Any) -> np.ndarray:
         check_is_fitted(self)
         return getattr(self.mixture_, name)(self._rows(X, reset=False))
 
     def _criterion(self, name: str, X: Any) -> float:
-        scores = self.score_samples(X)
-        return float(2 * (penalty(name, self.mixture_.n_parameters, len(scores)) - scores.sum()))
+        check_is_fitted(self)
+        return getattr(fit_indices(self.mixture_, self._rows(X, reset=False)), name)

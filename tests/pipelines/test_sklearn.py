@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from tests.pipelines.cases import HOLED, SEARCH, X, in_memory
+from tests.pipelines.cases import HOLED, SEARCH, WEIGHTS, X, in_memory
 from torchgmm import fit_select
 from torchgmm.sklearn import ModelBasedClustering
 
@@ -56,3 +56,22 @@ def test_tensors_give_arrays_and_samples_follow_the_random_state():
     fitted = ModelBasedClustering(3, "EEE", random_state=1).fit(rows)
     assert isinstance(fitted.predict(rows), np.ndarray)
     assert_array_equal(fitted.sample(5)[0], fitted.sample(5)[0])
+
+
+def test_parameters_have_every_input_column():
+    x = np.c_[np.full(len(X), 0.1), X[:, :2], X[:, 0] - X[:, 1], X[:, 2:]]
+    fitted, plain = (ModelBasedClustering(3, "VVV").fit(rows, sample_weight=WEIGHTS) for rows in (x, X))
+    kept, shares = [1, 2, 4, 5], fitted.predict_proba(x).T * WEIGHTS
+    assert_allclose(fitted.means_[:, kept], plain.means_)
+    assert_allclose(fitted.covariances_[:, kept][:, :, kept], plain.covariances_)
+    assert (fitted.means_[:, 0] == 0.1).all() and not fitted.covariances_[:, 0].any()
+    assert_allclose(fitted.means_[:, 3], [np.average(x[:, 3], weights=share) for share in shares])
+    assert_allclose(fitted.covariances_[:, 3, 3], [np.cov(x[:, 3], aweights=share, ddof=0) for share in shares])
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_parameters_under_reduce_give_the_density_of_the_input(standardize):
+    fitted = ModelBasedClustering(3, "VVV", reduce=2, standardize=standardize).fit(X)
+    parts = zip(fitted.weights_, fitted.means_, fitted.covariances_, strict=True)
+    density = sum(weight * multivariate_normal(mean, covariance).pdf(X) for weight, mean, covariance in parts)
+    assert_allclose(fitted.score_samples(X), np.log(density))

@@ -1,8 +1,9 @@
 """The saved file: safetensors, with a format version, a kind and a JSON header. See docs/format.md."""
 
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +35,23 @@ def nest(prefix: str, tensors: Mapping[str, Tensor | None]) -> Tensors:
 def unnest(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     start = f"{prefix}."
     return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
+
+
+def same_contents(one: tuple[Tensors, Header], other: tuple[Tensors, Header]) -> bool:
+    """Whether two sets of tensors and their headers would make the same file."""
+    if one[1] != other[1] or one[0].keys() != other[0].keys():
+        return False
+    pairs = ((tensor, other[0][name]) for name, tensor in one[0].items())
+    return all(a.dtype == b.dtype and torch.equal(a.cpu(), b.cpu()) for a, b in pairs)
+
+
+def check_values(tensors: Mapping[str, Tensor], positive: Container[str] = ()) -> None:
+    """Refuse NaN and infinity, and anything else that is not above 0 in the tensors named in `positive`."""
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.numel():
+            low, high = map(float, tensor.aminmax())
+            if not (low > (0 if name in positive else -math.inf) and high < math.inf):
+                raise ValueError(f"{name} has values from {low} to {high}")
 
 
 def _version(header: Header) -> int:

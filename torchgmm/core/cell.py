@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.archive import Header, Tensors, nest, unnest
+from torchgmm.core.archive import Header, Tensors, check_values, nest, unnest
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import Fit, get_model
 from torchgmm.core.tensors import Parameters
@@ -37,6 +37,18 @@ class Cell:
         """The criterion in nats; higher is better."""
         fit = self.log_likelihood - (self.entropy if criterion == "icl" else 0.0)
         return fit - penalty(criterion, self.fit.n_parameters(d, equal_weights), n)
+
+    def check(self, d: int) -> None:
+        """Refuse a loaded cell that no fit to d columns could have made."""
+        name, p = f"{self.fit.model.name} with K = {self.fit.k}", self.parameters
+        if p is None:
+            return
+        if not math.isfinite(self.log_likelihood + self.entropy + (self.elbo if self.guide else 0.0)):
+            raise ValueError(f"{name} has a fit, and a log-likelihood, entropy or ELBO that is not finite")
+        if p.mean.shape != (self.fit.k, d) or any(len(field) != self.fit.k for field in p if field is not None):
+            raise ValueError(f"{name} has parameters of another shape")
+        fields = nest(name, p._asdict())
+        check_values(fields, [f"{name}.{part}" for part in ("weight", "variance", "noise")])
 
 
 def _arrays(cell: Cell) -> Tensors:

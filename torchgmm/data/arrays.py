@@ -1,7 +1,7 @@
 """What users pass as data, turned into 2-D tensors; and results turned back."""
 
-import sys
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,25 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Names = tuple[str, ...] | None
+from torchgmm.data.frames import Names, as_pandas, column_keys, is_numbering, is_pandas
 
 
-def is_pandas(x: Any, kind: str) -> bool:
-    """Without importing pandas: if nobody has, x is none of its objects."""
-    return "pandas" in sys.modules and isinstance(x, getattr(sys.modules["pandas"], kind))
-
-
-def column_names(x: Any) -> Names:
-    """A DataFrame's or Series' names; pandas' default numbering counts as none."""
-    if is_pandas(x, "Series"):
-        return None if x.name is None else (str(x.name),)
-    if not is_pandas(x, "DataFrame") or list(x.columns) == list(range(x.shape[1])):
-        return None
-    return tuple(map(str, x.columns))
+def column_names(x: Any) -> tuple[str, ...] | None:
+    """A frame's or a series' names as text; pandas' default numbering counts as none."""
+    keys = column_keys(x)
+    return None if keys is None or is_numbering(keys) else tuple(map(str, keys))
 
 
 def column_label(names: Names, column: int) -> str:
-    return f"column {column}" if names is None else names[column]
+    key = column if names is None else names[column]
+    return key if isinstance(key, str) else f"column {key}"
 
 
 def cell_label(names: Names, row: int, column: int) -> str:
@@ -36,6 +29,29 @@ def cell_label(names: Names, row: int, column: int) -> str:
 
 def listed(items: Sequence[str], most: int = 8) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def column_places(frame: Any, names: Names) -> list[int] | None:
+    """Where each of `names` is among the frame's columns; None if the columns are to be taken as they come."""
+    keys = column_keys(frame)
+    if names is None or keys is None or keys == names:
+        return None
+    wanted, present = [str(name) for name in names], [str(key) for key in keys]  # Arrow and CSV turn 0 into "0"
+    places = {name: place for place, name in enumerate(present)}
+    if absent := [repr(name) for name in names if str(name) not in places]:
+        # A default numbering on one side says nothing about the names on the other.
+        if column_names(frame) is None or (
+            is_numbering(names) and len(absent) == len(names) and isinstance(keys[0], str)
+        ):
+            return None
+        raise ValueError(
+            f"x lacks the columns {listed(absent)}. Supply them under those names, "
+            "or pass an array whose columns are in the original order."
+        )
+    counts = Counter(wanted + present)
+    if repeated := [repr(name) for name in dict.fromkeys(wanted) if counts[name] > 2]:
+        raise ValueError(f"Several columns are named {listed(repeated)}, so they cannot be matched. Rename them.")
+    return [places[name] for name in wanted]
 
 
 def _numeric(array: np.ndarray, what: str) -> np.ndarray:
@@ -61,27 +77,14 @@ def _numeric(array: np.ndarray, what: str) -> np.ndarray:
         raise ValueError(f"{what} holds values that are not real numbers ({error}). Convert or remove them.") from None
 
 
-def _by_name(frame: Any, names: Names) -> Any:
-    present = column_names(frame)
-    if names is None or present is None or present == names:
-        return frame
-    if absent := [repr(name) for name in names if name not in present]:
-        raise ValueError(
-            f"x lacks the columns {listed(absent)}. Supply them under those names, "
-            "or pass an array whose columns are in the original order."
-        )
-    if repeated := [repr(name) for name in dict.fromkeys(names) if present.count(name) + names.count(name) > 2]:
-        raise ValueError(f"Several columns are named {listed(repeated)}, so they cannot be matched. Rename them.")
-    return frame.iloc[:, [present.index(name) for name in names]]
-
-
 def _frame_values(frame: Any) -> np.ndarray:
     dtypes = list(frame.dtypes)
     if all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes):
         return frame.to_numpy()
-    single = all(dtype.kind == "f" and dtype.itemsize <= 4 for dtype in dtypes)
+    single = all(dtype.kind == "f" and getattr(dtype, "subtype", dtype).itemsize <= 4 for dtype in dtypes)
     values = np.empty(frame.shape, np.float32 if single else np.float64, order="F")
     for index, (name, column) in enumerate(frame.items()):
+        column = column.sparse.to_dense() if hasattr(column.dtype, "fill_value") else column
         if column.dtype.kind in "biuf":
             values[:, index] = column.to_numpy(values.dtype, na_value=np.nan)
         else:
@@ -97,7 +100,7 @@ def as_numbers(x: Any, what: str = "x") -> Tensor | np.ndarray:
         if x.is_complex():
             raise ValueError(f"{what} holds complex numbers. Pass the real and imaginary parts as separate columns.")
         return x
-    if is_pandas(x, "Series"):
+    if is_pandas(x := as_pandas(x), "Series"):
         return _frame_values(x.to_frame(what if x.name is None else x.name))[:, 0]
     if is_pandas(x, "DataFrame"):
         return _frame_values(x)
@@ -119,7 +122,9 @@ def as_numbers(x: Any, what: str = "x") -> Tensor | np.ndarray:
 
 def as_table(x: Any, names: Names = None, width: int | None = None) -> Tensor | np.ndarray:
     """`as_rows` short of its last step, so that an array that torch cannot view can be converted piece by piece."""
-    table = as_numbers(_by_name(x, names) if is_pandas(x, "DataFrame") else x)
+    if is_pandas(x := as_pandas(x), "DataFrame") and (places := column_places(x, names)) is not None:
+        x = x.iloc[:, places]
+    table = as_numbers(x)
     if table.ndim not in (1, 2):
         raise ValueError(
             f"x has shape {tuple(table.shape)}, but it must be (rows, columns), or (rows,) for one column. "

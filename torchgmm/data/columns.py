@@ -41,7 +41,9 @@ def _two_valued(found: Survey, usable: np.ndarray) -> np.ndarray:
 
 def _ids(found: Survey) -> list[int]:
     """Columns of distinct whole numbers under a name such as "id" or "Unnamed: 0"."""
-    named = [column for column, name in enumerate(found.names or ()) if is_id_name(name) or is_serial_name(name)]
+    named = [
+        column for column, name in enumerate(found.names or ()) if is_id_name(str(name)) or is_serial_name(str(name))
+    ]
     if not named or len(named) == found.width:
         return []
     sample = found.pool.draw(4096)[0][:, named].cpu().double()

@@ -1,4 +1,4 @@
-"""Column names which say that whole numbers are no measurements."""
+"""What names say: that a column of whole numbers is no measurement, or which item of a batch holds the rows."""
 
 import re
 
@@ -13,6 +13,11 @@ _SERIAL = re.compile(
     r"|(.*[\W_])?(no|nr)\.?|(row|case|sample|subject|patient|serial|record|account)[\W_]?number",
     re.IGNORECASE,
 )
+_ANNOTATION = re.compile(
+    r"(.*[\W_])?(y|labels?|targets?|class(es)?|category|cluster|group|truth|one_?hot|masks?|weights?|ids|indices)",
+    re.IGNORECASE,
+)
+_ROWS = re.compile(r"x|rows|data|inputs?|feat(ure)?s?|emb(edding)?s?", re.IGNORECASE)
 
 
 def is_id_name(name: str) -> bool:
@@ -22,3 +27,12 @@ def is_id_name(name: str) -> bool:
 def is_serial_name(name: str) -> bool:
     """Such a name means an id only if no value repeats."""
     return bool(_SERIAL.fullmatch(name))
+
+
+def is_annotation_name(name: str) -> bool:
+    """Such an item of a batch says something about the rows, as their label does."""
+    return bool(_ANNOTATION.fullmatch(name)) or is_id_name(name) or name.lower() in ("index", "idx")
+
+
+def is_rows_name(name: str) -> bool:
+    return bool(_ROWS.fullmatch(name))

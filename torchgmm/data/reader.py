@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -12,10 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.data.arrays import Names, as_numbers, as_rows, as_table, as_tensor, column_names
+from torchgmm.data.arrays import as_numbers, as_rows, as_table, as_tensor
 from torchgmm.data.codes import Codes, blanked
 from torchgmm.data.devices import CPU, Block, block_rows, moved, spare_bytes
-from torchgmm.data.streams import batch_items, has_fixed_length, is_stream, unshuffled
+from torchgmm.data.frames import Names, as_pandas, column_keys
+from torchgmm.data.loaders import has_fixed_length, in_dataset_order, sampler_notes
+from torchgmm.data.streams import batch_items, is_stream
 
 _PRIME = 2**31 - 1
 _CERTAINTY = 1e5  # the odds against a shuffle of batches going unnoticed
@@ -43,6 +45,7 @@ class Reader(ABC):
     dtype: torch.dtype | None = None
     device = CPU  # where the rows are
     reordered = False
+    notes: Sequence[str] = ()  # for the summary
     codes: Codes = ()  # read as NaN
     weight_scale = 1.0  # multiplies every weight that is read
 
@@ -78,9 +81,10 @@ class Table(Reader):
     def __init__(
         self, x: Any, weight: Any = None, names: Names = None, width: int | None = None, codes: Codes = ()
     ) -> None:
+        x = as_pandas(x)
         table, self.codes = as_table(x, names, width), codes
         self.table = table.detach() if isinstance(table, Tensor) else table
-        self.names = names or column_names(x)
+        self.names = names or column_keys(x)
         self.length, self.width = table.shape
         head = self._rows(self.table[:1])
         self.dtype, self.device = head.dtype, head.device
@@ -135,7 +139,8 @@ class Stream(Reader):
                 "A stream's weights must travel with its rows, which are the first item of each batch. "
                 "Yield (rows, weights) and pass sample_weight=1, the index or key of the weights."
             )
-        self.stream, self.names, self.width, self.codes = unshuffled(x), names, width, codes
+        self.stream, self.names, self.width, self.codes = in_dataset_order(x), names, width, codes
+        self.notes = sampler_notes(x)
         self.key: Any = key
         self._marks: dict[str, int] = {}  # digests of earlier passes
         self._n_batches = 0
@@ -153,7 +158,7 @@ class Stream(Reader):
             if hasattr(rows, "shape") and rows.shape[:1] == (0,):
                 continue
             if self.width is None:
-                self.names = column_names(rows)
+                self.names = column_keys(rows)
             x = blanked(as_rows(rows, self.names, self.width).detach(), self.codes)
             self.width, self.device = x.shape[1], x.device
             dtype = x.dtype if x.is_floating_point() else torch.float64

@@ -72,7 +72,7 @@ class Source:
     @property
     def notes(self) -> list[str]:
         """What a summary should say about the rows."""
-        notes, transform = [], self.transform
+        notes, transform = [*self.reader.notes], self.transform
         if self.weight_type == "frequency":
             notes.append(
                 f"The weights of the {self.n_rows:,} rows are frequencies, so n is their sum, {self.n:,.10g}. "

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.data.arrays import Names, cell_label
+from torchgmm.data.arrays import cell_label
 from torchgmm.data.codes import ORDINARY
 from torchgmm.data.devices import Block
+from torchgmm.data.frames import Names
 from torchgmm.data.ranks import Ranks
 from torchgmm.data.reader import Reader, Stream
 from torchgmm.data.sampling import Pool, Reservoir

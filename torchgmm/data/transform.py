@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.data.codes import Codes, blanked
+from torchgmm.data.frames import Names
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,7 +15,7 @@ class Transform:
     """working = ((x[:, columns] - centre) / scale) @ projection, with float64 tensors."""
 
     width: int
-    names: tuple[str, ...] | None  # of all input columns
+    names: Names  # of all input columns
     columns: Tensor  # rising indices of the input columns that are used
     centre: Tensor
     scale: Tensor  # one common value unless `standardized`

@@ -1,10 +1,11 @@
 """A Transform as a module's buffers, and as the tensors and header of a file."""
 
+import math
 from collections.abc import Mapping
 
 from torch import Tensor
 
-from torchgmm.core.archive import Header, Tensors
+from torchgmm.core.archive import Header, Tensors, check_values, nest
 from torchgmm.data.transform import Transform
 from torchgmm.nn.parts import ExactBuffers
 
@@ -23,6 +24,20 @@ def unpack_transform(tensors: Mapping[str, Tensor], header: Header) -> Transform
     fields: Header = {**tensors, **header, "names": None if header["names"] is None else tuple(header["names"])}
     fields["missing"] = tuple(map(float, header.get("missing", ())))
     return Transform(**fields)
+
+
+def check_transform(transform: Transform) -> None:
+    """Refuse a loaded transform that no fit could have made."""
+    check_values(nest("preprocessing", pack_transform(transform)[0]), ["preprocessing.scale"])
+    columns, projection, residual = transform.columns.tolist(), transform.projection, transform.residual_variance
+    if columns != sorted(set(columns) & set(range(transform.width))):
+        raise ValueError(f"preprocessing.columns are not rising positions below {transform.width}")
+    if {len(transform.centre), len(transform.scale), len(columns if projection is None else projection)} != {
+        len(columns)
+    }:
+        raise ValueError(f"the preprocessing is not of {len(columns)} columns throughout")
+    if residual is not None and not 0 < residual < math.inf:
+        raise ValueError(f"preprocessing.residual_variance is {residual}")
 
 
 class Preprocessing(ExactBuffers):
