@@ -18,6 +18,7 @@ from torchgmm.cli.wording import with_flags
         ("--reduce 9", "Pass --reduce 3 or less"),
         ("--sheet A", "--sheet A does not apply"),
         ("--columns kind", "leave the column out with --exclude kind"),
+        ("--weight-type sampling", "Name their column with --weights"),
         ("--out=", "--out cannot be ''"),
     ],
 )
@@ -44,6 +45,7 @@ def test_values_can_be_pasted_into_a_shell():
     assert with_flags("Use missing='<0.01', missing=-999 or missing='-x'.") == (
         "Use --missing '<0.01', --missing -999 or --missing=-x."
     )
+    assert with_flags("Use missing=[-999, -99] or missing=().") == "Use --missing -999,-99 or --missing ''."
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """From the command line and a config file to settings."""
 
 import argparse
+import re
+import sys
 import tomllib
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -26,7 +28,7 @@ class _Version(argparse.Action):
 
 def parse(argv: Sequence[str] | None) -> tuple[str, Settings]:
     """The command's name and its settings. A flag overrides the config."""
-    flags = vars(_parser().parse_args(argv))
+    flags = vars(_parser().parse_args(_with_codes_attached(sys.argv[1:] if argv is None else argv)))
     command = flags.pop("command")
     for name, option in COMMANDS[command].options.items():
         if name in flags:
@@ -35,6 +37,17 @@ def parse(argv: Sequence[str] | None) -> tuple[str, Settings]:
         return command, flags
     config = _read_config(Path(flags["config"]), command)
     return command, config | flags | {"from_config": config.keys() - flags.keys()}
+
+
+def _with_codes_attached(argv: Sequence[str]) -> list[str]:
+    """--missing -3.4e38 as --missing=-3.4e38, since argparse takes that value, or -99,-999, for a flag."""
+    words: list[str] = []
+    for word in argv:
+        if words[-1:] == ["--missing"] and re.match(r"-[0-9.]", word):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
 
 
 def _parser() -> argparse.ArgumentParser:

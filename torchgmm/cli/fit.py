@@ -9,7 +9,7 @@ import pandas as pd
 
 import torchgmm
 from torchgmm.data.files import Table
-from torchgmm.summary import remarks
+from torchgmm.summary import amount, remarks
 
 from .assignments import assignments
 from .inputs import MODEL_FILE, describe, fit_options, read_data
@@ -45,7 +45,7 @@ def fit_table(table: Table, source: str, settings: Settings) -> None:
         text.append(show_by_model(content["by_model"], scorer))
     merged = None
     if settings.get("merge"):
-        merged, content["merge"] = _merge(result.best, table, settings["merge"], scorer)
+        merged, content["merge"] = _merge(result, table, settings["merge"], scorer)
         text.append(_show_merge(content["merge"], result.best.n_components))
 
     if paths:
@@ -68,20 +68,21 @@ def _write_report(result: Any, table: Table, path: Path) -> None:
     path.write_text(page, "utf-8")
 
 
-def _merge(mixture: Any, table: Table, wanted: bool | int, scorer: Scorer | None) -> tuple[np.ndarray, dict[str, Any]]:
-    if wanted > mixture.n_components:
+def _merge(result: Any, table: Table, wanted: bool | int, scorer: Scorer | None) -> tuple[np.ndarray, dict[str, Any]]:
+    if wanted > result.best.n_components:
         raise ValueError(
-            f"--merge {wanted} asks for more clusters than the best model's {mixture.n_components} components. "
+            f"--merge {wanted} asks for more clusters than the best model's {result.best.n_components} components. "
             "Ask for fewer, or raise --components."
         )
-    hierarchy = torchgmm.merge_components(mixture, table.features, sample_weight=table.weights)
+    hierarchy = torchgmm.merge_components(result, table.features, sample_weight=table.weights)
     n_clusters = hierarchy.suggested if wanted is True else wanted
     labels = hierarchy.predict(table.features, n_clusters)
+    sizes = np.bincount(labels, table.weights, n_clusters)
     facts = {
         "n_clusters": n_clusters,
         "suggested": hierarchy.suggested,
         "entropy": hierarchy.entropy,
-        "sizes": np.bincount(labels, minlength=n_clusters),
+        "sizes": sizes if table.weights is None else sizes * (sum(result.sizes) / sizes.sum()),  # as the summary counts
     }
     return labels, facts | ({"mismatch": scorer(labels)} if scorer else {})
 
@@ -90,7 +91,7 @@ def _show_merge(facts: dict[str, Any], n_components: int) -> str:
     entropy = pd.DataFrame({"clusters": range(1, n_components + 1), "entropy": np.asarray(facts["entropy"])})
     return (
         f"Merged {n_components} components into {facts['n_clusters']} (suggested: {facts['suggested']}), "
-        f"with {', '.join(map(str, facts['sizes']))} rows"
+        f"with {', '.join(map(amount, facts['sizes']))} rows"
         + (f" and a mismatch of {facts['mismatch']:.2f}%" if "mismatch" in facts else "")
         + f".\n{entropy.to_string(index=False, float_format='{:.2f}'.format)}"
     )

@@ -55,11 +55,14 @@ def load_mixture(path: str) -> Any:
 
 
 def fit_options(settings: Settings, table: Table) -> dict[str, Any]:
-    options = given(settings, METHOD, SWEEP)
+    # The reader has settled which values are codes. The model keeps them, for the rows that it predicts.
+    options: Settings = given(settings, METHOD, SWEEP) | {"missing": table.missing}
     if "components" in options:
         options["n_components"] = options.pop("components")
     if table.weights is not None:
         options["sample_weight"] = table.weights
+    elif options.get("weight_type", "auto") != "auto":
+        raise ValueError("--weight-type says what the weights mean. Name their column with --weights.")
     if "init" in options:
         options["init"] = _start(options["init"], table)
     if "prior" in options:

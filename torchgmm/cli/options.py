@@ -20,14 +20,14 @@ FILE = {
     "header": Option(to.whole, "ROW", "the row with the column names, from 1; 0 if there is none"),
     "separator": Option(to.text, "CHAR", "what parts the fields: a character, tab or space"),
     "decimal": Option(to.text, "MARK", "the decimal mark in cells such as 1,234"),
-    "missing": Option(to.names, "A,B", "more spellings or codes of a missing cell, such as -999"),
+    "missing": Option(to.names, "A,B", "more spellings or codes of a missing cell, such as -999; '' for none"),
     "encoding": Option(to.text, "NAME", "of text that is neither Unicode nor Windows-1252, such as cp1251"),
 }
 COLUMNS = {
     "columns": Option(to.names, "A,B", "the features (default: every column of measurements)"),
     "exclude": Option(to.names, "C,D", "columns to leave out"),
     "labels": Option(to.text, "COL", "a column of known classes, to score the clusters against"),
-    "weights": Option(to.text, "COL", "a column of frequency weights: 2 is the row twice"),
+    "weights": Option(to.text, "COL", "a column of row weights: counts, or sampling weights"),
 }
 SWEEP = {
     "models": Option(to.models, "EEE,VVV", "models, or families: spherical, diagonal, ellipsoidal, subspace, all"),
@@ -36,6 +36,11 @@ SWEEP = {
     "init": Option(to.text, "START", "search (default), hierarchical, kmeans++, random, labels, or a saved model"),
     "dims": Option(to.dims, "N", "subspace size: a number, one per component, scree or bic"),
     "equal_weights": Option(to.switch, "", "hold every mixing proportion at 1/K"),
+    "weight_type": Option(
+        to.one_of("auto", "frequency", "sampling"),
+        "TYPE",
+        "frequency (2 is the row twice), sampling (only ratios count) or auto (default: whole numbers are frequencies)",
+    ),
     "standardize": Option(to.switch, "", "z-score the columns first"),
     "reduce": Option(to.number, "N", "PCA first: a number of components, or a fraction of the variance"),
     "prior": Option(to.prior, "flat", "for map and vi; a config's [prior] table sets any other"),

@@ -17,6 +17,8 @@ def run(settings: Settings) -> None:
     check_targets([out] if out else [], settings | {"model": model_path(settings["model"])})
     mixture = load_mixture(settings["model"])
     names = mixture.transform.names
+    if codes := mixture.transform.missing:
+        settings = settings | {"missing": [*settings.get("missing", ()), *codes]}
     # A model fitted on a bare array has no names, and takes the file's features in their order.
     try:
         table = read_data(settings if names is None else {"columns": mixture.columns} | settings)

@@ -46,6 +46,6 @@ def _reworded(part: re.Match[str]) -> str:
     if value.startswith("torchgmm.Prior"):
         return f"a config's [prior] table with ({value.partition('(')[2]}".removesuffix(" with ()")
     if value[0] in "[(":
-        return spelled + " " + re.sub("[ '\"]", "", value[1:-1])
+        return spelled + " " + shlex.quote(re.sub("[ '\"]", "", value[1:-1]))
     text = value[1:-1] if value[0] in "'\"" else value
     return f"{spelled}{'=' if re.match('-[^0-9]', text) else ' '}{shlex.quote(text)}"

@@ -152,7 +152,7 @@ class NumberReader:
     @cached_property
     def codes(self) -> list[float]:
         """The numbers among the spellings of a missing cell."""
-        codes = [float(code) for code in self.missing if re.fullmatch(r"[+-]?[0-9]*\.?[0-9]+", code)]
+        codes = [float(code) for code in self.missing if re.fullmatch(r"[+-]?[0-9]*\.?[0-9]+(e[+-]?[0-9]+)?", code)]
         return codes + [np.inf, -np.inf] * ("inf" in self.missing)
 
     def _file_mark(self) -> str | None:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -35,6 +36,7 @@ class Table:
     ids: pd.DataFrame  # the left-out columns as written, but for empty ones and side notes
     rows: np.ndarray  # each row's number in the file or sheet, from 1
     notes: list[str]  # what else was skipped or assumed
+    missing: tuple[float, ...] = ()  # the numbers read as missing cells; as fit_select's missing=, it settles all codes
 
 
 def read_table(
@@ -75,7 +77,8 @@ def read_table(
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal={decimal!r} is not a decimal mark. Use '.' or ','.")
-    codes = None if missing is None else [missing] if isinstance(missing, str | int | float) else list(missing)
+    listed = [missing] if isinstance(missing, str | int | float | np.number) else missing
+    codes = None if listed is None else list(listed)
     try:
         body = read_body(Path(path).expanduser(), sheet, header, separator, encoding)
         return _Columns(body, decimal, codes).table(columns, exclude, labels, weights)
@@ -87,7 +90,7 @@ def read_table(
 class _Columns:
     """Gives each column of a body its role."""
 
-    def __init__(self, body: Body, decimal: str | None, codes: list[str | float] | None) -> None:
+    def __init__(self, body: Body, decimal: str | None, codes: list[Any] | None) -> None:
         self.body = body
         self.names = unique_names(body.names)
         self.cells = dict(zip(self.names, body.columns, strict=True))
@@ -168,6 +171,7 @@ class _Columns:
             ids=pd.DataFrame(ids, index=pd.RangeIndex(len(self.body.rows))),
             rows=self.body.rows,
             notes=self.body.notes,
+            missing=tuple(sorted(filter(np.isfinite, self.reader.codes))),
         )
 
     def _judge(self, index: int, features: dict[str, np.ndarray] | None) -> str | None:
