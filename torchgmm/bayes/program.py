@@ -1,7 +1,7 @@
 """A batch of fits as a Pyro model and guide, with a plate over the fits, and SVI on them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from threading import RLock
 from typing import Any
@@ -42,9 +42,7 @@ class Program:
 
     @contextmanager
     def _plates(self) -> Iterator[None]:
-        device: Any = self.chart.layout.device  # or Pyro would make their indices on the default device
-        fits = pyro.plate("fits", len(self.chart.layout), dim=-2, device=device)
-        with fits, pyro.plate("draws", self.draws, dim=-1, device=device):
+        with pyro.plate("fits", len(self.chart.layout), dim=-2), pyro.plate("draws", self.draws, dim=-1):
             yield
 
     def model(self, *_: Any) -> None:
@@ -80,19 +78,21 @@ class Program:
 
     @contextmanager
     def svi(self, guide: Callable[..., None], optimiser: PyroOptim) -> Iterator[SVI]:
-        with _isolated():
+        with _isolated(self.chart.layout.device):
             yield SVI(self.model, guide, optimiser, Trace_ELBO(max_plate_nesting=2))
 
     @torch.no_grad()
     def log_weights(self, state: Tensor, seed: list[int]) -> Tensor:
-        with _isolated():
+        with _isolated(self.chart.layout.device):
             Trace_ELBO(max_plate_nesting=2).loss(self.model, self.normal_guide, state, seed)
         return self.total()
 
 
 @contextmanager
-def _isolated() -> Iterator[None]:
+def _isolated(device: torch.device) -> Iterator[None]:
     """Pyro's parameters and settings are left as they were, and an enclosing Pyro program sees nothing."""
     quiet = {"validate_infer": False, "validate_poutine": False, "module_local_params": False}
-    with _PYRO_LOCK, pyro.get_param_store().scope(), pyro.settings.context(**quiet), pyro.poutine.block():
+    # Pyro makes its own tensors on the default device. Setting that slows every operation, so only where needed.
+    default = nullcontext() if torch.get_default_device() == device else device
+    with _PYRO_LOCK, default, pyro.get_param_store().scope(), pyro.settings.context(**quiet), pyro.poutine.block():
         yield

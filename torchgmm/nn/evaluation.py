@@ -1,6 +1,7 @@
 """Running a measure over the user's rows: in chunks, and with a graph only where a gradient can be asked for."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,10 +61,8 @@ def _with_graph(measure: Measure, p: Parameters, transform: Transform, x: Tensor
     if traced or len(rows) <= (size := _graph_rows(p, rows)):
         return _like_tensor(measure(measures, rows), x)
     rows = rows.clone() if rows.is_inference() else rows  # which autograd could not keep
-    parts = (
-        checkpoint(measure, measures, part, use_reentrant=False, preserve_rng_state=False) for part in rows.split(size)
-    )
-    return torch.cat([_like_tensor(part, x) for part in parts])
+    recomputed = partial(checkpoint, measure, use_reentrant=False, preserve_rng_state=False, determinism_check="none")
+    return torch.cat([_like_tensor(recomputed(measures, part), x) for part in rows.split(size)])
 
 
 def _graph_rows(p: Parameters, rows: Tensor) -> int:
