@@ -13,14 +13,22 @@ _LABEL_KEYS = ("label", "labels")
 def embed(
     encoder: Callable[..., Any], loader: Iterable[Any], features: Callable[[Any], Tensor] | None = None
 ) -> Tensor:
-    """The (n, d) features of every batch, in the loader's order, on the CPU.
+    """Run an encoder once over a data set, in eval mode and without gradients, and collect its features.
 
-    The encoder runs once per batch, in eval mode and without gradients; its own modes are restored afterwards.
-    A batch is moved to the encoder's device. Of a tuple or list, the encoder gets the first item; a dict becomes
-    keyword arguments, less any `label` or `labels`.
+    Args:
+        encoder: A module, whose modes are restored afterwards, or any function of a batch.
+        loader: The batches, each of which is moved to the encoder's device. Of a tuple or list, the encoder gets the
+            first item; a dict becomes keyword arguments, less any `label` or `labels`.
+        features: Picks the (rows, d) tensor out of the encoder's output, as in
+            `lambda out: out.last_hidden_state[:, 0]`. Without it the output must be such a tensor, or have one as
+            `pooler_output`.
 
-    `features` picks the (rows, d) tensor out of the encoder's output, as in `lambda out: out.last_hidden_state[:, 0]`.
-    Without it the output must be such a tensor, or have one as `pooler_output`.
+    Returns:
+        The (n, d) features, in the loader's order, on the CPU.
+
+    Example:
+        >>> embed(nn.Linear(8, 3), torch.zeros(100, 8).split(32)).shape
+        torch.Size([100, 3])
     """
     if isinstance(loader, Tensor):
         raise ValueError("loader is a tensor, which gives single inputs, not batches. Pass inputs.split(256).")

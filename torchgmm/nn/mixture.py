@@ -32,9 +32,9 @@ from torchgmm.nn.starting import from_arrays, untrained
 class GaussianMixture(ScoringState):
     """A mixture of Gaussians with covariances λ D A D', made of volume, shape and orientation modules.
 
-    The constructor gives an untrained module for an optimiser; `seed` places its means. `fit_select`,
-    `from_labels`, `from_parameters` and `torchgmm.load` give fitted ones. Either kind can be trained through
-    `forward` and `log_prob`, and any optimiser step keeps the model's constraints.
+    The constructor gives an untrained module for an optimiser. `fit_select`, `from_labels`, `from_parameters` and
+    `torchgmm.load` give fitted ones. Either kind can be trained through `forward` and `log_prob`, and any optimiser
+    step keeps the model's constraints.
 
     Gradients. `weights`, `means`, `covariances`, `volume`, `shape` and `orientation` are derived from the
     parameters, so writing to them changes nothing. In eval mode, which fitted modules start in, they are detached
@@ -51,6 +51,22 @@ class GaussianMixture(ScoringState):
     Precision. Rows are centred in float64, and scored in float32 only if both they and the module are float32 or
     narrower and no graph is built; fitted modules are float64 until `.float()`. A tensor gives a tensor, in float32
     unless it is float64 or whole numbers. An array, DataFrame, memmap or stream gives a NumPy array.
+
+    Devices. Scores are on the device of their input. MPS has no float64, so there the module is float32 and computes
+    on the CPU.
+
+    Args:
+        n_components: K, the number of components.
+        n_features: The number of columns.
+        model: The name of a covariance model, such as "VVI" or "AkjBkQkD".
+        dims: For a subspace model, its size: an int, or one per component. The default is 5.
+        equal_weights: Hold every mixing proportion at 1/K.
+        seed: Places the starting means. No global random state is used.
+
+    Example:
+        >>> gmm = GaussianMixture(3, 4, "VVI")
+        >>> gmm(torch.zeros(10, 4)).shape
+        torch.Size([10, 3])
     """
 
     posterior: Posterior | None  # after method="vi"
@@ -88,9 +104,27 @@ class GaussianMixture(ScoringState):
         standardize: bool = False,
         device: torch.device | str | None = None,
     ) -> Self:
-        """The exact MLE when the groups are known. Component k is the label `classes[k]`; the labels are sorted.
+        """The exact maximum likelihood estimate when the groups are known.
 
-        With a `prior` it is the MAP estimate, which exists however few rows a group has.
+        Args:
+            x: Rows (n, d), in any form that `fit_select` takes.
+            labels: (n,) each row's group: numbers, text or any values that can be sorted.
+            model: The name of a covariance model.
+            dims: For a subspace model, its size: an int, one per group, "scree" or "bic". The default is 5.
+            reduce: Fit on principal components: this many, or enough for this fraction of the variance.
+            prior: A `torchgmm.Prior`, for the MAP estimate, which exists however few rows a group has.
+            sample_weight: (n,) row weights, read as in `fit_select`.
+            equal_weights: Hold every mixing proportion at 1/K.
+            standardize: Fit on z-scores. Parameters and densities are still reported in the original units.
+            device: Where the work runs, as in `fit_select`.
+
+        Returns:
+            A module in eval mode. Component k is the label `classes[k]`; the labels are sorted.
+
+        Example:
+            >>> gmm = GaussianMixture.from_labels([0.9, 1.2, 4.8, 5.3], ["low", "low", "high", "high"], "E")
+            >>> gmm.classes[gmm.predict([1.0, 5.0])].tolist()
+            ['low', 'high']
         """
         _check_dims(model, dims)
         structure = get_model(model)
@@ -118,17 +152,28 @@ class GaussianMixture(ScoringState):
 
     @classmethod
     def from_parameters(cls, weights: Any, means: Any, covariances: Any) -> Self:
-        """A VVV module (V for one column) from (K,), (K, d) and (K, d, d) arrays, in the order given."""
+        """A mixture with given parameters.
+
+        Args:
+            weights: (K,) positive, with sum 1.
+            means: (K, d), or (K,) for one column.
+            covariances: (K, d, d) symmetric and positive definite, or (K,) variances for one column.
+
+        Returns:
+            A VVV module (V for one column) in eval mode, with the components in the order given.
+        """
         parameters, transform = from_arrays(weights, means, covariances)
         module = cls.from_fit(Fit(for_width(MODELS["VVV"], transform.d), len(parameters.weight)), parameters, transform)
         return module.to(means.device) if isinstance(means, Tensor) else module
 
     @property
     def model(self) -> str:
+        """The name of the covariance model, such as "VVV"."""
         return self.fit_spec.model.name
 
     @property
     def n_components(self) -> int:
+        """K, the number of components."""
         return self.fit_spec.k
 
     @property
@@ -143,6 +188,7 @@ class GaussianMixture(ScoringState):
 
     @property
     def n_parameters(self) -> int:
+        """The number of free parameters, as BIC counts them."""
         return self.fit_spec.n_parameters(self.transform.d, self.equal_weights)
 
     @property
@@ -152,14 +198,17 @@ class GaussianMixture(ScoringState):
 
     @property
     def weights(self) -> Tensor:
+        """(K,) the mixing proportions, which sum to 1."""
         return self._reported(lambda p, _: p.weight)
 
     @property
     def means(self) -> Tensor:
+        """(K, d) over `columns`, in the data's units; under `reduce`, in PCA space."""
         return self._reported(units.means)
 
     @property
     def covariances(self) -> Tensor:
+        """(K, d, d) in the space of `means`, as dense matrices for every model."""
         return self._reported(units.covariances)
 
     @property
@@ -181,34 +230,80 @@ class GaussianMixture(ScoringState):
         return self._reported(units.orientation)
 
     def forward(self, x: Any) -> Any:
-        """(n, K) logits, log π_k + log f_k(x)."""
+        """The logits, for a loss such as cross-entropy.
+
+        Args:
+            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+
+        Returns:
+            (n, K) log π_k + log f_k(x), differentiable in x and in the parameters.
+        """
         return self._evaluate(Measures.logits, x, trains=True)
 
     def log_prob(self, x: Any) -> Any:
-        """(n,) log density of the mixture."""
+        """The log density of the mixture.
+
+        Args:
+            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+
+        Returns:
+            (n,) in the data's units, differentiable in x and in the parameters.
+        """
         return self._evaluate(Measures.log_prob, x, trains=True)
 
     def predict(self, x: Any) -> Any:
-        """(n,) the most probable component. After `from_labels`, index `classes` with it to get the labels."""
+        """Each row's most probable component.
+
+        Args:
+            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+
+        Returns:
+            (n,) whole numbers from 0 to K - 1. After `from_labels`, index `classes` with them to get the labels.
+        """
         return self._evaluate(Measures.labels, x, trains=None)
 
     def predict_proba(self, x: Any) -> Any:
-        """(n, K) posterior probabilities of the components."""
+        """The posterior probabilities of the components.
+
+        Args:
+            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+
+        Returns:
+            (n, K), with rows that sum to 1.
+        """
         return self._evaluate(Measures.posterior, x, trains=False)
 
     def uncertainty(self, x: Any) -> Any:
-        """(n,) one minus the largest posterior probability."""
+        """One minus the largest posterior probability.
+
+        Args:
+            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+
+        Returns:
+            (n,) from 0 to 1 - 1/K.
+        """
         return self._evaluate(Measures.uncertainty, x, trains=False)
 
     def mahalanobis(self, x: Any) -> Any:
-        """(n, K) Mahalanobis distances to the components, not squared. Under `reduce`, within PCA space."""
+        """The Mahalanobis distance to each component.
+
+        Args:
+            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+
+        Returns:
+            (n, K) distances, not squared. Under `reduce`, within PCA space.
+        """
         return self._evaluate(Measures.distances, x, trains=False)
 
     def impute(self, x: Any) -> Any:
-        """A copy of x with each missing cell replaced by its conditional mean, given the rest of its row.
+        """Fill each missing cell with its conditional mean, given the rest of its row.
 
-        A DataFrame or Series comes back as one. Observed cells are unchanged, and so are columns outside `columns`,
-        missing cells included.
+        Args:
+            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+
+        Returns:
+            A copy of x; a data frame or Series comes back as one. Observed cells are unchanged, and so are columns
+            outside `columns`, missing cells included.
         """
         return shaped_like(self._evaluate(Measures.imputed, x, trains=False), x, self.transform)
 
@@ -216,9 +311,14 @@ class GaussianMixture(ScoringState):
     def threshold(self, held_out: Any, false_alarm: float = 0.05) -> float:
         """The `log_prob` below which a row is out of distribution.
 
-        `held_out` are ordinary rows that the mixture was not fitted on. The chance that a fresh row from the same
-        source falls below is at most `false_alarm`, for any number of rows and however well the mixture fits.
-        Rows with missing cells are refused: densities over different columns are not comparable.
+        Args:
+            held_out: Ordinary rows (n, n_features) that the mixture was not fitted on. Rows with missing cells are
+                refused: densities over different columns are not comparable.
+            false_alarm: The largest chance that a fresh row from the same source falls below. It holds for any number
+                of rows, however well the mixture fits.
+
+        Returns:
+            A limit to compare with `log_prob`, as in `gmm.log_prob(new) < gmm.threshold(held_out)`.
         """
         if not isinstance(false_alarm, Real) or not 0 < false_alarm < 1:
             raise ValueError(f"false_alarm={false_alarm!r} is not a rate. Give a number between 0 and 1, such as 0.05.")
@@ -233,13 +333,25 @@ class GaussianMixture(ScoringState):
         return float(scores.kthvalue(rank).values)
 
     def sample(self, n: int, seed: int | None = None) -> tuple[Tensor, Tensor]:
-        """(rows, components). The rows are over `columns`, under `reduce` too; without a seed, each call differs."""
+        """Draw rows from the mixture.
+
+        Args:
+            n: The number of rows.
+            seed: The same seed gives the same rows on the same device. Without one, each call differs.
+
+        Returns:
+            The rows, over `columns` even under `reduce`, and the component (n,) that each came from.
+        """
         n, seed = whole_number("n", n, 0), None if seed is None else whole_number("seed", seed, 0)
         rows, components = sampling.draw(self._current().parameters, self.transform, n, seed)
         return self._for_user(rows), self._for_user(components)
 
     def distribution(self) -> MixtureSameFamily:
-        """The mixture over the space of `means`. Like `means`, it carries gradients in training mode only."""
+        """The mixture as a torch distribution. Like `means`, it carries gradients in training mode only.
+
+        Returns:
+            A `MixtureSameFamily` over the space of `means`.
+        """
         return sampling.as_distribution(self._reported_parameters(), self.transform, self._for_user)
 
     def extra_repr(self) -> str:

@@ -61,7 +61,15 @@ class Posterior(ExactBuffers):
         return float(self._guide["importance_gap"])
 
     def sample(self, m: int, seed: int | None = None) -> dict[str, Tensor]:
-        """`weights` (m, K), `means` (m, K, d) and `covariances` (m, K, d, d). Without a seed, each call differs."""
+        """Draw parameters from the posterior.
+
+        Args:
+            m: The number of draws.
+            seed: The same seed gives the same draws. Without one, each call differs.
+
+        Returns:
+            The tensors "weights" (m, K), "means" (m, K, d) and "covariances" (m, K, d, d).
+        """
         rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
         loc = self._guide["loc"]
         noise = torch.as_tensor(rng.standard_normal((whole_number("m", m, 1), len(loc))), device=loc.device)
@@ -69,10 +77,17 @@ class Posterior(ExactBuffers):
         return {name: returned(values, device) for name, values in draws.items()}
 
     def summary(self, level: float = 0.9, draws: int = 4000, seed: int = 0) -> "pd.DataFrame":
-        """A row for each weight, mean and covariance entry, with its central credible interval at `level`.
+        """The posterior mean, standard deviation and central credible interval of each parameter.
 
-        The columns are parameter, component, column, other_column, mean, sd, lower and upper. Each pair of columns
-        stands once, and entries that the model holds at zero are left out.
+        Args:
+            level: The probability inside each interval.
+            draws: The number of draws from the posterior to average over.
+            seed: The same seed gives the same draws.
+
+        Returns:
+            A row for each weight, mean and covariance entry, with the columns parameter, component, column,
+            other_column, mean, sd, lower and upper. Each pair of columns stands once, and entries that the model holds
+            at zero are left out.
         """
         import pandas as pd
 
@@ -103,11 +118,29 @@ class Posterior(ExactBuffers):
         return pd.concat(tables, ignore_index=True)
 
     def log_predictive(self, x: Any, draws: int = 256, seed: int = 0) -> Any:
-        """(n,) log density of new rows, averaged over the posterior."""
+        """The log of the density of new rows, averaged over the posterior.
+
+        Args:
+            x: Rows (n, n_features), in any form that the mixture scores.
+            draws: The number of draws from the posterior to average over.
+            seed: The same seed gives the same draws.
+
+        Returns:
+            (n,) a tensor for a tensor, and otherwise an array.
+        """
         return self._pooled(draws, seed)._evaluate(Measures.log_prob, x, trains=False)
 
     def predict_proba(self, x: Any, draws: int = 256, seed: int = 0) -> Any:
-        """(n, K) membership probabilities, averaged over the posterior: less sure than the mixture's own."""
+        """Membership probabilities averaged over the posterior, which are less sure than the mixture's own.
+
+        Args:
+            x: Rows (n, n_features), in any form that the mixture scores.
+            draws: The number of draws from the posterior to average over.
+            seed: The same seed gives the same draws.
+
+        Returns:
+            (n, K) a tensor for a tensor, and otherwise an array.
+        """
 
         def memberships(measures: Measures, rows: Tensor) -> Tensor:
             return measures.log_odds(rows, self.fit.k).T.unflatten(0, (-1, self.fit.k)).softmax(1).mean(0).T
@@ -116,11 +149,17 @@ class Posterior(ExactBuffers):
 
     @torch.inference_mode(False)
     def to_pyro(self, x: Any, sample_weight: Any = None) -> tuple[Callable[[], None], Callable[[], None]]:
-        """This cell's Pyro `model` for the rows x, under the prior that it was fitted with, and its fitted `guide`.
+        """The mixture as a Pyro program, under the prior that it was fitted with, for inference of your own.
 
-        Neither takes arguments. The one latent site, "u", is whitened, so NUTS needs little warm-up; "weights",
-        "means" and "covariances" are deterministic sites. The guide's two parameters have names of their own, which
-        end in ".loc" and ".scale", so several guides can share Pyro's store.
+        Args:
+            x: The rows (n, n_features) to condition on.
+            sample_weight: (n,) row weights, read as in `fit_select`.
+
+        Returns:
+            The `model` and its fitted `guide`, neither of which takes arguments. The one latent site, "u", is whitened,
+            so NUTS needs little warm-up; "weights", "means" and "covariances" are deterministic sites. The guide's two
+            parameters have names of their own, which end in ".loc" and ".scale", so several guides can share Pyro's
+            store.
         """
         require_pyro("to_pyro")
         from torchgmm.bayes.single import new_guide, new_model

@@ -65,6 +65,7 @@ class MixtureState(parts.ExactBuffers):
 
     @property
     def transform(self) -> Transform:
+        """The map from input rows to the working coordinates, in which the parts are held."""
         return self.preprocessing.forward()
 
     def working_parameters(self) -> Parameters:
@@ -80,7 +81,11 @@ class MixtureState(parts.ExactBuffers):
         return Parameters(weight, mean, variance, axes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, which `torchgmm.load` opens."""
+        """Write the mixture as it now is to one safetensors file, which `torchgmm.load` opens.
+
+        Args:
+            path: The file to write. One that exists is replaced.
+        """
         archive.write(path, "mixture", *self.pack())
 
     def pack(self) -> tuple[Tensors, Header]:
