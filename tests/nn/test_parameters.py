@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,7 +8,7 @@ from numpy.testing import assert_allclose
 from torch.testing import assert_close
 
 from tests.nn.cases import KINDS, NAMES, blank, groups, multiplied_out, random_rows, shaken
-from torchgmm import GaussianMixture
+from torchgmm import GaussianMixture, Prior
 from torchgmm.core import chart
 from torchgmm.core.models import MODELS, Fit
 from torchgmm.core.tensors import Parameters
@@ -126,6 +128,26 @@ def test_a_weight_of_two_is_a_repeated_row():
     weighted = GaussianMixture.from_labels(x, labels, "VEV", sample_weight=counts)
     repeated = GaussianMixture.from_labels(x.repeat(counts, 0), labels.repeat(counts), "VEV")
     assert_close(weighted.covariances, repeated.covariances)
+
+
+def test_from_labels_reads_no_data_codes():
+    x, labels = groups()
+    x[::9, 1] = -9999
+    with pytest.raises(ValueError, match="missing="):
+        GaussianMixture.from_labels(x, labels, "VVI")
+    gmm = GaussianMixture.from_labels(x, labels, "VVI", missing=-9999)
+    holes = np.where(x == -9999, np.nan, x)
+    assert_allclose(gmm.means, [np.nanmean(holes[labels == k], 0) for k in range(3)], atol=1e-5)
+    assert_allclose(gmm.log_prob(x), gmm.log_prob(holes))
+
+
+def test_the_total_of_sampling_weights_does_not_change_the_pull_of_a_prior():
+    pytest.importorskip("pyro")
+    x, labels = groups(30)
+    fit = partial(GaussianMixture.from_labels, x, labels, "VVI", prior=Prior())
+    plain, heavy = fit().covariances, np.full(30, 1000)
+    assert_close(fit(sample_weight=heavy, weight_type="sampling").covariances, plain)
+    assert not torch.allclose(fit(sample_weight=heavy).covariances, plain, rtol=0.01)
 
 
 def test_from_parameters_gives_back_its_arrays():

@@ -1,7 +1,7 @@
 """The public module."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, Self
 
@@ -100,6 +100,8 @@ class GaussianMixture(ScoringState):
         prior: Prior | None = None,
         *,
         sample_weight: Any = None,
+        weight_type: str = "auto",
+        missing: float | Iterable[float] | None = None,
         equal_weights: bool = False,
         standardize: bool = False,
         device: torch.device | str | None = None,
@@ -113,7 +115,9 @@ class GaussianMixture(ScoringState):
             dims: For a subspace model, its size: an int, one per group, "scree" or "bic". The default is 5.
             reduce: Fit on principal components: this many, or enough for this fraction of the variance.
             prior: A `torchgmm.Prior`, for the MAP estimate, which exists however few rows a group has.
-            sample_weight: (n,) row weights, read as in `fit_select`.
+            sample_weight: (n,) row weights.
+            weight_type: "frequency", "sampling" or "auto", as in `fit_select`.
+            missing: No-data codes, such as -9999, to read as missing cells, here and in all that the mixture scores.
             equal_weights: Hold every mixing proportion at 1/K.
             standardize: Fit on z-scores. Parameters and densities are still reported in the original units.
             device: Where the work runs, as in `fit_select`.
@@ -135,6 +139,8 @@ class GaussianMixture(ScoringState):
         source = make_source(
             x,
             sample_weight=sample_weight,
+            weight_type=weight_type,
+            missing=missing,
             standardize=standardize,
             reduce=reduce,
             keep_columns=structure.kind == "subspace" or structure.shape == "I",

@@ -148,12 +148,15 @@ class Posterior(ExactBuffers):
         return self._pooled(draws, seed)._evaluate(memberships, x, trains=False)
 
     @torch.inference_mode(False)
-    def to_pyro(self, x: Any, sample_weight: Any = None) -> tuple[Callable[[], None], Callable[[], None]]:
+    def to_pyro(
+        self, x: Any, sample_weight: Any = None, weight_type: str = "auto"
+    ) -> tuple[Callable[[], None], Callable[[], None]]:
         """The mixture as a Pyro program, under the prior that it was fitted with, for inference of your own.
 
         Args:
             x: The rows (n, n_features) to condition on.
-            sample_weight: (n,) row weights, read as in `fit_select`.
+            sample_weight: (n,) row weights.
+            weight_type: "frequency", "sampling" or "auto", as in `fit_select`.
 
         Returns:
             The `model` and its fitted `guide`, neither of which takes arguments. The one latent site, "u", is whitened,
@@ -165,7 +168,7 @@ class Posterior(ExactBuffers):
         from torchgmm.bayes.single import new_guide, new_model
 
         tensors, chart = self._guide, self._chart()
-        source = source_for(x, self._transform, sample_weight, tensors["loc"].device)
+        source = source_for(x, self._transform, sample_weight, tensors["loc"].device, weight_type)
         prior = Prior(**dict(zip(vars(Prior()), tensors["prior"].tolist(), strict=True)))
         target = Target(source, prior, chart.spread, tensors["scale"], tensors.get("correlated"), self.equal_weights)
         return (
