@@ -21,7 +21,9 @@ from torchgmm.passes.tiles import tile_cells
 
 Measure = Callable[[Measures, Tensor], Tensor]
 
-_GRAPH_TILES = 2  # a larger graph is recomputed chunk by chunk in the backward pass
+# A larger graph is recomputed chunk by chunk in the backward pass. On a CPU, a chunk's tensors must exceed the 32 MiB
+# from which glibc returns freed memory: smaller ones leave holes between the graph's nodes, which grow with the rows.
+_GRAPH_TILES_CPU, _GRAPH_TILES_GPU = 9, 2
 _FEW_INCOMPLETE_ROWS = 16
 
 
@@ -67,7 +69,7 @@ def _with_graph(measure: Measure, p: Parameters, transform: Transform, x: Tensor
 
 def _graph_rows(p: Parameters, rows: Tensor) -> int:
     """The most rows that one graph may hold."""
-    cells = _GRAPH_TILES * tile_cells(rows.device)
+    cells = (_GRAPH_TILES_CPU if rows.is_cpu else _GRAPH_TILES_GPU) * tile_cells(rows.device)
     if len(rows) > _FEW_INCOMPLETE_ROWS and rows.detach().sum().isnan():
         return max(cells // cells_per_row(p, int(rows.isnan().sum(1).max())), _FEW_INCOMPLETE_ROWS)
     return max(cells // p.mean.numel(), FEW_ROWS)
