@@ -140,6 +140,7 @@ def fit_select(
         standardize=standardize,
         reduce=reduce,
         keep_columns=cope_with_any_column,
+        drop_wild_rows=True,
         seed=seed,
         device=device,
         process_group=process_group,

@@ -158,3 +158,21 @@ def test_tie_floor_follows_its_definition_with_weights_as_repeats():
     weight = np.random.default_rng(5).integers(0, 4, 300)
     for source, rows in [(make_source(x), x), (make_source(x, sample_weight=weight), np.repeat(x, weight, 0))]:
         assert_allclose(tie_floor(source) * source.transform.scale**2, [naive_floor(column) for column in rows.T])
+
+
+WILD = {"cell": (7, 1), "two cells": (7, slice(2)), "row": 7, "first row": 0, "a tenth": (slice(None, None, 10), 1)}
+
+
+@pytest.mark.parametrize("size", [1e6, -1e9, 1e12, 1e19, -1e25, 1e30])
+@pytest.mark.parametrize("shape", [(40, 6), (300, 40), (3000, 3)])
+@pytest.mark.parametrize("where", WILD)
+def test_wild_cells_get_no_good_column_dropped(where, shape, size):
+    x = normal(*shape)
+    x[WILD[where]] = size
+    assert dropped(x, missing=()) == dropped(x.astype(np.float32), missing=(), standardize=True) == []
+
+
+def test_a_wild_cell_in_a_sparse_column_gets_no_other_dropped():
+    x = np.c_[normal(5000, 2), np.zeros(5000)]
+    x[[3, 4, 5], 2] = 1, 2, 1e30
+    assert dropped(x) == []

@@ -121,3 +121,21 @@ def test_the_estimator_and_compare_take_codes():
         assert got.held_out[0] == pytest.approx(
             torchgmm.compare(HOLED, "em", held_out=held_out(HOLED), **FIT).table.held_out[0]
         )
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("cells", "size"), [((9, 1), 1e16), ((9, 1), -1e30), (9, 1e25)])
+def test_a_row_that_would_drown_the_others_is_left_out_and_named(form, cells, size, tmp_path):
+    x = X.copy()
+    x[cells] = size
+    result, want = fit_select(FORMS[form](x, tmp_path), **FIT), fit_select(np.delete(X, 9, 0), **FIT)
+    assert (result.n, result.left_out) == (299, {})
+    assert result.rows[0]["bic"] == pytest.approx(want.rows[0]["bic"], abs=0.01)
+    assert_array_equal(np.delete(np.asarray(result.labels), 9), want.labels)
+    [note] = result.notes
+    assert f"{size:g} at row 9, column" in note
+
+
+def test_a_few_large_probabilities_among_tiny_ones_are_not_wild():
+    chance = np.r_[0.9, 0.99, 1e-20 * np.random.default_rng(0).random(298)]
+    assert fit_select(np.c_[X, chance], 1, "VVI").n == 300

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 from numpy.testing import assert_array_equal
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from tests import gloo
-from tests.pipelines.cases import CASES, LABELS, SEARCH, START, STEPS, WEIGHTS, X, assert_same, digest, in_memory
+from tests.pipelines.cases import CASES, HOLED, LABELS, SEARCH, START, STEPS, WEIGHTS, X, assert_same, digest, in_memory
 from torchgmm import GaussianMixture, Prior, fit_select
 from torchgmm.data import devices
 
@@ -19,6 +19,8 @@ RNG = np.random.default_rng(0)
 CUTS = {"two uneven": [0, 900, 1003], "three uneven": [0, 1, 600, 1003], "three, one empty": [0, 0, 800, 1003]}
 PATIENCE = 60  # seconds after which a collective gives up
 WIDE = np.tile(5 * RNG.normal(size=(4, 60)), (20, 1)) + RNG.normal(size=(80, 60)) + RNG.normal(size=(80, 1))
+SURVEY = np.r_[np.ones(950), RNG.lognormal(size=53)]  # some shards alone would take theirs for frequencies
+CODED, WILD = np.nan_to_num(HOLED, nan=-9999), np.where(np.arange(1003)[:, None] == 700, 1e25, X)
 NARROW_START = GaussianMixture.from_parameters([0.5, 0.5], np.eye(2), [np.eye(2)] * 2)
 
 # name -> every rank's options, what rank 1 gives instead, and the message
@@ -32,6 +34,7 @@ MISTAKES = {
     "rule": ({"models": "ABQD"}, {"dims": "elbow"}, "On rank 1: Unknown dims"),
     "size": ({"models": "ABQD", "dims": 2}, {"dims": 0}, "On rank 1: dims=0"),
     "labels": ({"init": LABELS}, {"init": LABELS[1:]}, "On rank 1: The labels have shape"),
+    "other codes": ({}, {"missing": -1}, "differ in missing"),
     "other K": ({"n_components": 2}, {"n_components": 5000}, "differ in n_components"),
     "other model": ({"models": "VVV"}, {"models": "E"}, "differ in models"),
     "other size": ({"models": "ABQD", "dims": 2}, {"dims": 1}, "differ in dims"),
@@ -64,6 +67,9 @@ def fits_of_shard(own, group):
     for name, (x, options) in CASES.items():
         seen[name] = fit(x[own], options | ({"init": LABELS[own]} if options["init"] is LABELS else {}))
     seen["weights"] = fit(X[own], {"init": START, "sample_weight": WEIGHTS[own], **STEPS})
+    seen["sampling"] = fit(X[own], {"init": START, "sample_weight": SURVEY[own], **STEPS})
+    seen["codes"] = fit(CODED[own], CASES["missing"][1] | {"missing": -9999})
+    seen["wild"] = fit(WILD[own], {"init": START, **STEPS})
     seen["stream"] = fit(DataLoader(X[own], batch_size=300), CASES["14 models"][1])
     return seen
 
@@ -80,6 +86,10 @@ def run_rank(rank, folder):
         if rank < len(cuts) - 1:
             seen[name] = fits_of_shard(slice(cuts[rank], cuts[rank + 1]), groups[len(cuts) - 1])
     seen["mistakes"] = {name: refusal(rank, *case[:2]) for name, case in MISTAKES.items()}
+    with pytest.raises(ValueError) as caught:  # each shard has one cell of it, which alone could be real
+        fit_select(np.r_[X[rank::3], [[9999, 100, 100, 100]]], process_group=groups[3])
+    padded = fit_select(DataLoader(X, 64, sampler=DistributedSampler(X)), 1, "VVV", process_group=groups[3])
+    seen["code"], seen["padded"] = str(caught.value), (padded.n, padded.best.means.numpy())
     wide = fit_select(WIDE[rank::3], range(1, 5), process_group=groups[3])
     seen["wide"] = wide.best.model, wide.best.n_components, wide.rows[0]["bic"]
     (folder / str(rank)).write_bytes(pickle.dumps(seen))
@@ -124,6 +134,26 @@ def test_shards_give_the_in_memory_fit(ranks, name):
 
 def test_weights_are_sharded_with_their_rows(ranks):
     assert_same(common_fit(ranks, "weights")[0], digest(fit_select(X.repeat(WEIGHTS, 0), init=START, **STEPS)))
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "options"),
+    [
+        ("sampling", X, {"init": START, "sample_weight": SURVEY, **STEPS}),
+        ("codes", *CASES["missing"]),
+        ("wild", np.delete(X, 700, 0), {"init": START, **STEPS}),
+    ],
+)
+def test_weights_codes_and_wild_rows_are_judged_over_all_ranks(ranks, name, x, options):
+    assert_same(common_fit(ranks, name)[0], digest(fit_select(x, **options)))
+
+
+def test_every_rank_names_a_code_and_no_padded_row_counts_twice(folder):
+    for rank in range(3):
+        seen = pickle.loads((folder / str(rank)).read_bytes())
+        assert "On rank 0: x has 9999 at row 335, column 0" in seen["code"]
+        assert seen["padded"][0] == len(X)
+        np.testing.assert_allclose(seen["padded"][1][0], X.mean(0), rtol=1e-12)
 
 
 def test_the_default_search_gives_every_rank_the_in_memory_winner(ranks):

@@ -10,6 +10,7 @@ from torchgmm.data.names import is_id_name, is_serial_name
 from torchgmm.data.rounding import is_constant
 from torchgmm.data.sampling import Pool
 from torchgmm.data.survey import Survey
+from torchgmm.data.wild import tame_deviation, usual_spread
 
 _FAINT = 1e-36  # of the largest variance; float32 ends at 1e-38
 _FAINT_REASON = "its spread is under 1e-18 of another column's; standardize=True keeps it"
@@ -39,6 +40,16 @@ def _two_valued(found: Survey, usable: np.ndarray) -> np.ndarray:
     return suspects[_three_values(found.ranks.gather(seen))[2].isnan().cpu().numpy()]
 
 
+def _faint(found: Survey, usable: np.ndarray) -> np.ndarray:
+    """Columns whose variance underflows in the scale that all share. Some encoders have dead outputs of 1e-33."""
+    variance = found.moments.variance
+    faint = usable & (variance < _FAINT * variance[usable].max(initial=0))
+    if faint.any():  # beside a wild cell, any column would be
+        spread = usual_spread(found.pool.draw(256)[0].cpu().double().numpy())[1]
+        faint &= variance < _FAINT * tame_deviation(variance, spread)[usable].max() ** 2
+    return faint.nonzero()[0]
+
+
 def _ids(found: Survey) -> list[int]:
     """Columns of distinct whole numbers under a name such as "id" or "Unnamed: 0"."""
     named = [
@@ -65,9 +76,7 @@ def unusable_columns(found: Survey, keep: bool, standardize: bool) -> dict[int, 
     if not keep:
         usable = ~constant
         if not standardize:
-            # Columns share one scale, in which such a variance underflows. Some encoders have dead outputs of 1e-33.
-            faint = usable & (variance < _FAINT * variance[usable].max(initial=0))
-            reasons |= dict.fromkeys(faint.nonzero()[0].tolist(), _FAINT_REASON)
+            reasons |= dict.fromkeys(_faint(found, usable).tolist(), _FAINT_REASON)
         usable[list(reasons)] = False
         two_valued = _two_valued(found, usable)
         reasons |= dict.fromkeys(two_valued.tolist(), "only two distinct values")

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchgmm.data.rounding import ARITHMETIC, MOST, noise_variance, relative_noise
 from torchgmm.data.sampling import sample_limit
 from torchgmm.data.survey import Survey
+from torchgmm.data.wild import tame_deviation, usual_spread
 
 _GAP = 300.0  # how much wider, in squared distance, a cluster may be than those of the finest partition
 _ROUNDS = 3
@@ -38,6 +39,7 @@ def _partition(z: Tensor) -> Tensor:
     pick, steps = int(lengths.argmin()), []
     for _ in range(min(max(2, (m - d) // 3), max(32, min(256, 2**23 // z.numel())))):
         distance = torch.addmv(lengths + lengths[pick], z, z[pick], alpha=-2)
+        distance[pick] = 0.0  # for a wild row, rounding leaves more than any true distance
         owner = owner.masked_fill(distance < nearest, pick)
         nearest = torch.minimum(nearest, distance)
         pick = int(nearest.argmax())
@@ -76,7 +78,10 @@ def _propose(x: Tensor) -> Relations | None:
 
     # Far-apart clusters look collinear too. So shrink the spread between clusters until it hides nothing
     # within them: that keeps every exact relation, and no other.
-    owner = _partition(centred.div_(spread.sqrt().where(spread > 0, 1.0)))
+    # A wild cell would set its own column's unit, and then not stand out among many columns.
+    middle, usual = usual_spread(x.numpy())
+    unit = torch.from_numpy(tame_deviation(spread.numpy(), usual))
+    owner = _partition((x - torch.from_numpy(middle)).div_(unit.where(unit > 0, 1.0)))
     leaders, cluster, sizes = owner.unique(return_inverse=True, return_counts=True)
     inside = x - x[owner]
     shifts = x.new_zeros(len(sizes), d).index_add_(0, cluster, inside) / sizes[:, None]

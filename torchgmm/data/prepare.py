@@ -19,6 +19,7 @@ from torchgmm.data.source import Source
 from torchgmm.data.survey import Moments, Survey, survey
 from torchgmm.data.transform import Transform
 from torchgmm.data.weights import check_weight_type
+from torchgmm.data.wild import without_wild_rows
 
 Device = torch.device | str | int | None
 
@@ -120,6 +121,7 @@ def make_source(
     standardize: bool = False,
     reduce: float | None = None,
     keep_columns: Callable[[int], bool] | bool = False,
+    drop_wild_rows: bool = False,
     seed: int = 0,
     device: Device = None,
     process_group: Any = None,
@@ -128,6 +130,7 @@ def make_source(
     """Check x, choose its working coordinates, and give the source of its rows.
 
     `keep_columns` (a callable gets the input's width) waives the rules on unusable columns, as `reduce` does.
+    `drop_wild_rows` is for callers that show the source's notes, which name those rows.
     `work` is the rough number of components to be fitted, which decides whether a GPU would gain.
     """
     ranks = Ranks(process_group)
@@ -139,6 +142,7 @@ def make_source(
         place = _place(x, reader, ranks, device, work)
     ranks.check_same(standardize=bool(standardize), reduce=reduce, seed=seed, weight_type=weight_type, missing=codes)
     found = survey(reader, ranks, place, seed, doubt_codes=codes is None)
+    found = without_wild_rows(found, seed) if drop_wild_rows else found
     _check_size(found, weight_type)
     if not isinstance(reader, Table):  # only now are its size and device known
         found.device = _place(x, reader, ranks, device, work)

@@ -36,6 +36,14 @@ def _digest(x: Tensor, start: int) -> Tensor:
     return (keys * torch.arange(start + 1, start + 1 + len(x), device=x.device)).sum()
 
 
+def _within(x: Tensor, weight: Tensor | None, centre: Tensor, reach: Tensor) -> Block:
+    """Cells out of reach are replaced too, since even at weight 0 their squares could overflow."""
+    centre = centre.to(x.device)
+    wild = (x - centre).abs() > reach.to(x.device)
+    kept = wild.any(1).logical_not_().double()
+    return torch.where(wild, centre.to(x.dtype), x), kept if weight is None else weight * kept
+
+
 class Reader(ABC):
     """A stream's attributes are known only after its first pass."""
 
@@ -48,6 +56,8 @@ class Reader(ABC):
     notes: Sequence[str] = ()  # for the summary
     codes: Codes = ()  # read as NaN
     weight_scale = 1.0  # multiplies every weight that is read
+    weighted = False  # whether weights were given
+    bounds: tuple[Tensor, Tensor] | None = None  # each column's centre and reach; in a pass, a row beyond weighs 0
 
     @property
     @abstractmethod
@@ -63,7 +73,8 @@ class Reader(ABC):
     def blocks(self, device: torch.device, rows: int | None = None) -> Iterator[Block]:
         """One pass: non-empty blocks of at most `rows` rows in the input's dtype, with float64 weights. Read only."""
         for x, weight in moved(self._blocks(rows, device), device):
-            yield x, self._scaled(weight, x)
+            weight = self._scaled(weight, x)
+            yield (x, weight) if self.bounds is None else _within(x, weight, *self.bounds)
 
     def _scaled(self, weight: Tensor | None, x: Tensor) -> Tensor | None:
         if self.weight_scale == 1:
@@ -89,6 +100,7 @@ class Table(Reader):
         head = self._rows(self.table[:1])
         self.dtype, self.device = head.dtype, head.device
         self.weight = None if weight is None else _weights(weight, self.length)
+        self.weighted = weight is not None
 
     @property
     def indexed(self) -> "Table":
@@ -142,6 +154,7 @@ class Stream(Reader):
         self.stream, self.names, self.width, self.codes = in_dataset_order(x), names, width, codes
         self.notes = sampler_notes(x)
         self.key: Any = key
+        self.weighted = key is not None
         self._marks: dict[str, int] = {}  # digests of earlier passes
         self._n_batches = 0
         self._may_shuffle = not (isinstance(x, list | tuple) or has_fixed_length(self.stream))

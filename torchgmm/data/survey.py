@@ -123,10 +123,10 @@ def _extremes(rows: Tensor) -> np.ndarray | None:
 
 
 @np.errstate(over="ignore", invalid="ignore")  # `survey` reports infinity and overflow
-def _tally(x: Tensor, weight: Tensor | None, doubt_codes: bool) -> tuple[Tally, np.ndarray | None]:
+def _tally(x: Tensor, weight: Tensor | None, weighted: bool, doubt_codes: bool) -> tuple[Tally, np.ndarray | None]:
     """A block's tally, and which of its rows count (None for all)."""
     rows, observed, tally = x.double(), None, Tally(rows=len(x))  # `rows` may be the input itself
-    first, given = _sums(rows, weight), weight is not None
+    first = _sums(rows, weight)
     # A product may skip the rows of weight 0.
     if not np.isfinite(first).all() or (weight is not None and not rows.sum().isfinite()):
         observed = rows.isnan().logical_not_().double()
@@ -141,7 +141,7 @@ def _tally(x: Tensor, weight: Tensor | None, doubt_codes: bool) -> tuple[Tally, 
         rows = rows * counted[:, None]  # their squares could overflow; infinity still shows, as NaN
     if doubt_codes:
         tally.extremes = _extremes(rows)
-    tally.weights = WeightSums.of_ones(len(x)) if weight is None else WeightSums.of(weight, given)
+    tally.weights = WeightSums.of_ones(len(x)) if weight is None else WeightSums.of(weight, weighted)
     tally.counted_rows = len(x) if counted is None else int(counted.sum())
     mass = np.full(x.shape[1], tally.weights.total) if observed is None else _sums(observed, weight)
     divisor = np.where(mass > 0, mass, 1.0)
@@ -184,7 +184,7 @@ def survey(
                 raise ValueError("x is empty: it has no columns. Pass at least one numeric column.")
             if weight is not None:
                 check_weights(weight, local.rows)
-            tally, counted = _tally(x if view is None else view(x), weight, doubt_codes)
+            tally, counted = _tally(x if view is None else view(x), weight, reader.weighted, doubt_codes)
             assert tally.moments is not None
             if view is not None or not np.isfinite(tally.moments.squares).all():
                 _check_finite(x, local.rows, reader.names)
