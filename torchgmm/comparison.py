@@ -101,7 +101,7 @@ def _rows_with_values(x: Any, held_out: Any, options: dict[str, Any]) -> np.ndar
     own = {name: options[name] for name in _READING if name in options}
     gaussian = fit_select(x, 1, "EII", init="kmeans++", progress=False, **own).best
     try:
-        scored = np.nan_to_num(_log_density(gaussian, held_out)) != 0  # a row with nothing observed has no score
+        scored = np.nan_to_num(_log_density(gaussian, held_out), neginf=0) != 0  # not rows with nothing observed
     except ValueError as error:
         raise ValueError(f"held_out cannot be scored: {error}") from None
     if not scored.any():

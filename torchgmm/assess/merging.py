@@ -133,8 +133,8 @@ def merge_components(
     Args:
         gmm: A mixture, or a result for its winner.
         x: The rows.
-        sample_weight: As in `fit_select`.
-        weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
+        sample_weight: The rows' weights, by which their entropies count.
+        weight_type: As in `metrics.fit_indices`.
 
     Returns:
         Every level of the merging, with its entropy.
