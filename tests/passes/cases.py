@@ -130,7 +130,8 @@ def check(case, variant, dtype, device):
         options["weights"] = torch.randint(3, (len(fits), n), generator=generator).double().to(device)
     if variant == "labels":
         options["labels"] = torch.stack([torch.randint(k, (n,), generator=generator) for k in case.ks]).to(device)
-    source = make_source(x.to(device).repeat(case.copies, 1), sample_weight=weight, keep_columns=True)
+    table = x.to(device).repeat(case.copies, 1)
+    source = make_source(table, sample_weight=weight, weight_type="frequency", keep_columns=True)
     x, layout, p = source.rows().x[:n], Layout(fits, source.device), each(lambda field: field.to(device), p)
     broken = len(fits) // 2 if variant == "NaN neighbour" else None
     if broken is not None:
