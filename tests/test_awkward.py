@@ -82,11 +82,14 @@ def test_the_unit_and_origin_do_not_change_the_default_answer(unit, shift):
     assert moved.rows[0]["bic"] - 2 * x.size * np.log(unit) == pytest.approx(plain.rows[0]["bic"], abs=1e-3)
 
 
-def test_a_pile_of_duplicate_rows_is_not_a_spike():
+def test_a_pile_of_duplicate_rows_is_a_cluster_of_its_own_and_a_handful_is_not():
     x, truth = two_groups()
     result = fit_select(np.concatenate([x, np.tile(x[0], (40, 1))]), KS)
-    assert torch.linalg.eigvalsh(result.best.covariances).min() > 0.01
-    assert not set(result.labels[:300][truth == 0]) & set(result.labels[:300][truth == 1])
+    assert_finds(result, np.r_[2, truth[1:], [2] * 40])
+    assert result.rows[0]["status"] == "regularized"
+    result = fit_select(np.concatenate([x, np.tile(x[0], (4, 1))]), KS)
+    assert_finds(result, np.r_[truth, [0] * 4])
+    assert torch.linalg.eigvalsh(result.best.covariances).min() > 0.5
 
 
 def test_every_row_repeated_is_the_weighted_fit():
@@ -129,11 +132,12 @@ def test_more_columns_than_rows(d):
 def test_fewer_distinct_rows_than_components():
     x = np.tile([[0.0, 1], [2, 5], [3, -1], [7, 2]], (25, 1))
     result = fit_select(x)
-    assert result.best.n_components < 4
+    assert_finds(result, np.tile(range(4), 25))
     assert torch.linalg.eigvalsh(result.best.covariances).min() > 0.01
     assert_exact(result, x)
-    with pytest.raises(ValueError, match=r"No model could be fitted.*fewer distinct rows.*Try fewer components"):
-        fit_select(x, 6, init="kmeans++")
+    result = fit_select(x, 6, "VVI", init="kmeans++")
+    assert adjusted_rand_score(np.tile(range(4), 25), result.labels) == 1
+    assert "No row has 2 of the 6 components" in result.summary()
 
 
 @pytest.mark.parametrize("typo", [1e3, 1e9])

@@ -110,7 +110,7 @@ def test_a_fixed_number_of_iterations_is_scikit_learns(model, kind):
 def test_a_collapsed_fit_gets_a_status_and_leaves_the_others_alone():
     x, start = clusters(200, 4, 2)
     start[:2] = 2
-    result = fit_select(x, models=["VVV", "EEE"], init=start, tol=1e-6)
+    result = fit_select(x, models=["VVV", "EEE"], init=start, tol=1e-6, reg_covar=0)
     failed = result.rows[1]
     assert failed["model"] == "VVV" and failed["status"] not in ("ok", "max_iter") and np.isnan(failed["bic"])
     assert result.rows[0]["bic"] == pytest.approx(fit_select(x, models="EEE", init=start, tol=1e-6).rows[0]["bic"])

@@ -51,7 +51,7 @@ def test_a_column_that_is_constant_in_a_large_group_is_singular(model):
     x, labels = np.random.default_rng(0).normal(size=(200_000, 2)), np.arange(200_000) % 2
     x[labels == 1, 0] = 7.1
     with pytest.raises(ValueError, match="singular covariance"):
-        GaussianMixture.from_labels(x, labels, model)
+        GaussianMixture.from_labels(x, labels, model, reg_covar=0)
 
 
 def test_a_group_with_as_many_rows_as_columns_is_singular_at_any_scale():
@@ -59,4 +59,4 @@ def test_a_group_with_as_many_rows_as_columns_is_singular_at_any_scale():
     for _ in range(20):
         x = rng.normal(size=(60, 30)) * 10 ** rng.uniform(-5, 5, 30)
         with pytest.raises(ValueError, match="singular covariance"):
-            GaussianMixture.from_labels(x, np.arange(60) % 2)
+            GaussianMixture.from_labels(x, np.arange(60) % 2, reg_covar=0)

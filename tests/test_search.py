@@ -82,10 +82,11 @@ def test_a_cell_whose_winner_collapses_falls_back_on_a_steady_fit(monkeypatch):
     monkeypatch.setattr(Table, "_use_spares", lambda _: None)
     saved = 0
     for x, result in zip(tables, results, strict=True):
-        lost = fit_select(x).table.query("status != 'ok'")
-        for row in result.table.merge(lost[["model", "n_components"]]).query("status == 'ok'").itertuples():
-            assert row.log_likelihood == pytest.approx(log_likelihood(result[row.model, row.n_components], x), abs=1e-6)
-            saved += 1
+        without = {(row["model"], row["n_components"]) for row in fit_select(x).trusted_rows}
+        for row in result.trusted_rows:
+            if (key := (row["model"], row["n_components"])) not in without:
+                assert row["log_likelihood"] == pytest.approx(log_likelihood(result[key], x), abs=1e-6)
+                saved += 1
     assert saved >= 3
 
 
@@ -120,15 +121,15 @@ def test_raw_digits_pixels():
 @pytest.mark.parametrize("criterion", ["bic", "icl", "aic"])
 def test_the_table_is_ranked_by_the_criterion(criterion):
     result = fit_select(clusters(200, 2, 3, spread=3)[0], range(1, 5), criterion=criterion)
-    assert (result.table[criterion].dropna().diff().dropna() > -1e-6).all()
+    assert (np.diff([row[criterion] for row in result.trusted_rows]) > -1e-6).all()
     assert (result.best.model, result.best.n_components) == tuple(result.table.iloc[0, :2])
 
 
-def test_the_summary_names_an_edge_a_close_call_and_refusals():
+def test_the_summary_names_an_edge_a_close_call_and_cells_without_a_fit():
     x = load_iris().data
     assert "K = 2 is at the edge of the range" in fit_select(x, [1, 2]).summary()
-    summary = fit_select(x, [1, 2, 3, 20], "VEV").summary()
-    assert "A close call: VEV with K = 3" in summary and "too many parameters" in summary
+    summary = fit_select(x, [1, 2, 3, 40], "VEV", reg_covar=0).summary()
+    assert "A close call: VEV with K = 3" in summary and "1 of 4 cells have no fit" in summary
     assert "edge" not in summary
 
 

@@ -78,9 +78,11 @@ def test_labels_and_probabilities_are_scipys(model, gap):
 
 def test_a_stream_that_changes_is_never_mixed_with_its_earlier_moments(always, monkeypatch):
     monkeypatch.setattr(Source, "resident", property(lambda source: source.keeps_copy and not source.streamed))
+    taken, moments = set(), routes.moments
+    monkeypatch.setattr(routes, "moments", lambda route, *others: taken.add(route) or moments(route, *others))
     x, labels = clusters(600, 5, 2)
     fit_select(list(torch.tensor(x).split(100)), 2, "EEE", init=labels)
-    assert always and Route.LINEAR not in always
+    assert taken and Route.LINEAR not in taken
 
 
 def test_float32_histories_of_distant_clusters_end_at_the_reported_figure():

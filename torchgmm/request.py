@@ -11,8 +11,8 @@ from torchgmm.core.counts import is_count
 from torchgmm.core.memory import require_memory
 from torchgmm.core.models import WIDE, Fit, Model, subspace_dims
 from torchgmm.data.source import Source
-from torchgmm.em.degeneracy import too_many_parameters
 from torchgmm.em.dims import DEFAULT_DIMS, Dims, rule_of
+from torchgmm.em.handicaps import too_many_parameters
 from torchgmm.em.starts import subspace_width
 from torchgmm.em.stopping import MAX_ITER
 
@@ -87,7 +87,7 @@ def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims |
 def _affordable(cell: Fit, source: Source) -> Fit:
     """A rule sets the sizes only after a first fit, which must not be refused for sizes that nobody chose."""
     while cell.dims and (q := cell.dims[0]) > 1:
-        if not too_many_parameters(cell, source) and source.n >= 3 * (q + 2) * cell.k:
+        if not too_many_parameters(cell, source.n, source.d) and source.n >= 3 * (q + 2) * cell.k:
             break
         cell = cell._replace(dims=(q - 1,) * cell.k)
     return cell
@@ -101,8 +101,7 @@ def check_switches(**switches: Any) -> None:
 
 def check_memory(source: Source, cells: Sequence[Fit]) -> None:
     d = source.d
-    tried = [cell for cell in cells if len(cells) == 1 or not too_many_parameters(cell, source)]
-    dense = d if any(cell.model.kind == "full" for cell in tried) else 2
+    dense = d if any(cell.model.kind == "full" for cell in cells) else 2
     axes = subspace_width(cells, d)
-    needed = 8 * _COPIES * d * sum(cell.k * (axes if cell.dims else dense) for cell in tried)
+    needed = 8 * _COPIES * d * sum(cell.k * (axes if cell.dims else dense) for cell in cells)
     require_memory(needed, source.device, d, 'models="diagonal" or a subspace model such as "AkjBkQkD"')

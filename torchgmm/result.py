@@ -13,7 +13,7 @@ import torch
 from torchgmm import summary
 from torchgmm.core import archive
 from torchgmm.core.archive import Header, Tensors, nest, unnest
-from torchgmm.core.cell import Cell, pack_cells, unpack_cells
+from torchgmm.core.cell import REGULARIZED, Cell, pack_cells, unpack_cells
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import for_width, get_model
 from torchgmm.core.tensors import each
@@ -84,7 +84,7 @@ class Result:
             "aic": 2 * (penalty("aic", size, self.n) - fit),
             **({"elbo": cell.elbo, "elbo_se": cell.elbo_se} if self.method == "vi" else {}),
             "n_iter": cell.n_iter,
-            "status": cell.status,
+            "status": REGULARIZED if cell.floor else cell.status,
         }
 
     def loss(self, row: dict[str, Any]) -> float:
@@ -95,8 +95,8 @@ class Result:
     def _ranking(self) -> dict[int, dict[str, Any]]:
         """Each cell's place in `cells` and its table row, best first; ties go to the simplest.
 
-        BIC, ICL and AIC flatter a fit with too few rows for its parameters. EM refuses such cells. Under a
-        prior they have fits, and any that would beat all trusted cells go after the other fits.
+        BIC, ICL and AIC flatter a fit with too few rows for its parameters. Such cells are not trusted, and any
+        that would beat all trusted cells go after the other fits.
         """
         rows = [self._row(cell) for cell in self.cells]
         losses = np.nan_to_num([self.loss(row) for row in rows], nan=np.finfo(float).max)
@@ -112,6 +112,12 @@ class Result:
     def rows(self) -> list[dict[str, Any]]:
         """The rows of `table` as plain dicts."""
         return list(self._ranking.values())
+
+    @property
+    def trusted_rows(self) -> list[dict[str, Any]]:
+        """Those `rows` that have a fit and could be chosen."""
+        cells = self.cells
+        return [row for c, row in self._ranking.items() if cells[c].parameters is not None and cells[c].trusted]
 
     @cached_property
     def table(self) -> "pd.DataFrame":
@@ -169,7 +175,7 @@ class Result:
         if p is None:
             raise NoSuchCell(
                 f"{fit.model.name} with K = {fit.k} has no fit: {cell.status}. "
-                f"Use a simpler model or fewer components, or {summary.firmer_prior(self.method)}."
+                f"Use a simpler model or fewer components, or {summary.firmer_floor(self.method)}."
             )
         order = p.order()
         if p.axes is not None and fit.model.orientation != "V":

@@ -13,7 +13,9 @@ from torchgmm.core.models import OWN_MODEL, SHARED_MODEL, WIDE, WIDE_MODEL, WIDE
 from torchgmm.data.prepare import make_source
 from torchgmm.data.ranks import Ranks
 from torchgmm.em.dims import Dims, rule_of
+from torchgmm.em.floors import checked_reg_covar
 from torchgmm.em.grid import Start, fit_cells
+from torchgmm.em.handicaps import grant_trust
 from torchgmm.em.search import INITS
 from torchgmm.em.table import Options
 from torchgmm.em.unmerge import unmerged_cells
@@ -58,6 +60,7 @@ def fit_select(
     equal_weights: bool = False,
     standardize: bool = False,
     reduce: int | float | None = None,
+    reg_covar: float | str = "auto",
     prior: Prior | None = None,
     tol: float | None = None,
     max_iter: int | None = None,
@@ -89,6 +92,9 @@ def fit_select(
         equal_weights: Hold every mixing proportion at 1/K.
         standardize: Fit on z-scores. Parameters and densities are still reported in the original units.
         reduce: Fit on principal components: this many, or enough for this fraction of the variance.
+        reg_covar: "auto" gives the exact MLE wherever it exists. A fit that collapses or sits on tied values gets a
+            floor instead, and the status "regularized". A number is added to every variance, as in scikit-learn.
+            With 0, nothing is floored, and a cell that collapses has no fit.
         prior: A `torchgmm.Prior`, for "map" and "vi".
         tol: Stop every cell when it has less than this many nats left to gain; 0 runs exactly `max_iter` iterations.
             By default the leaders run to 0.0003 nats, and other cells more loosely the further they trail.
@@ -107,6 +113,7 @@ def fit_select(
         method = request.one_of("method", method, request.METHODS)
         criterion = request.checked_criterion(criterion, method)
         max_iter, seed = request.checked_max_iter(tol, max_iter), request.checked_seed(seed)
+        ridge = checked_reg_covar(reg_covar)
         request.check_switches(equal_weights=equal_weights, standardize=standardize)
         ks, asked, rule = request.checked_components(n_components), named_models(models), rule_of(dims)
         if isinstance(init, str):
@@ -124,6 +131,7 @@ def fit_select(
         init=_outline(init),
         dims=(rule, dims is None),
         equal_weights=equal_weights,
+        reg_covar=ridge,
         prior=prior,
         tol=tol,
         max_iter=max_iter,
@@ -162,7 +170,7 @@ def fit_select(
     wide_default = asked is None and source.d > WIDE
 
     with progress_bar(progress) as tick:
-        options = Options(criterion, method == "cem", equal_weights, tol, max_iter, len(grid) > 1, seed, tick)
+        options = Options(criterion, method == "cem", equal_weights, tol, max_iter, len(grid) > 1, seed, tick, ridge)
         if bayesian:
             from torchgmm.bayes.grid import fit_bayes_cells
 
@@ -170,6 +178,7 @@ def fit_select(
         else:
             cells = fit_cells(source, grid, start, options, rule)
         added = unmerged_cells(source, cells, options) if wide_default and dims is None else []
+    grant_trust(cells + added, criterion, source.n, source.d, equal_weights)
     notes = [*source.notes, *(_wide_notes(source.d, added) if wide_default else [])]
     result = Result.of(cells + added, x, source, method, criterion, equal_weights, notes)
     result.weight_type = weight_type

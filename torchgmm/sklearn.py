@@ -48,6 +48,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         equal_weights: bool = False,
         standardize: bool = False,
         reduce: int | float | None = None,
+        reg_covar: float | str = "auto",
         prior: Any = None,
         tol: float | None = None,
         max_iter: int | None = None,
@@ -65,6 +66,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         self.equal_weights = equal_weights
         self.standardize = standardize
         self.reduce = reduce
+        self.reg_covar = reg_covar
         self.prior = prior
         self.tol = tol
         self.max_iter = max_iter

@@ -4,7 +4,7 @@ from collections import Counter
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from torchgmm.core.cell import Cell
+from torchgmm.core.cell import REGULARIZED, Cell
 from torchgmm.core.models import get_model
 from torchgmm.data.arrays import as_tensor
 from torchgmm.em.fits import Status
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _CLOSE = 2.0  # in BIC: the data hardly tell such fits apart
 _RUNNERS_UP = 3
-_FITTED = (Status.OK.text, Status.MAX_ITER.text)
+_FITTED = (Status.OK.text, Status.MAX_ITER.text, REGULARIZED)
 _TINY = 3  # rows
 _POOR_SHORTFALL = 1.0  # nats
 
@@ -32,16 +32,16 @@ def _counted(reasons: Counter[str]) -> str:
     return "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common())
 
 
-def firmer_prior(method: str) -> str:
-    remedy = "a Prior with a higher rate, which" if method in ("map", "vi") else 'method="map", whose prior'
-    return f"{remedy} keeps every covariance positive"
+def firmer_floor(method: str) -> str:
+    remedy = "a Prior with a higher rate" if method in ("map", "vi") else 'reg_covar="auto"'
+    return f"{remedy}, which keeps every covariance positive"
 
 
 def no_fit(reasons: Counter[str], n: float, d: int, method: str) -> str:
     return (
         f"No model could be fitted to {n:g} rows and {d} columns: {_counted(reasons)}. Try fewer components "
         '(n_components=1 upwards), simpler models (models="diagonal" or "spherical"), fewer columns (reduce=), '
-        f"or {firmer_prior(method)}."
+        f"or {firmer_floor(method)}."
     )
 
 
@@ -60,11 +60,24 @@ def pull_of_prior(result: "Result", optima: list[Cell]) -> list[str]:
 def _passed_over(result: "Result") -> list[str]:
     criterion, best = result.criterion.upper(), result.rows[0]
     if better := [row for row in _fitted(result) if result.loss(row) < result.loss(best) - _CLOSE]:
+        cells = "1 cell" if len(better) == 1 else f"{len(better)} cells"
         return [
-            f"{len(better)} cells with a lower {criterion}, such as {_name(better[0])}, were passed over: they have "
-            f"too few rows for their parameters, and there {criterion} rewards noise. VI weighs them fairly."
+            f"The choice passed over {cells} with a lower {criterion}, such as {_name(better[0])}: with so few rows "
+            f"in a cluster, or on tied values, {criterion} rewards noise."
         ]
     return []
+
+
+def _floored(result: "Result") -> list[str]:
+    if not (reason := result.winner.floor):
+        return []
+    return [f"The best fit is regularized, with a floor under its variances, because {reason}."]
+
+
+def _unused_clusters(result: "Result") -> list[str]:
+    if not (unused := result.sizes.count(0)):
+        return []
+    return [f"No row has {unused} of the {len(result.sizes)} components as its likeliest. Try fewer components."]
 
 
 def _approximation(result: "Result") -> list[str]:
@@ -84,9 +97,7 @@ def _fitted(result: "Result") -> list[dict[str, Any]]:
 def _runners_up(result: "Result") -> list[dict[str, Any]]:
     """Cells after the winner, without those that are the same fit under another name."""
     distinct: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for row in _fitted(result):
-        if result.loss(row) < result.loss(result.rows[0]) - _CLOSE:
-            break  # passed over
+    for row in result.trusted_rows:
         distinct.setdefault((row["n_components"], row["n_parameters"], row["log_likelihood"]), row)
     return list(distinct.values())[1 : _RUNNERS_UP + 1]
 
@@ -118,18 +129,19 @@ def _tiny_clusters(result: "Result") -> list[str]:
 
 def remarks(result: "Result") -> list[str]:
     """Everything that the user should know, a sentence or two each."""
-    best, notes = result.rows[0], _edge(result)
+    best, notes = result.rows[0], _floored(result) + _edge(result)
     if close := [_name(row) for row in _runners_up(result) if result.loss(row) - result.loss(best) <= _CLOSE]:
         margin = "1 nat of ELBO" if result.criterion == "elbo" else f"2 {result.criterion.upper()}"
         notes.append(
             f"A close call: {' and '.join(close)} came within {margin} of the best, so the data hardly choose."
         )
-    if best["status"] == Status.MAX_ITER.text:
+    if result.winner.status == Status.MAX_ITER.text:
         notes.append("The best fit stopped at max_iter, and may not have converged. Raise max_iter.")
     notes += [f"Left out {column}: {reason.rstrip('.')}." for column, reason in result.left_out.items()]
     if refused := Counter(row["status"] for row in result.rows if row["status"] not in _FITTED):
-        notes.append(f"{refused.total()} of {len(result.rows)} cells were refused or have no fit: {_counted(refused)}.")
-    return notes + _passed_over(result) + _approximation(result) + _tiny_clusters(result) + result.notes
+        notes.append(f"{refused.total()} of {len(result.rows)} cells have no fit: {_counted(refused)}.")
+    notes += _passed_over(result) + _approximation(result) + _unused_clusters(result)
+    return notes + _tiny_clusters(result) + result.notes
 
 
 def _lines(result: "Result") -> list[str]:

@@ -51,7 +51,7 @@ def test_bad_held_out_rows_are_refused_before_the_fits(held_out, monkeypatch):
 
 
 def test_a_method_with_no_fit_gets_a_note():
-    found = torchgmm.compare(X[:5], ["em", "map"], n_components=3, models="VVV", held_out=X[5:])
+    found = torchgmm.compare(X[:5], ["em", "map"], n_components=3, models="VVV", held_out=X[5:], reg_covar=0)
     assert list(found.results) == ["map"] and found.table["bic"].isna().tolist() == [True, False]
     assert "em: No model could be fitted" in str(found)
 

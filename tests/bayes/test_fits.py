@@ -83,9 +83,9 @@ def test_map_is_a_generic_optimisers_mode():
 @pytest.mark.parametrize("case", SINGULAR)
 def test_every_cell_is_finite_where_em_has_no_fit(case):
     x, ks = SINGULAR[case], [1, 2, 5]
-    assert fit_select(x, ks, init="kmeans++").table["bic"].isna().any()
+    assert fit_select(x, ks, init="kmeans++", reg_covar=0).table["bic"].isna().any()
     result = fit_select(x, ks, method="map", init="search" if len(x) < 10 else "kmeans++")
-    assert set(result.table["status"]) == {"ok"}
+    assert set(result.table["status"]) <= {"ok", "regularized"}
     for key in (("VVV", 5), ("EVE", 2), ("VEI", 5)):
         assert column(result, "log_likelihood")[key] == pytest.approx(log_likelihood(result[key], x), abs=1e-6)
 
@@ -97,7 +97,7 @@ def test_one_gaussian_with_a_collinear_column_is_one_cluster(method):
 
 
 def test_map_does_not_choose_a_fit_to_noise(tmp_path):
-    result = fit_select(np.random.default_rng(0).standard_normal((10, 2)), [1, 5], ["EII", "EEV"], "map")
+    result = fit_select(np.random.default_rng(0).standard_normal((12, 2)), [1, 5], ["EII", "EEV"], "map")
     assert result.table["bic"].min() < result.rows[0]["bic"] and "passed over" in result.summary()
     assert result.best.n_components == result["EEV"].n_components == 1 and result["EEV", 5].n_components == 5
     result.save(tmp_path / "result")
@@ -130,8 +130,8 @@ def test_weights_and_streams_are_the_rows_they_stand_for(method):
 
 def test_known_groups_with_a_prior():
     x, labels = X[:7, :1], np.array(list("aaaaaab"))
-    with pytest.raises(ValueError, match="prior="):
-        GaussianMixture.from_labels(x, labels, "V")
+    with pytest.raises(ValueError, match="singular"):
+        GaussianMixture.from_labels(x, labels, "V", reg_covar=0)
     mixture = GaussianMixture.from_labels(x, labels, "V", prior=Prior(mean_sd=1e6))
     want = (np.array([6 * x[:6].var(), 0]) + 0.1 * covariance_scale(x)) / [8, 3]
     np.testing.assert_allclose(mixture.volume, want, rtol=1e-4)

@@ -76,3 +76,9 @@ def test_an_input_is_never_replaced(command, truth, out):
     before = Path(out).read_bytes()
     assert command("predict run blobs.csv --out", out).refused("would replace an input")
     assert Path(out).read_bytes() == before
+
+
+def test_a_model_of_numbered_columns_takes_the_files_in_order(command, blobs):
+    result = fit_select(pd.DataFrame(blobs[["a", "b", "c"]].to_numpy()), 2, "VVV")
+    result.save("model.safetensors")
+    assert_array_equal(printed(command("predict model.safetensors blobs.csv"))["cluster"], result.labels)

@@ -1,14 +1,11 @@
-import math
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from numpy.testing import assert_allclose
 from sklearn.datasets import load_breast_cancer, load_iris
 
 from torchgmm.data.prepare import make_source
-from torchgmm.data.ties import tie_floor
 
 
 def normal(n, d, seed=0):
@@ -141,23 +138,6 @@ def test_heavy_ties_are_noted():
     (note,) = make_source(frame).notes
     assert "likert, spend" in note and "plain" not in note
     assert make_source(load_iris().data).notes == []
-
-
-def naive_floor(column):
-    column = column[~np.isnan(column)]
-    values, counts = np.unique(column, return_counts=True)
-    mode, m = values[counts.argmax()], counts.max()
-    others = np.sort(np.abs(column[column != mode] - mode))
-    return 0.0 if m == 1 else others[math.ceil(min(m, len(others)) / 4) - 1] ** 2 / 4
-
-
-def test_tie_floor_follows_its_definition_with_weights_as_repeats():
-    x = normal(300, 5)
-    x[:, 1], x[:, 2], x[:, 3] = x[:, 1].round(), x[:, 2].clip(0), x[:, 3].clip(1.2)
-    x[::7, 2] = np.nan
-    weight = np.random.default_rng(5).integers(0, 4, 300)
-    for source, rows in [(make_source(x), x), (make_source(x, sample_weight=weight), np.repeat(x, weight, 0))]:
-        assert_allclose(tie_floor(source) * source.transform.scale**2, [naive_floor(column) for column in rows.T])
 
 
 WILD = {"cell": (7, 1), "two cells": (7, slice(2)), "row": 7, "first row": 0, "a tenth": (slice(None, None, 10), 1)}

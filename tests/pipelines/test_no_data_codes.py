@@ -75,6 +75,8 @@ def test_codes_among_whole_numbers():
     gmm = fit_select(x, 1, "VVI", missing=-32768).best
     assert_allclose(gmm.means[0], np.nanmean(np.where(HOLES, np.nan, x), 0), rtol=1e-4)
     assert_allclose(gmm.log_prob(x), gmm.log_prob(np.where(HOLES, np.nan, x)))
+    for table in (x, pd.DataFrame(x)):
+        assert_allclose(gmm.impute(table), np.where(HOLES, gmm.means[0], x))
 
 
 def copies(result, folder):

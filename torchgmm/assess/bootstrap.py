@@ -13,8 +13,8 @@ from torchgmm.core.memory import working_budget
 from torchgmm.core.models import Fit
 from torchgmm.core.tensors import Parameters, each, take
 from torchgmm.data.source import Source
-from torchgmm.em.degeneracy import verdicts
-from torchgmm.em.fits import Fits, Status, concatenate
+from torchgmm.em.fits import Fits, concatenate
+from torchgmm.em.handicaps import component_handicaps
 from torchgmm.em.m_step import orthonormalise
 from torchgmm.em.partitions import filled_rows, kmeans
 from torchgmm.em.resize import with_probes
@@ -68,12 +68,9 @@ def _challenged(source: Source, fits: Fits, settings: Settings, rng: np.random.G
     fit, count = fits.layout.fits[0], len(fits)
     sample, ks = source.sample(max(1024, 50 * fit.k)), [fit.k] * count
     rivals = from_partitions(sample, [fit], kmeans(*filled_rows(sample), ks, rng), ks)
-    if not len(rivals):  # starts with an empty group are dropped
-        return fits
-    rivals = rivals.select(np.arange(count) % len(rivals))
     rivals.weights = fits.weights
     rivals = train(source, rivals, settings)
-    better = (rivals.standing > fits.standing) & (verdicts(rivals, source) == Status.OK)
+    better = (rivals.standing > fits.standing) & (component_handicaps(source, rivals) == 0)
     return concatenate([fits, rivals]).select(np.arange(count) + count * better)
 
 

@@ -17,6 +17,7 @@ from torchgmm.core.tensors import Parameters, join
 from torchgmm.data.prepare import source_for
 from torchgmm.data.streams import is_stream
 from torchgmm.data.transform import Transform
+from torchgmm.em.floored_step import StepRules
 from torchgmm.em.stopping import HARD_TOLERANCE
 from torchgmm.em.trainer import Settings
 from torchgmm.nn import GaussianMixture, units
@@ -121,10 +122,13 @@ def stability(
         raise ValueError(f"x has {source.n:g} rows by weight, too few to resample. Pass the rows that were fitted.")
     labels = torch.as_tensor(gmm.predict(x), device=source.device)
     tolerance, dtype = (HARD_TOLERANCE, torch.float64) if hard else (_TOLERANCE, source.dtype)
-    settings = Settings(tolerance, dtype=dtype, hard=hard, equal_weights=gmm.equal_weights)
-    parts = list(bootstrap(source, gmm.fit_spec, parameters_of(gmm), labels, n_refits, restarts, settings, seed))
-
-    if (done := sum(len(part.jaccard) for part in parts)) < 2:
+    # A rare collapse is left out and counted. If most refits collapse, the mixture itself needs floors, and so do they.
+    for step in StepRules(gmm.equal_weights, reg_covar=0.0, may_floor=False), StepRules(gmm.equal_weights):
+        settings = Settings(tolerance, dtype=dtype, hard=hard, step=step)
+        parts = list(bootstrap(source, gmm.fit_spec, parameters_of(gmm), labels, n_refits, restarts, settings, seed))
+        if 2 * (done := sum(len(part.jaccard) for part in parts)) > n_refits:
+            break
+    if done < 2:
         raise ValueError(
             f"{n_refits - done} of {n_refits} refits collapsed, because a resample leaves some component too few "
             f"distinct rows for model {gmm.model}. Use fewer components, or a model with fewer parameters."

@@ -1,10 +1,9 @@
-"""MAP or VI for a whole grid of cells, and MAP for known groups."""
+"""MAP or VI for a whole grid of cells."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from torchgmm.bayes import mode, starts
 from torchgmm.bayes.prior import Prior
@@ -13,30 +12,67 @@ from torchgmm.bayes.variational import find_posteriors
 from torchgmm.core.cell import Cell
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Parameters, Statistics, join
+from torchgmm.core.tensors import Parameters, join
 from torchgmm.data.source import Source
-from torchgmm.em.degeneracy import too_few_rows, too_many_parameters
+from torchgmm.em.degeneracy import column_precision, missing_floor
 from torchgmm.em.fits import Status
+from torchgmm.em.floors import Floors, floor_reasons, ridge_reason
 from torchgmm.em.grid import Start, canonical, fit_cells
-from torchgmm.em.labelled import labelled_start
+from torchgmm.em.handicaps import charges, size_handicap, too_few_rows
 from torchgmm.em.table import Options
 
 
-def _judge(source: Source, cells: list[Cell], criterion: str) -> None:
-    """Where EM would refuse a cell for its few rows, a criterion that is built on the likelihood rewards noise."""
-    if criterion == "elbo" or not (cells := mode.fitted(cells)):
-        return
-    p = join([p._replace(axes=None) for p in mode.parameters_of(cells)])
-    expected = Statistics(p.weight * source.n, p.mean, p.variance)
-    for cell, few in zip(cells, too_few_rows(Layout([c.fit for c in cells], source.device), expected), strict=True):
-        cell.trusted = not (few or too_many_parameters(cell.fit, source))
+def _batches(target: Target, cells: list[Cell]) -> Iterator[tuple[list[Cell], Layout, Parameters]]:
+    cells = mode.fitted(cells)
+    for batch in target.batches([cell.fit for cell in cells]):
+        part = [cells[c] for c in batch]
+        yield part, Layout([cell.fit for cell in part], target.source.device), join(mode.parameters_of(part))
+
+
+def _set_handicaps(target: Target, cells: list[Cell], criterion: str) -> None:
+    """A prior keeps a component with few rows from collapsing, but its likelihood still rewards noise."""
+    source = target.source
+    for part, layout, p in _batches(target, cells):
+        mass = p.weight * source.n
+        found = charges(layout, p, mass, too_few_rows(layout, mass, source.d))
+        for cell, charge in zip(part, found.tolist(), strict=True):
+            cell.handicap = 0.0 if criterion == "elbo" else charge + size_handicap(cell.fit, source.n, source.d)
+
+
+def _floor_ties(target: Target, cells: list[Cell]) -> list[Cell]:
+    """The cells that newly sit on tied values. From now on, `target` has a floor for them."""
+    source, found = target.source, []
+    for part, layout, p in _batches(target, [cell for cell in cells if cell.fit not in target.tied]):
+        if target.reg_covar is None and (floor := missing_floor(source, layout, p, column_precision(p))) is not None:
+            for cell, own in zip(part, floor.split(layout.sizes.tolist()), strict=True):
+                if own.any():
+                    target.tied[cell.fit] = floor_reasons(source, Floors(own, own.new_zeros(len(own))))
+                    found.append(cell)
+    return found
+
+
+def _find_modes(target: Target, optima: list[Cell], start: Start, options: Options, last: Options) -> list[Cell]:
+    """From EM's optima under `options`, to the posterior modes under `last`."""
+    cells = {cell.fit: Cell(cell.fit, Status.SINGULAR.text) for cell in optima}
+    while optima:
+        best = starts.best_starts(target, optima, start, options)
+        cells |= {fit: Cell(fit, Status.OK.text, p) for fit, p in best.items()}
+        tied = {cell.fit for cell in _floor_ties(target, [cells[fit] for fit in best])}
+        optima = [cell for cell in optima if cell.fit in tied]
+    pending = list(cells.values())
+    while pending:
+        mode.score(target, mode.fitted(pending))
+        _set_handicaps(target, pending, last.criterion)
+        mode.find_modes(target, pending, last)
+        pending = _floor_ties(target, pending)
+    return list(cells.values())
 
 
 def fit_bayes_cells(
     source: Source, cells: Sequence[Fit], start: Start, options: Options, prior: Prior, variational: bool
 ) -> tuple[list[Cell], list[Cell]]:
     """One `Cell` for each of `cells`, in order, and EM's. `options.tol` and `max_iter` govern the last stage of SVI."""
-    if prior.is_flat:  # the mode is the MLE, and EM's refusals stand
+    if prior.is_flat:  # the mode is the MLE
         optima = fit_cells(source, cells, start, options)
         return optima, optima
     fits = list(dict.fromkeys(map(canonical, cells)))
@@ -44,25 +80,12 @@ def fit_bayes_cells(
     earlier = replace(options, criterion=criterion, tol=None, max_iter=Options.max_iter)
     optima = fit_cells(source, fits, start, earlier)
     with torch.inference_mode(False), torch.enable_grad():
-        target = Target.of(source, prior, fits, options.equal_weights)
-        best = starts.best_starts(target, optima, start, earlier)
-        found = [Cell(fit, Status.OK.text, best[fit]) if fit in best else Cell(fit, Status.EMPTY.text) for fit in fits]
-        mode.score(target, mode.fitted(found))
-        _judge(source, found, options.criterion)
-        mode.find_modes(target, found, earlier if variational else options)
-        _judge(source, found, options.criterion)
+        target = replace(Target.of(source, prior, fits, options.equal_weights), reg_covar=options.reg_covar)
+        found = _find_modes(target, optima, start, earlier, earlier if variational else options)
         if variational:
             find_posteriors(target, found, options)
+        _set_handicaps(target, found, options.criterion)
+    for cell in mode.fitted(found):
+        cell.floor = ridge_reason(options.reg_covar) or target.tied.get(cell.fit, "")
     places = [(cell, fits.index(canonical(cell))) for cell in cells]
     return [replace(found[f], fit=cell) for cell, f in places], [replace(optima[f], fit=cell) for cell, f in places]
-
-
-def fit_labelled_mode(source: Source, codes: Tensor, fit: Fit, prior: Prior, equal_weights: bool) -> Parameters:
-    with torch.inference_mode(False), torch.enable_grad():
-        target = replace(Target.of(source, prior, [canonical(fit)], equal_weights), labels=codes.to(source.device))
-        [(fit, p)] = starts.from_statistics(target, labelled_start(source, codes, canonical(fit)), steps=1)
-        cell = Cell(fit, Status.OK.text, p)
-        mode.find_modes(target, [cell], Options(tol=1e-9))
-    if cell.parameters is None:
-        raise ValueError(f"Model {fit.model.name} has a singular covariance under {prior}. Raise the prior's rate.")
-    return cell.parameters

@@ -63,8 +63,7 @@ def _tolerances(target: Target, cells: Sequence[Cell], options: Options) -> np.n
         return np.full(len(cells), float(options.tol))
     source = target.source
     scores = np.array([cell.score(options.criterion, source.n, source.d, target.equal_weights) for cell in cells])
-    best = max((own for own, cell in zip(scores, cells, strict=True) if cell.trusted), default=scores.max())
-    return LEADER_TOLERANCE + _PER_NAT_BEHIND * abs(best - scores)
+    return LEADER_TOLERANCE + _PER_NAT_BEHIND * (scores.max() - scores)
 
 
 def _climb(target: Target, cells: Sequence[Cell], tolerance: np.ndarray, steps: int, options: Options) -> np.ndarray:

@@ -38,7 +38,8 @@ def _own(fit: Fit, p: Parameters) -> Parameters:
 def _ridge_step(target: Target, layout: Layout, s: Statistics, old: Parameters | None) -> Parameters:
     """An M-step with one small pseudo-row in each component, so that nothing is singular."""
     ridge = 2 * target.prior.rate * (target.scale if s.scatter.ndim == 2 else target.scale.diag())
-    return m_step(layout, s._replace(mass=s.mass + 1, scatter=s.scatter + ridge), old, target.equal_weights)
+    s = s._replace(mass=s.mass + 1, scatter=s.scatter + ridge)
+    return m_step(layout, s, old, target.equal_weights, added=target.floor(layout, s.mean))
 
 
 def _first_step(target: Target, layout: Layout, s: Statistics) -> Parameters:

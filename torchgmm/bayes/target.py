@@ -1,7 +1,7 @@
 """The log joint density of a batch of fits. Its likelihood, and the likelihood's gradient, come from EM's pass."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,14 @@ from torchgmm.bayes.prior import Prior
 from torchgmm.bayes.scale import correlated_shape, covariance_scale, mean_spread
 from torchgmm.bayes.symmetry import log_symmetry
 from torchgmm.core.layout import Layout
+from torchgmm.core.linalg import variances_along
 from torchgmm.core.memory import working_budget
 from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Parameters, join
+from torchgmm.core.tensors import Parameters, Statistics, join
 from torchgmm.data.source import Source
+from torchgmm.em.degeneracy import tie_floor
+from torchgmm.em.floors import working_ridge
+from torchgmm.passes import reference
 from torchgmm.passes.lane import Job
 from torchgmm.passes.run import Totals, run_pass
 
@@ -36,6 +40,9 @@ class Target:
     correlated: Tensor | None  # (d, d) a second shape for that prior, which the triangular family needs
     equal_weights: bool
     labels: Tensor | None = None  # (rows,), where the groups are known
+    statistics: Statistics | None = None  # or those groups' statistics, which stand for complete rows
+    reg_covar: float | None = None
+    tied: dict[Fit, str] = field(default_factory=dict)  # the fits that need a floor for tied values, and why
 
     @classmethod
     def of(cls, source: Source, prior: Prior, fits: Sequence[Fit], equal_weights: bool = False) -> "Target":
@@ -44,7 +51,27 @@ class Target:
         return cls(source, prior, spread, scale, correlated_shape(source, scale) if triangular else None, equal_weights)
 
     def log_prior(self, chart: Chart, point: Point) -> Tensor:
-        return log_prior(self.prior, self.scale, self.correlated, chart, point)
+        """(F,), with a penalty for variances that are below their floor."""
+        density = log_prior(self.prior, self.scale, self.correlated, chart, point)
+        if (floor := self.floor(chart.layout, chart.anchor.mean)) is None:
+            return density
+        precision = (-point.log_variance).exp()
+        if point.axes is not None:
+            precision = torch.bmm(point.axes.square(), precision[:, :, None])[:, :, 0]
+        if self.reg_covar:  # as if each component's rows had that much more scatter
+            penalty = chart.anchor.weight * (floor * precision).sum(1)
+        else:  # a wall, which even a component with all the rows pushes no further than to 1.2 times the floor
+            penalty = (2 * floor * precision).clamp_min(1).log().square().sum(1)
+        return density - chart.layout.total(penalty) * (self.source.n / 2)
+
+    def floor(self, layout: Layout, mean: Tensor) -> Tensor | None:
+        """(C, d) the floors of components with these means."""
+        if self.reg_covar:
+            return working_ridge(self.source, self.reg_covar).expand_as(mean).clone()
+        tied = np.array([fit in self.tied for fit in layout.fits])
+        if not tied.any() or (floor := tie_floor(self.source, mean)) is None:
+            return None
+        return floor * layout.tensor(tied[layout.owner, None])
 
     def chart(self, fits: Sequence[Fit], anchors: Sequence[Parameters]) -> Chart:
         return Chart(Layout(fits, self.source.device), join(anchors), self.source.n, self.spread, self.equal_weights)
@@ -65,6 +92,8 @@ class Target:
             yield from (part.tolist() for part in np.split(places, np.flatnonzero(np.diff(slices)) + 1))
 
     def totals(self, layout: Layout, p: Parameters, statistics: bool, dtype: torch.dtype = torch.float64) -> Totals:
+        if self.statistics is not None:
+            return _known_totals(p, self.statistics)
         labels = None if self.labels is None else self.labels.expand(len(layout), -1)
         with torch.inference_mode():
             return run_pass(self.source, [Job(layout, p, dtype, statistics, labels=labels)])[0]
@@ -86,6 +115,14 @@ class Target:
             p = point.parameters()
         totals = self.totals(layout, p, point.mean.requires_grad, dtype)
         return _Fisher.apply(layout, p, totals, *point[:4])
+
+
+def _known_totals(p: Parameters, s: Statistics) -> Totals:
+    """What a pass would give for one fit whose groups have the statistics `s`."""
+    within = s.scatter if p.axes is None else variances_along(p.axes, s.scatter)
+    between = reference.squared_lengths(p, (s.mean - p.mean)[:, None])[0]
+    log_likelihood = s.mass @ (reference.log_peak(p) - between / 2) - (within / p.variance).sum() / 2
+    return Totals(log_likelihood.expand(2, 1), s, np.zeros(1))
 
 
 class _Fisher(torch.autograd.Function):

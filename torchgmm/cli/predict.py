@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from torchgmm.data.files.roles import NoColumnError
+from torchgmm.data.frames import is_numbering
 
 from .assignments import assignments
 from .inputs import describe, load_mixture, model_path, read_data
@@ -16,12 +17,12 @@ def run(settings: Settings) -> None:
     out = Path(settings["out"]) if "out" in settings else None
     check_targets([out] if out else [], settings | {"model": model_path(settings["model"])})
     mixture = load_mixture(settings["model"])
-    names = mixture.transform.names
+    names = None if is_numbering(mixture.transform.names) else mixture.transform.names
     if codes := mixture.transform.missing:
         settings = settings | {"missing": [*settings.get("missing", ()), *codes]}
     # A model fitted on a bare array has no names, and takes the file's features in their order.
     try:
-        table = read_data(settings if names is None else {"columns": mixture.columns} | settings)
+        table = read_data(settings if names is None else {"columns": list(map(str, mixture.columns))} | settings)
     except NoColumnError as error:
         raise ValueError(f"{error} Where names differ, list them in the model's order with --columns.") from error
     needed = range(mixture.n_features) if names is None else mixture.columns

@@ -14,6 +14,7 @@ from torchgmm.core.criteria import penalty
 from torchgmm.core.models import Fit, get_model
 from torchgmm.core.tensors import Parameters
 
+REGULARIZED = "regularized"  # the status that a table shows for a floored fit
 _FIGURES = ("log_likelihood", "entropy", "elbo", "elbo_se")
 
 
@@ -28,14 +29,16 @@ class Cell:
     entropy: float = math.nan  # -Σ log of each row's largest posterior probability
     n_iter: int = 0
     history: np.ndarray = field(default_factory=lambda: np.empty(0))
-    trusted: bool = True  # False where a prior gives a fit, but its likelihood says little: see `Result`
+    trusted: bool = True  # False where too few rows let the likelihood reward noise: such a cell cannot win
+    handicap: float = 0.0  # the nats that it would have to make up to be trusted; not saved
+    floor: str = ""  # why the fit is regularised, if it is
     elbo: float = math.nan
     elbo_se: float = math.nan
     guide: Tensors = field(default_factory=dict)  # after VI, what a Posterior is made of
 
     def score(self, criterion: str, n: float, d: int, equal_weights: bool) -> float:
-        """The criterion in nats; higher is better."""
-        fit = self.log_likelihood - (self.entropy if criterion == "icl" else 0.0)
+        """The criterion in nats; higher is better. It allows for the handicap."""
+        fit = self.log_likelihood - self.handicap - (self.entropy if criterion == "icl" else 0.0)
         return fit - penalty(criterion, self.fit.n_parameters(d, equal_weights), n)
 
     def check(self, d: int) -> None:
@@ -78,6 +81,7 @@ def pack_cells(cells: Sequence[Cell]) -> tuple[Tensors, list[Header]]:
                 "status": cell.status,
                 "n_iter": int(cell.n_iter),
                 "trusted": cell.trusted,
+                **({"floor": cell.floor} if cell.floor else {}),
                 "shapes": {name: list(array.shape) for name, array in arrays.items() if name not in _FIGURES},
             }
         )
@@ -97,6 +101,7 @@ def unpack_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header]) -> li
         arrays = {name: next(pieces[name]).view(shape) for name, shape in header["shapes"].items()}
         cell = Cell(fit, header["status"], trusted=header["trusted"], **dict(zip(_FIGURES, values, strict=True)))
         cell.n_iter, cell.history, cell.guide = header["n_iter"], arrays["history"].numpy(), unnest("guide", arrays)
+        cell.floor = header.get("floor", "")
         if fields := unnest("parameters", arrays):
             p = Parameters(**fields)
             cell.parameters = p if p.axes is None else p._replace(axes=p.axes.expand(fit.k, -1, -1))

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+COLLINEAR = 1e-13  # a variance this small beside its own columns' is rounding error
 GRADED = 1e8  # ratio of columns' variances beyond which eigh loses the small eigenvalues
 _CUDA_BATCH = 8192  # cuSOLVER's batched solvers fail on much longer batches
 

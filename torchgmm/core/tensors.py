@@ -58,7 +58,7 @@ class Statistics(NamedTuple):
     trace: Tensor | None = None
 
 
-Bundle = TypeVar("Bundle", Parameters, Statistics)
+Bundle = TypeVar("Bundle", bound=tuple)  # a named tuple of tensors along C
 
 
 def each(function: Callable[..., Tensor], first: Bundle, *others: Bundle) -> Bundle:

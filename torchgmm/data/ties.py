@@ -1,6 +1,6 @@
-"""Tied values, and how narrow a component can be before it sits on them."""
+"""Tied values, and the step in which a column is recorded around each of them."""
 
-import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,65 +8,64 @@ from torch import Tensor
 
 from torchgmm.data.source import Source
 
+TIE_ROWS = 4096  # a pile that a sample of this size misses is too small to matter to the likelihood
 
-def _commonest(values: np.ndarray, weight: np.ndarray | None) -> float | None:
-    """The commonest of the sorted `values`, or None if none occurs twice."""
-    if weight is None:
-        values = values[1:][values[1:] == values[:-1]]
-    if not len(values):
+
+def local_steps(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each of the rising, distinct `values`, the spacing of its neighbours; 0 for a value that occurs only once.
+
+    On a grid that is the grid's step, and beside continuous values it is their mean gap. It is measured on the nearest
+    rows that are a quarter as many as the value's own, so that a few imputed values cannot hide a grid.
+    """
+    wanted = np.minimum(counts, counts.sum() - counts) / 4
+
+    def upwards(values: np.ndarray, counts: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        rows, squares = counts.cumsum(), np.square(counts).cumsum()
+        last = np.maximum(rows.searchsorted(rows + wanted), np.arange(1, len(rows) + 1))
+        enough, last = last < len(rows), np.minimum(last, len(rows) - 1)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            effective_values = np.square(rows[last] - rows) / (squares[last] - squares)
+            return np.where(enough, (values[last] - values) / np.fmax(effective_values, 1), np.inf)
+
+    step = np.minimum(upwards(values, counts, wanted), upwards(-values[::-1], counts[::-1], wanted[::-1])[::-1])
+    return np.where((counts >= 2) & (step < np.inf), step, 0.0)
+
+
+class Ties(NamedTuple):
+    """Each column's distinct values, padded to one length L."""
+
+    borders: Tensor  # (d, L - 1) halfway between neighbouring values
+    steps: Tensor  # (d, L)
+
+    def step_at(self, points: Tensor) -> Tensor:
+        """(C, d) the step at the value nearest to each coordinate of `points` (C, d)."""
+        return self.steps.gather(1, torch.searchsorted(self.borders, points.T.contiguous())).T
+
+
+def _find_ties(source: Source) -> Ties | None:
+    x, row_weight, _ = source.sample(TIE_ROWS).rows()
+    columns = x.T.contiguous().cpu().numpy()
+    weight = np.ones(len(x)) if row_weight is None else row_weight.cpu().numpy()
+    if source.weight_type == "sampling":  # a heavy row is still one observation
+        weight = (weight > 0).astype(float)
+    repeats = (np.diff(np.sort(columns)) == 0).any(1) | (weight.max() >= 2)
+    found = {}
+    for column in np.flatnonzero(repeats):
+        counted = ~np.isnan(columns[column]) & (weight > 0)
+        values, places = np.unique(columns[column, counted], return_inverse=True)
+        if len(values) > 1:
+            found[column] = values, local_steps(values, np.bincount(places, weight[counted]))
+    if not found:
         return None
-    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
-    rows = np.diff(starts, append=len(values))
-    if weight is None:
-        return values[starts[rows.argmax()]]
-    mass = np.add.reduceat(weight, starts)
-    mode = mass.argmax()
-    return values[starts[mode]] if rows[mode] > 1 or mass[mode] >= 2 else None
+    longest = max(len(values) for values, _ in found.values())
+    borders, steps = np.full((source.d, longest - 1), np.inf), np.zeros((source.d, longest))
+    for column, (values, step) in found.items():
+        borders[column, : len(values) - 1], steps[column, : len(values)] = (values[1:] + values[:-1]) / 2, step
+    return Ties(torch.from_numpy(borders).to(source.device), torch.from_numpy(steps).to(source.device))
 
 
-def _reach(values: np.ndarray, weight: np.ndarray | None) -> float:
-    """With m of n rows at the commonest of the sorted `values`: how far off the ⌈min(m, n - m)/4⌉-th other row is."""
-    mode = _commonest(values, weight)
-    if mode is None or values[0] == values[-1]:
-        return 0.0
-    first, last = int(values.searchsorted(mode, "left")), int(values.searchsorted(mode, "right"))
-    m, n = (last - first, len(values)) if weight is None else (weight[first:last].sum(), weight.sum())
-    wanted = math.ceil(min(m, n - m) / 4)
-    span = wanted if weight is None else len(values)
-    near = np.r_[max(0, first - span) : first, last : min(len(values), last + span)]
-    distance = np.abs(values[near].astype(np.float64) - mode)
-    order = distance.argsort(kind="stable")
-    reached = wanted - 1 if weight is None else weight[near][order].cumsum().searchsorted(wanted)
-    return float(distance[order[min(reached, len(order) - 1)]])
-
-
-def _columns(x: Tensor) -> np.ndarray:
-    """x (m, d) as a new (d, m) array. Transposing in blocks keeps to the cache."""
-    single = x.is_floating_point() and x.itemsize <= 4
-    columns = torch.empty(x.shape[::-1], dtype=torch.float32 if single else torch.float64, device="cpu")
-    rows = max(64, 2**16 // x.shape[1])
-    for target, block in zip(columns.split(rows, dim=1), x.cpu().split(rows), strict=True):
-        target.copy_(block.mT)
-    return columns.numpy()
-
-
-def tie_floor(source: Source) -> Tensor:
-    """(d,) h²/4 in working coordinates: a component narrower than this along a column may sit on its tied values."""
-    if "tie_floor" in source.cache:
-        return source.cache["tie_floor"]
-    x, weights = source.pool.draw(source.sample_limit)
-    transform, weight = source.transform.to(x.device), None if weights is None else weights.cpu().numpy()
-    projected = transform.projection is not None
-    reach = np.zeros(source.d)
-    for index, column in enumerate(_columns(transform.apply(x, torch.float64) if projected else transform.select(x))):
-        observed = ~np.isnan(column) if source.has_missing else slice(None)
-        values = column[observed]
-        if weight is None:
-            values.sort()
-            reach[index] = _reach(values, None)
-        else:
-            order = values.argsort()
-            reach[index] = _reach(values[order], weight[observed][order])
-    working = torch.from_numpy(reach).to(source.device) / (1.0 if projected else source.transform.scale)
-    source.cache["tie_floor"] = working.square() / 4
-    return source.cache["tie_floor"]
+def ties_of(source: Source) -> Ties | None:
+    """In working coordinates; None if no column has ties."""
+    if Ties not in source.cache:
+        source.cache[Ties] = _find_ties(source)
+    return source.cache[Ties]

@@ -1,98 +1,98 @@
-"""Which fits are no answer: the likelihood is unbounded, and a good search finds its spikes."""
+"""How a component can degenerate: a singular covariance, or one that is narrower than its data's tied values."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
-from torchgmm.core.linalg import finite, identity
-from torchgmm.core.models import Fit
+from torchgmm.core.linalg import COLLINEAR, identity
 from torchgmm.core.tensors import Parameters, Statistics
 from torchgmm.data.source import Source
-from torchgmm.data.ties import tie_floor
-from torchgmm.em.fits import Fits, Status
+from torchgmm.data.ties import TIE_ROWS, ties_of
 
-_COLLINEAR = 1e-13  # a variance this small beside its own columns' is rounding error
-_POINT = 1e-26  # and so is one this small beside the squared coordinates
-_NEGLIGIBLE_NOISE = 1e-10
-_NO_ROWS = 1e-8
+_POINT = 1e-26  # a variance this small beside the squared coordinates is rounding error
+_NARROW = 0.1  # share of the data's own variance, above which a component is not said to sit on ties
 
 
-def _by_fit(layout: Layout, flags: Tensor) -> np.ndarray:
+def by_fit(layout: Layout, flags: Tensor) -> np.ndarray:
+    """Whether any of each fit's components is flagged."""
     return layout.any(flags.cpu().numpy())
 
 
-def singular(layout: Layout, p: Parameters, s: Statistics, spread: Tensor) -> np.ndarray:
-    """Fits with a variance that is only rounding error. No test depends on the columns' units."""
-    floor = _POINT * (p.mean.square() + spread)
+def column_scatter(s: Statistics) -> Tensor:
+    """(C, d) the diagonal of each scatter. Subspace statistics know only its mean."""
+    if s.trace is not None:
+        return (s.trace / s.mean.shape[1])[:, None].expand_as(s.mean)
+    return s.scatter if s.scatter.ndim == 2 else s.scatter.diagonal(dim1=1, dim2=2)
+
+
+def column_precision(p: Parameters) -> Tensor:
+    """(C, d) the diagonal of Σ⁻¹: one over each column's variance given the others. Not finite if Σ is singular."""
     if p.noise is not None:
-        lowest = floor.mean(1) + _COLLINEAR * p.variance.amax(1)
-        return _by_fit(layout, ~(torch.minimum(p.noise, p.variance.amin(1)) > lowest))
-    if p.axes is not None:
-        own = s.scatter.diagonal(dim1=1, dim2=2) / s.mass.clamp_min(1e-300)[:, None]
-        floor = torch.bmm((floor + _COLLINEAR * own)[:, None], p.axes.square())[:, 0]
-    return _by_fit(layout, ~(p.variance > floor).all(1))
+        return torch.minimum(p.noise, p.variance.amin(1)).clamp_min(0).reciprocal_()[:, None].expand_as(p.mean)
+    precision = p.variance.clamp_min(0).reciprocal_()
+    return precision if p.axes is None else torch.bmm(p.axes.square(), precision[:, :, None])[:, :, 0]
 
 
-def empty(layout: Layout, p: Parameters, s: Statistics) -> np.ndarray:
-    return _by_fit(layout, ~(torch.minimum(s.mass, p.weight * layout.pool(s.mass)) > _NO_ROWS))
+def rounding_variance(source: Source, s: Statistics) -> Tensor:
+    """(C, d) the variances that rounding alone could give. They follow the columns' units."""
+    coordinates = torch.addcmul(source.variance, s.mean, s.mean).mul_(_POINT)
+    return coordinates.addcdiv_(column_scatter(s), s.mass[:, None], value=COLLINEAR)
 
 
-def too_many_parameters(fit: Fit, source: Source) -> bool:
-    return fit.k > 1 and fit.n_parameters(source.d) > source.n * source.d / 3
+def singular(source: Source, precision: Tensor, s: Statistics) -> Tensor:
+    """(C,) whether a variance is only rounding error."""
+    return (rounding_variance(source, s).mul_(precision).amax(1) < 1).logical_not_()
 
 
-def _spare_rows(layout: Layout, d: int) -> np.ndarray:
-    """(C,) the rows that a component spends on its own covariance; -inf where the rules do not apply."""
-    if layout.fits[0].model.kind == "subspace":
-        needed = np.array([q + 1.5 for fit in layout.fits for q in fit.dims])
-    else:
-        turns = layout.where(lambda model: model.orientation == "V" or (model.orientation, model.shape) == ("E", "V"))
-        needed = np.where(layout.where(lambda model: model.varies), np.where(turns, d, 1), -np.inf)[layout.owner]
-    return np.where(layout.sizes[layout.owner] > 1, needed, -np.inf)
+def collapsing(source: Source, p: Parameters, ratio: Tensor) -> Tensor:
+    """(C,) whether the variances along the axes differ by more than `ratio`, beyond what the columns' units explain."""
+    low, high = p.variance.aminmax(dim=1)
+    least, most = source.variance.aminmax()
+    return high * least > low * ratio * most
 
 
-def too_few_rows(layout: Layout, s: Statistics) -> np.ndarray:
-    return layout.any(s.mass.cpu().numpy() < layout.derived(_spare_rows, s.mean.shape[1]) + 0.5)
+def _conditional_variance(source: Source) -> Tensor:
+    """(d,) each column's variance given the others, over all rows."""
+    if _conditional_variance not in source.cache:
+        x, weight, _ = source.sample(max(TIE_ROWS, 4 * source.d)).rows()
+        z = (x / source.variance.sqrt()).nan_to_num(0.0, 0.0, 0.0)
+        correlation = torch.cov(z.T, correction=0, aweights=weight).view(source.d, source.d)
+        inflation = torch.linalg.inv_ex(correlation + 1e-14 * identity(z))[0].diagonal()
+        source.cache[_conditional_variance] = (source.variance / inflation).nan_to_num().clamp_min(0)
+    return source.cache[_conditional_variance]
 
 
-def _spike(layout: Layout, p: Parameters, s: Statistics) -> Tensor:
-    """Whether an eigenvalue of Σ̄⁻¹Σ_k is below exp(spare rows - n_k)."""
-    bound = (layout.tensor(layout.derived(_spare_rows, p.mean.shape[1])) - s.mass).clamp_(min=-200).exp_()[:, None]
-    if p.axes is None:
-        return (p.variance < bound * layout.pool(p.weight[:, None] * p.variance)).any(1)
-    root = p.axes * p.variance.rsqrt()[:, None]
-    factor = torch.linalg.inv_ex(p.axes)[0] * p.variance.sqrt()[:, :, None]
-    average = layout.pool(torch.bmm(factor.mT, factor).mul_(p.weight[:, None, None]))
-    margin = identity(root) - torch.bmm(root.mT, torch.bmm(average, root)).mul_(bound[:, :, None])
-    return torch.linalg.cholesky_ex(finite(margin))[1] != 0
+class _Rules:
+    def __init__(self, layout: Layout, source: Source) -> None:
+        self.shared = layout.mask(lambda model: not model.varies)
+        self.round = layout.mask(lambda model: model.shape == "I")
+        self.whole = source.variance.expand(len(layout.owner), -1)
+        if layout.where(lambda model: model.kind == "full").any():
+            self.whole = _conditional_variance(source).where(layout.mask(lambda m: m.kind == "full"), self.whole)
 
 
-def _tied_floor(source: Source, cross: bool) -> Tensor:
-    """(d,) the conditional variances below which a component sits on tied values."""
-    if (_tied_floor, cross) not in source.cache:
-        whole = source.variance
-        if cross:
-            rows = source.sample(max(4096, 4 * source.d)).rows()
-            z = rows.x.nan_to_num() / whole.sqrt()
-            correlation = torch.cov(z.T, correction=0, aweights=rows.weight).view(source.d, source.d)
-            whole = whole / torch.linalg.inv_ex(correlation + 1e-14 * identity(z))[0].diagonal()
-        source.cache[_tied_floor, cross] = torch.minimum(tie_floor(source), whole / 10)
-    return source.cache[_tied_floor, cross]
+def tie_floor(source: Source, mean: Tensor) -> Tensor | None:
+    """(C, d) h²/4 for the step h at each mean, but no more than the data's own variance; None without ties.
+
+    With that variance, a Gaussian's densities over a grid sum to at most 1.015/h, so ties cannot buy likelihood.
+    """
+    if (ties := ties_of(source)) is None:
+        return None
+    return torch.minimum(ties.step_at(mean).square_().div_(4), source.variance)
 
 
-def verdicts(fits: Fits, source: Source) -> np.ndarray:
-    """The status that the rules give each fit with K > 1."""
-    layout, p, s = fits.layout, fits.parameters, fits.statistics
-    assert p is not None
-    status = np.full(len(fits), Status.OK)
-    if p.noise is not None:
-        status[_by_fit(layout, p.noise < _NEGLIGIBLE_NOISE * source.variance.mean())] = Status.SPIKE
-    else:
-        precision = p.variance.reciprocal()
-        if p.axes is not None:
-            precision = torch.bmm(p.axes.square(), precision[:, :, None])[:, :, 0]
-        status[_by_fit(layout, (precision * _tied_floor(source, p.axes is not None) > 1).any(1))] = Status.TIED
-        status[_by_fit(layout, _spike(layout, p, s))] = Status.SPIKE
-    status[too_few_rows(layout, s)] = Status.TOO_FEW_ROWS
-    return np.where(layout.sizes > 1, status, Status.OK)
+def missing_floor(source: Source, layout: Layout, p: Parameters, precision: Tensor) -> Tensor | None:
+    """(C, d) the `tie_floor` where a component sits on tied values, and 0 elsewhere; None if none does."""
+    if p.noise is not None or not (precision * source.variance > 1 / _NARROW).any():
+        return None
+    if (floor := tie_floor(source, p.mean)) is None:
+        return None
+    rules = layout.derived(_Rules, source)
+    tied = torch.minimum(floor, _NARROW * rules.whole).mul_(precision) > 1
+    if not tied.any():
+        return None
+    # A variance that components or columns share sits on ties only if most of them do.
+    tied &= ~rules.shared | (layout.pool(tied * p.weight[:, None]) > 0.5)
+    tied &= ~rules.round | (2 * tied.sum(1, keepdim=True) > tied.shape[1])
+    return floor * tied

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import identity
 from torchgmm.core.tensors import Parameters, Statistics, each, join, take
+from torchgmm.em.floors import Floors
 
 
 class Status(IntEnum):
@@ -18,11 +19,6 @@ class Status(IntEnum):
     MAX_ITER = 1
     SINGULAR = 2
     EMPTY = 3
-    TOO_MANY_PARAMETERS = 4
-    TOO_FEW_ROWS = 5
-    SPIKE = 6
-    TIED = 7
-    NO_START = 8
 
     @property
     def text(self) -> str:
@@ -34,17 +30,13 @@ _TEXTS = {
     Status.MAX_ITER: "max_iter",
     Status.SINGULAR: "singular covariance",
     Status.EMPTY: "empty component",
-    Status.TOO_MANY_PARAMETERS: "too many parameters for the rows",
-    Status.TOO_FEW_ROWS: "component with too few rows",
-    Status.SPIKE: "component too narrow for its few rows",
-    Status.TIED: "component on tied values",
-    Status.NO_START: "fewer distinct rows than components",
 }
 
 _RECORD = np.dtype(
     [
         ("log_likelihood", float),  # in working coordinates; under CEM, the classification likelihood
         ("entropy", float),  # what ICL takes off the log-likelihood
+        ("handicap", float),  # nats that its degenerate components cost it beside other fits
         ("remaining", float),  # estimated gain in nats from running on
         ("n_iter", int),
         ("status", int),
@@ -65,10 +57,11 @@ class Fits:
     records: np.ndarray
     labels: Tensor | None = None  # (F, rows), to hold the memberships fixed
     weights: Tensor | None = None  # (F, rows), to give each fit its own row weights
+    floors: Floors | None = None
 
     @classmethod
     def start(cls, layout: Layout, statistics: Statistics, parameters: Parameters | None = None) -> "Fits":
-        records = np.array([(-np.inf, 0.0, np.inf, 0, Status.OK, (), False, False)], _RECORD).repeat(len(layout))
+        records = np.array([(-np.inf, 0.0, 0.0, np.inf, 0, Status.OK, (), False, False)], _RECORD).repeat(len(layout))
         return cls(layout, statistics, parameters, records)
 
     def __len__(self) -> int:
@@ -80,24 +73,31 @@ class Fits:
 
     @property
     def standing(self) -> np.ndarray:
-        """The log-likelihood, or -inf for a failure."""
-        return np.where(self.usable, self.records["log_likelihood"], -np.inf)
+        """The log-likelihood less the handicap, or -inf for a failure."""
+        return np.where(self.usable, self.records["log_likelihood"] - self.records["handicap"], -np.inf)
+
+    @property
+    def floored(self) -> np.ndarray:
+        """Which fits have a floor under some component."""
+        return np.zeros(len(self), bool) if self.floors is None else self.layout.any(self.floors.in_use().cpu().numpy())
 
     def select(self, fits: np.ndarray) -> "Fits":
         if len(fits) == len(self) and (fits == np.arange(len(self))).all():
             return replace(self, records=self.records.copy())
         layout, components = self.layout.select(fits)
         parameters = None if self.parameters is None else take(self.parameters, components)
-        rows = (None if part is None else part[fits] for part in (self.labels, self.weights))
-        return Fits(layout, take(self.statistics, components), parameters, self.records[fits], *rows)
+        labels, weights = (None if part is None else part[fits] for part in (self.labels, self.weights))
+        floors = None if self.floors is None else take(self.floors, components)
+        return Fits(layout, take(self.statistics, components), parameters, self.records[fits], labels, weights, floors)
 
     def to(self, device: torch.device) -> "Fits":
         def move(field: Tensor) -> Tensor:
             return field.to(device)
 
         parameters = None if self.parameters is None else each(move, self.parameters)
-        layout = Layout(self.layout.fits, device)
-        return replace(self, layout=layout, statistics=each(move, self.statistics), parameters=parameters)
+        layout, statistics = Layout(self.layout.fits, device), each(move, self.statistics)
+        floors = None if self.floors is None else each(move, self.floors)
+        return replace(self, layout=layout, statistics=statistics, parameters=parameters, floors=floors)
 
     def restarted(self) -> "Fits":
         """The same parameters with a clean record, as for other rows. Failures stand."""
@@ -129,6 +129,7 @@ def concatenate(parts: Sequence[Fits]) -> Fits:
     parameters = [part.parameters for part in parts if part.parameters is not None]
     labels = [part.labels for part in parts if part.labels is not None]
     weights = [part.weights for part in parts if part.weights is not None]
+    floored = any(part.floors is not None for part in parts)
     return Fits(
         Layout([fit for part in parts for fit in part.layout.fits], parts[0].layout.device),
         join([part.statistics for part in parts]),
@@ -136,4 +137,5 @@ def concatenate(parts: Sequence[Fits]) -> Fits:
         np.concatenate([part.records for part in parts]),
         torch.cat(labels) if labels else None,
         torch.cat(weights) if weights else None,
+        join([part.floors or Floors.none(part.statistics) for part in parts]) if floored else None,
     )

@@ -10,13 +10,15 @@ import torch
 from torchgmm.core.cell import Cell
 from torchgmm.core.models import MODELS, Fit
 from torchgmm.core.tensors import each
+from torchgmm.data.distinct import distinct_rows
 from torchgmm.data.source import Source
-from torchgmm.em.degeneracy import too_many_parameters
-from torchgmm.em.fits import Fits, Status
+from torchgmm.em.fits import Fits, Status, concatenate
+from torchgmm.em.floors import floor_reasons, ridge_reason
+from torchgmm.em.handicaps import size_handicap
 from torchgmm.em.kinds import kinds
 from torchgmm.em.m_step import orthonormalise
 from torchgmm.em.resize import resized
-from torchgmm.em.search import from_single_starts, search, single_starts
+from torchgmm.em.search import from_single_starts, plain_starts, search, single_starts
 from torchgmm.em.table import Options, Table
 from torchgmm.passes.lane import Job
 from torchgmm.passes.run import run_pass
@@ -28,6 +30,7 @@ class Given(Protocol):
 
 
 Start = str | Given  # a str names a method
+_SHARP_FLOOR = 1 / 16  # neighbouring values are then eight standard deviations apart
 
 
 def canonical(cell: Fit) -> Fit:
@@ -37,23 +40,28 @@ def canonical(cell: Fit) -> Fit:
     return Fit(MODELS[cell.model.name.replace("V", "E")], 1)
 
 
-def _fit_table(source: Source, cells: Sequence[Fit], start: Start, options: Options, dims_rule: str | None) -> Table:
-    """`cells` are all subspace models, or none is."""
+def _started(source: Source, cells: Sequence[Fit], start: Start, options: Options) -> Table:
     if start == "search":
         table = search(source, cells, replace(options, rules=True))
+        if len({cell.k for cell in cells}) == 1 and cells[0].k > 1:
+            # One K has few neighbours to learn from, and a race can drop the start that would have ended best.
+            plain = from_single_starts(source, cells, plain_starts(source, cells, options.seed), table.options)
+            table.settle()
+            plain.settle()
+            table.adopt(concatenate([fits for fits in (table.fits, plain.fits) if fits is not None]))
         table.settle()
-        if not options.rules and not np.isfinite(table.standings.best).all():
-            table = search(source, cells, options)
-    else:
-        starts = (
-            single_starts(source, cells, start, options.seed) if isinstance(start, str) else start(cells, options.hard)
-        )
-        if options.tol is None and isinstance(start, str):
-            table = from_single_starts(source, cells, starts, options)
-        else:
-            table = Table(source, cells, options)
-            table.fastest = source.dtype if table.fastest == torch.float32 else table.fastest
-            table.adopt(starts)
+        return table
+    starts = single_starts(source, cells, start, options.seed) if isinstance(start, str) else start(cells, options.hard)
+    if options.tol is None and isinstance(start, str):
+        return from_single_starts(source, cells, starts, options)
+    table = Table(source, cells, options)
+    table.fastest = source.dtype if table.fastest == torch.float32 else table.fastest
+    table.adopt(starts)
+    return table
+
+
+def _converged(source: Source, cells: Sequence[Fit], start: Start, options: Options, dims_rule: str | None) -> Table:
+    table = _started(source, cells, start, options)
     if dims_rule is not None:
         table.settle()
         table = resized(table, dims_rule)
@@ -66,7 +74,47 @@ def _fit_table(source: Source, cells: Sequence[Fit], start: Start, options: Opti
     return table
 
 
-def _scored_cells(source: Source, fits: Fits) -> list[Cell]:
+def _unused_clusters(table: Table) -> int:
+    """Of a table with one cell: the components that are no row's likeliest."""
+    fits = table.fits
+    assert fits is not None and fits.parameters is not None
+    if not table.options.hard and fits.records["entropy"][0] < 0.9 * fits.statistics.mass.min():
+        return 0  # each row of such a component adds at least its share to the entropy
+    members = run_pass(table.source, [Job(fits.layout, fits.parameters, hard=True)])[0].statistics
+    assert members is not None
+    return int((members.mass == 0).sum())
+
+
+def _with_every_cluster(table: Table, start: Start, dims_rule: str | None) -> Table:
+    """Floors can blur clusters into one. A lone cell has no rival to be fair to, so it turns to hard assignments."""
+    source, cells, options = table.source, table.cells, table.options
+    floored = table.fits is not None and table.fits.floored[0]
+    if not (floored or isinstance(start, str)) or not (unused := _unused_clusters(table)):
+        return table
+    hard = replace(options, hard=True)
+    for attempt in [options] * bool(floored and start == "search") + [hard, replace(hard, tie_share=_SHARP_FLOOR)]:
+        other = _converged(source, cells, "kmeans++" if start == "search" else start, attempt, dims_rule)
+        assert other.fits is not None
+        # An MLE that no floor has to do with stands, even if one component lies hidden under another.
+        if (floored or other.fits.floored[0]) and (count := _unused_clusters(other)) < unused:
+            table, unused = other, count
+        if not unused or not (floored or other.fits.floored[0]):
+            break
+    return table
+
+
+def _fit_table(source: Source, cells: Sequence[Fit], start: Start, options: Options, dims_rule: str | None) -> Fits:
+    """`cells` are all subspace models, or none is."""
+    table = _converged(source, cells, start, options, dims_rule)
+    if len(cells) == 1 and cells[0].k > 1 and options.reg_covar is None:
+        table = _with_every_cluster(table, start, dims_rule)
+    if table.options.hard == options.hard:
+        table.lift_floors()
+    assert table.fits is not None
+    return table.fits
+
+
+def _scored_cells(source: Source, fits: Fits, options: Options) -> list[Cell]:
     """Each fit with principal axes, and the log-likelihood of exactly those parameters in float64."""
     cells = [
         Cell(fit, Status(status).text, n_iter=n_iter)
@@ -82,7 +130,7 @@ def _scored_cells(source: Source, fits: Fits) -> list[Cell]:
         if part.parameters is not None
     ]
     for (ids, part, _), job, totals in zip(parts, jobs, run_pass(source, jobs), strict=True):
-        bounds = job.layout.bounds.tolist()
+        bounds, floored = job.layout.bounds.tolist(), part.floored
         figures = zip(usable[ids].tolist(), totals.log_likelihood.tolist(), totals.classification.tolist(), strict=True)
         for f, (place, log_likelihood, classification) in enumerate(figures):
             if not np.isfinite(log_likelihood):
@@ -93,6 +141,11 @@ def _scored_cells(source: Source, fits: Fits) -> list[Cell]:
             cell.log_likelihood = log_likelihood + source.log_offset
             cell.entropy = log_likelihood - classification
             cell.history = part.records["history"][f] + source.log_offset
+            cell.handicap = float(part.records["handicap"][f]) + size_handicap(cell.fit, source.n, source.d)
+            cell.trusted = not cell.handicap
+            cell.floor = ridge_reason(options.reg_covar)
+            if floored[f] and part.floors is not None:
+                cell.floor = floor_reasons(source, each(lambda field: field[own], part.floors))  # noqa: B023
     return cells
 
 
@@ -101,22 +154,14 @@ def fit_cells(
     source: Source, cells: Sequence[Fit], start: Start, options: Options, dims_rule: str | None = None
 ) -> list[Cell]:
     """One `Cell` for each of `cells`, in order."""
+    if start in ("search", "kmeans++", "random"):  # the hierarchy breaks ties by the rows' order, as mclust's does
+        source = distinct_rows(source)
     found = {}
     wanted = dict.fromkeys(canonical(cell) for cell in cells)
     for subspace in (False, True):
-        group = []
-        for cell in (cell for cell in wanted if (cell.model.kind == "subspace") == subspace):
-            if options.rules and too_many_parameters(cell, source):
-                found[cell.model, cell.k] = Cell(cell, Status.TOO_MANY_PARAMETERS.text)
-            else:
-                found[cell.model, cell.k] = Cell(
-                    cell, (Status.NO_START if isinstance(start, str) else Status.EMPTY).text
-                )
-                group.append(cell)
-        if group:
-            table = _fit_table(source, group, start, options, dims_rule if subspace else None)
-            ended = [Cell(fit, status.text) for fit, status in table.refused.items()]
-            ended += [] if table.fits is None else _scored_cells(source, table.fits)
-            found.update({(cell.fit.model, cell.fit.k): cell for cell in ended})
+        if group := [cell for cell in wanted if (cell.model.kind == "subspace") == subspace]:
+            found |= {cell[:2]: Cell(cell, Status.SINGULAR.text) for cell in group}
+            fits = _fit_table(source, group, start, options, dims_rule if subspace else None)
+            found |= {cell.fit[:2]: cell for cell in _scored_cells(source, fits, options)}
     fitted = (found[canonical(cell)[:2]] for cell in cells)
     return [replace(fit, fit=fit.fit._replace(model=cell.model)) for cell, fit in zip(cells, fitted, strict=True)]

@@ -1,4 +1,4 @@
-"""The exact MLE when the groups are known."""
+"""The fit when the groups are known: the exact MLE wherever it exists."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ from torchgmm.core.models import Fit, Model, for_width
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.ranks import Ranks
 from torchgmm.data.source import Source
-from torchgmm.em.degeneracy import singular
 from torchgmm.em.dims import Dims, dims_of_partition
 from torchgmm.em.fits import Fits
-from torchgmm.em.m_step import m_step, orthonormalise
+from torchgmm.em.floored_step import StepRules, floored_step
+from torchgmm.em.m_step import orthonormalise
 from torchgmm.em.starts import from_partitions
 from torchgmm.em.trainer import Settings, train
 
@@ -60,27 +60,30 @@ def labelled_fit(source: Source, codes: Tensor, model: Model, dims: Dims) -> Fit
 def labelled_start(source: Source, codes: Tensor, fit: Fit) -> Fits:
     fits = from_partitions(source, [fit], codes[None], [fit.k])
     source.check_order()
-    if not len(fits):
+    if not (fits.statistics.mass > 0).all():
         raise ValueError("A group has no rows with positive weight. Drop its label, or give its rows weight.")
     return fits
 
 
 @torch.inference_mode()
-def fit_labelled(source: Source, codes: Tensor, fit: Fit, equal_weights: bool = False) -> Parameters:
+def fit_labelled(
+    source: Source, codes: Tensor, fit: Fit, equal_weights: bool = False, reg_covar: float | None = None
+) -> Parameters:
     fits = labelled_start(source, codes, fit)
+    fits.labels = codes[None]
     # These have no closed form, and rounds of the M-step are cheaper than passes.
     iterative = fit.model.name in ("VEI", "VEE", "EVE", "VVE", "VEV")
+    rules = StepRules(equal_weights, reg_covar, may_floor=reg_covar != 0, rounds=10 if iterative else 1)
     if iterative or fit.model.kind == "subspace" or source.has_missing:
-        fits.labels = codes[None]
-        fits = train(source, fits, Settings(1e-11, equal_weights=equal_weights, rounds=10 if iterative else 1))
+        fits = train(source, fits, Settings(1e-11, step=rules))
         usable = fits.usable[0]
     else:
-        fits.parameters = m_step(fits.layout, fits.statistics, None, equal_weights, is_graded(source.variance))
-        usable = not singular(fits.layout, fits.parameters, fits.statistics, source.variance)[0]
+        step = floored_step(source, fits, fits.statistics, rules, is_graded(source.variance), np.ones(1, bool))
+        fits.parameters, usable = step.parameters, not step.degenerate[0]
     if not usable or fits.parameters is None:
         raise ValueError(
             f"Model {fit.model.name} has a singular covariance for these labels: the smallest group has "
             f"{int(codes.bincount().min())} rows for {source.d} columns, or a column is constant within a group. "
-            "Use a model with fewer parameters (EEE, VVI, a subspace model), reduce=, or prior=torchgmm.Prior()."
+            'Use a model with fewer parameters (EEE, VVI, a subspace model), reduce=, or reg_covar="auto".'
         )
     return orthonormalise(fits.layout, fits.parameters)

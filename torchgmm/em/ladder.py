@@ -1,6 +1,7 @@
 """Fitting many rows by way of ever larger samples."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,10 +9,9 @@ from torch import Tensor
 
 from torchgmm.core.models import Fit
 from torchgmm.data.source import Source
-from torchgmm.em.fits import Fits, Status
+from torchgmm.em.fits import Fits
 from torchgmm.em.moves import Move, apply_moves
 from torchgmm.em.outliers import wild_rows
-from torchgmm.em.starts import refreshed
 from torchgmm.em.table import Options, Table
 from torchgmm.em.waves import Effort
 
@@ -34,6 +34,11 @@ def ladder(source: Source, rows: int) -> list[Source]:
     return [*rungs, source]
 
 
+def sample_options(options: Options, sample: Source, source: Source) -> Options:
+    """On a mere sample, a collapse is no reason to give up a fit, even if the caller wants no floors."""
+    return options if sample is source or options.reg_covar != 0 else replace(options, reg_covar=None)
+
+
 def climb(
     table: Table, source: Source, cells: Sequence[Fit], options: Options, population: float, searching: bool = False
 ) -> Table:
@@ -44,14 +49,11 @@ def climb(
         fits = source.ranks.agree(fits and fits.to(torch.device("cpu")))
     if fits is None:
         return larger
-    fits = fits.to(source.device).restarted()
+    fits = replace(fits.to(source.device).restarted(), floors=None)  # what collapsed on a sample may not here
     wanted = larger.standings.cells(fits.layout) >= 0
     larger.adopt(fits.select(np.flatnonzero(wanted & ~fits.usable)))
     final = source.n == population and not searching
     larger.offer(fits.select(np.flatnonzero(wanted & fits.usable)), 0.0 if final else SAMPLE_LOOSENESS)
-    singular = np.flatnonzero(wanted & (fits.records["status"] == Status.SINGULAR))
-    if len(singular) and fits.statistics.trace is None:
-        larger.offer(refreshed(source, fits.select(singular)), SAMPLE_LOOSENESS, FIRST_HASTE)
     if searching and fits.usable.any():
         _make_room(larger, fits, wild_rows(source, table.source, table.leader(), _WILD_ROWS))
     return larger

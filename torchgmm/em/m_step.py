@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout, Segments
-from torchgmm.core.linalg import identity, principal_axes, spectrum, triangular_axes, variances_along
+from torchgmm.core.linalg import COLLINEAR, identity, principal_axes, spectrum, triangular_axes, variances_along
 from torchgmm.core.tensors import Parameters, Statistics
 from torchgmm.em.rotation import rotate_shared_axes
 from torchgmm.em.subspace_step import subspace_step
@@ -37,6 +37,7 @@ class _Rules:
         self.own_shape = layout.mask(lambda model: model.shape == "V")
         self.round = layout.mask(lambda model: model.shape == "I")
         self.free = bool(layout.where(lambda model: model.name in ("V", "VVI", "VVV")).all())
+        self.stretched = bool(layout.where(lambda model: model.name in ("EVE", "EVV")).any())
         oriented = layout.where(lambda model: model.orientation != "I")
         # Where shape and orientation go together, any axes that make the matrix diagonal will do.
         together = oriented & (layout.where(lambda model: model.shape == model.orientation) | (layout.sizes == 1))
@@ -81,16 +82,25 @@ def _variances(layout: Layout, spread: Tensor, size: Tensor, mass: Tensor, total
 
 
 def m_step(
-    layout: Layout, s: Statistics, old: Parameters | None = None, equal_weights: bool = False, graded: bool = True
+    layout: Layout,
+    s: Statistics,
+    old: Parameters | None = None,
+    equal_weights: bool = False,
+    graded: bool = True,
+    added: Tensor | None = None,
 ) -> Parameters:
     """One round of conditional maximisation from `old`, which never lowers the likelihood.
 
     A collapsed component gets NaN or zero variances. `graded=False` promises columns of comparable scale.
+    `added` (C, d) are variances to add to each component's own before its model's constraints apply.
     """
     total = layout.pool(s.mass)
     weight = layout.spread(layout.offsets.diff()).double().reciprocal_() if equal_weights else s.mass / total
     if s.trace is not None:
-        return subspace_step(layout, s, weight, old)
+        return subspace_step(layout, s, weight, old, None if added is None else added.mean(1, keepdim=True))
+    if added is not None:
+        extra = added * s.mass[:, None]
+        s = s._replace(scatter=s.scatter + (extra if s.scatter.ndim == 2 else extra.diag_embed()))
     rules = layout.derived(_Rules)
     # Under a shared shape, any one variance is proportional to the volume.
     size = torch.ones_like(weight)[:, None] if old is None else old.variance[:, :1]
@@ -103,6 +113,10 @@ def m_step(
     elif spread.ndim == 3:
         axes = _orient(rules, s.scatter, size, old, graded)
         spread = variances_along(axes, s.scatter)
+    if axes is not None and rules.stretched:
+        # An equal volume would stretch what rounding leaves of a singular scatter until it passed for a variance.
+        rounding = torch.bmm(s.scatter.diagonal(dim1=1, dim2=2)[:, None], axes.square())[:, 0].mul_(COLLINEAR)
+        spread.masked_fill_(spread < rounding, 0.0)
     return Parameters(weight, s.mean, _variances(layout, spread, size, s.mass.unsqueeze(1), total.unsqueeze(1)), axes)
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import finite, principal_axes
 from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Statistics, join, take
+from torchgmm.core.tensors import Statistics, each, join, take
+from torchgmm.em.degeneracy import column_scatter
 from torchgmm.em.fits import Fits
 from torchgmm.em.subspace_step import factor_spectrum
 from torchgmm.passes import reference
@@ -60,18 +61,18 @@ def _merged(a: Statistics, b: Statistics) -> Statistics:
 
 def _halves(s: Statistics, ranks: Tensor, scale: Tensor) -> tuple[Statistics, Statistics]:
     """Cut each component across a principal axis of its scatter, taken in units of the columns' `scale`."""
-    each, trace = torch.arange(len(ranks), device=ranks.device), None
+    rows, trace = torch.arange(len(ranks), device=ranks.device), None
     if s.trace is not None:
         factor, ranks = factor_spectrum(s.scatter)[1], ranks % s.scatter.shape[2]
-        reach = factor[each, :, ranks] * _HALF_MEAN
-        factor[each, :, ranks] *= (1 - _HALF_MEAN**2) ** 0.5
+        reach = factor[rows, :, ranks] * _HALF_MEAN
+        factor[rows, :, ranks] *= (1 - _HALF_MEAN**2) ** 0.5
         scatter, trace = factor * 0.5**0.5, (s.trace - reach.square().sum(1)) / 2
     elif s.scatter.ndim == 2:
-        column = (s.scatter / scale.square()).argsort(1, descending=True)[each, ranks % len(scale)]
-        reach = s.scatter.sqrt() * torch.zeros_like(s.mean).scatter_(1, column[:, None], _HALF_MEAN)
+        column = (s.scatter / scale.square()).argsort(1, descending=True)[rows, ranks % len(scale)]
+        reach = s.scatter.clamp_min(0).sqrt() * torch.zeros_like(s.mean).scatter_(1, column[:, None], _HALF_MEAN)
         scatter = (s.scatter - reach.square()) / 2
     else:
-        axis = principal_axes(s.scatter / scale / scale[:, None], False)[each, :, ranks % len(scale)] / scale
+        axis = principal_axes(s.scatter / scale / scale[:, None], False)[rows, :, ranks % len(scale)] / scale
         image = (s.scatter @ axis[:, :, None])[:, :, 0]
         reach = finite(image * _HALF_MEAN / (image * axis).sum(1, keepdim=True).sqrt())
         scatter = (s.scatter - reach[:, :, None] * reach[:, None]) / 2
@@ -88,6 +89,25 @@ def _newborn(like: Statistics, seeds: Tensor) -> Statistics:
     if like.trace is not None:
         return Statistics(mass, seeds, like.scatter * share.sqrt()[:, None, None], like.trace * share)
     return Statistics(mass, seeds, like.scatter * share.view(-1, *[1] * (like.scatter.ndim - 1)))
+
+
+def reseeded(layout: Layout, s: Statistics, empty: np.ndarray, scale: Tensor) -> Statistics:
+    """Each `empty` component (C,) takes half of another in its fit, those with the largest scatter first."""
+    spread = finite(column_scatter(s) / scale.square()).sum(1).cpu().numpy()
+    donors, taken = [], []
+    for fit in np.flatnonzero(layout.any(empty)):
+        own = np.arange(layout.bounds[fit], layout.bounds[fit + 1])
+        full = own[~empty[own]]
+        count = min(len(full), len(own) - len(full))
+        donors += full[(-spread[full]).argsort(kind="stable")[:count]].tolist()
+        taken += own[empty[own]][:count].tolist()
+    if not donors:
+        return s
+    places = layout.tensor(np.array(donors + taken))
+    halves = join(_halves(take(s, places[: len(donors)]), places.new_zeros(len(donors)), scale))
+    s, empty = each(lambda old, new: old.index_copy(0, places, new), s, halves), empty.copy()
+    empty[taken] = False
+    return reseeded(layout, s, empty, scale)
 
 
 def apply_moves(fits: Fits, moves: Sequence[Move], scale: Tensor, seeds: Tensor) -> Fits:

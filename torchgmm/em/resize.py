@@ -6,9 +6,8 @@ import torch
 from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import random_probes
 from torchgmm.core.tensors import Parameters, take
-from torchgmm.em.degeneracy import too_many_parameters
 from torchgmm.em.dims import choose_dims, probe_width
-from torchgmm.em.fits import Fits, Status
+from torchgmm.em.fits import Fits
 from torchgmm.em.starts import subspace_width
 from torchgmm.em.subspace_step import factor_spectrum
 from torchgmm.em.table import Table
@@ -51,13 +50,6 @@ def resized(table: Table, rule: str) -> Table:
         if cells == layout.fits:
             break
         s = s._replace(scatter=factor_spectrum(s.scatter)[1][..., : subspace_width(cells, source.d)])
-        refused = table.refused | {
-            fit: Status(status)
-            for fit, status in zip(table.fits.layout.fits, table.fits.records["status"], strict=True)
-            if status > Status.MAX_ITER
-        }
         table = Table(source, cells, table.options)
-        large = np.array([table.options.rules and too_many_parameters(cell, source) for cell in cells])
-        table.refused = refused | {cells[c]: Status.TOO_MANY_PARAMETERS for c in np.flatnonzero(large)}
-        table.offer(Fits.start(Layout(cells, source.device), s).select(np.flatnonzero(~large)), 0.1)
+        table.offer(Fits.start(Layout(cells, source.device), s), 0.1)
     return table

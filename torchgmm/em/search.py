@@ -1,7 +1,6 @@
 """From no start to a fitted table: partitions of a sample, waves of restarts, then ever more of the rows."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,9 +8,9 @@ import torch
 from torchgmm.core.models import WIDE, Fit
 from torchgmm.data.source import Source
 from torchgmm.em import hierarchical, partitions
-from torchgmm.em.degeneracy import too_many_parameters
-from torchgmm.em.fits import Fits
-from torchgmm.em.ladder import FIRST_HASTE, SAMPLE_LOOSENESS, climb, first_rows, ladder
+from torchgmm.em.fits import Fits, concatenate
+from torchgmm.em.handicaps import too_many_parameters
+from torchgmm.em.ladder import FIRST_HASTE, SAMPLE_LOOSENESS, climb, first_rows, ladder, sample_options
 from torchgmm.em.starts import from_partitions
 from torchgmm.em.table import Options, Table
 from torchgmm.em.waves import Effort, Explorer
@@ -41,16 +40,20 @@ def single_starts(source: Source, cells: Sequence[Fit], init: str, seed: int) ->
     return from_partitions(sample, cells, labels, ks)
 
 
+def plain_starts(source: Source, cells: Sequence[Fit], seed: int) -> Fits:
+    """The very starts of the other `init` methods, as far as they are cheap."""
+    small = source.n_rows <= _MODEL_BASED_UP_TO and source.d <= WIDE
+    inits = ["kmeans++", *["random"] * (source.n_rows <= 2 * first_rows(cells, source.d)), *["hierarchical"] * small]
+    return concatenate([single_starts(source, cells, init, seed) for init in inits])
+
+
 def from_single_starts(source: Source, cells: Sequence[Fit], starts: Fits, options: Options) -> Table:
     cheap = source.resident and source.n_rows * sum(cell.k for cell in cells) <= _CHEAP_PASS
     rungs = [source] if cheap else ladder(source, first_rows(cells, source.d))
-    table = Table(rungs[0], cells, replace(options, rules=options.rules and len(rungs) == 1), source.n)
+    table = Table(rungs[0], cells, sample_options(options, rungs[0], source), source.n)
     table.offer(starts, SAMPLE_LOOSENESS if len(rungs) > 1 else 0.0)
     for rung in rungs[1:]:
-        table = climb(table, rung, cells, replace(options, rules=options.rules and rung is source), source.n)
-    if len(rungs) > 1:  # what collapsed on a sample may not on all rows
-        lost = table.standings.best[table.standings.cells(starts.layout)] == -np.inf
-        table.offer(starts.select(np.flatnonzero(lost)), 0.0)
+        table = climb(table, rung, cells, sample_options(options, rung, source), source.n)
     return table
 
 
@@ -63,7 +66,7 @@ def _with_neighbours(cells: Sequence[Fit], source: Source) -> list[Fit]:
     for cell in cells:
         for k in (cell.k - 1, cell.k + 1) if cell.k > 1 else ():
             beside = Fit(cell.model, k, (max(cell.dims),) * k if cell.dims else ())
-            if k > 1 and not too_many_parameters(beside, source):
+            if k > 1 and not too_many_parameters(beside, source.n, source.d):
                 grid.setdefault((cell.model, k), beside)
     return list(grid.values())
 
@@ -96,7 +99,7 @@ def search(source: Source, cells: Sequence[Fit], options: Options) -> Table:
     rng = np.random.default_rng(options.seed)
     grid = _with_neighbours(cells, source)
     rungs = ladder(source, first_rows(grid, source.d))
-    table = Table(rungs[0], grid, options, source.n)
+    table = Table(rungs[0], grid, sample_options(options, rungs[0], source), source.n)
     table.offer(_first_wave(rungs[0], grid, rng), EVERY_CELL.looseness, FIRST_HASTE, EVERY_CELL.stragglers)
     explorer = Explorer(table, rng)
     affordable = len(rungs) > 1 and source.n_rows <= _AFFORDABLE_ROWS
@@ -104,7 +107,8 @@ def search(source: Source, cells: Sequence[Fit], options: Options) -> Table:
     explorer.explore(effort._replace(waves=effort.waves - affordable))
     explorer.explore(LEADERS)
     for rung in rungs[1:]:
-        table = climb(table, rung, cells if rung is source else grid, options, source.n, searching=True)
+        wanted = cells if rung is source else grid
+        table = climb(table, rung, wanted, sample_options(options, rung, source), source.n, searching=True)
         explorer = Explorer(table, np.random.default_rng([options.seed, rung.n_rows]))
         if rung is source and affordable:
             explorer.explore(_LAST_WAVE)

@@ -14,7 +14,6 @@ from torchgmm.data.source import Source
 from torchgmm.em.fits import Fits
 from torchgmm.em.groups import group_means, group_statistics
 from torchgmm.em.kinds import shortcuts
-from torchgmm.em.m_step import m_step
 from torchgmm.em.subspace_step import SPARE_AXES
 from torchgmm.passes.lane import Job
 from torchgmm.passes.moments import ListedMoments
@@ -57,10 +56,9 @@ def partition_statistics(source: Source, labels: Tensor, ks: list[int], cross: b
 
 
 def _shared_by(cells: Sequence[Fit], statistics: Statistics, ks: list[int], device: torch.device) -> Fits:
-    """Every cell from every start with its K, except starts with an empty group."""
+    """Every cell from every start with its K."""
     groups = Segments(np.array(ks), device)
-    whole = ~groups.any(statistics.mass.cpu().numpy() <= 0)
-    pairs = [(cell, start) for start, k in enumerate(ks) if whole[start] for cell in cells if cell.k == k]
+    pairs = [(cell, start) for start, k in enumerate(ks) for cell in cells if cell.k == k]
     components = groups.members(np.array([start for _, start in pairs], dtype=int))
     return Fits.start(Layout([cell for cell, _ in pairs], device), take(statistics, groups.tensor(components)))
 
@@ -98,14 +96,3 @@ def from_mixture(source: Source, cells: Sequence[Fit], p: Parameters, hard: bool
     [totals] = run_pass(source, [Job(layout, p, dtype, hard=hard, shortcut=_shortcut(source, cells, p))])
     assert totals.statistics is not None
     return _shared_by(cells, totals.statistics, [k], source.device)
-
-
-def refreshed(source: Source, fits: Fits) -> Fits:
-    """Starts with the same means and statistics of this source's rows, by one E-step with round components.
-
-    A covariance that was singular on a sample need not be so on more rows.
-    """
-    spheres = Layout([Fit(MODELS["EII"], fit.k) for fit in fits.layout.fits], source.device)
-    [totals] = run_pass(source, [Job(spheres, m_step(spheres, fits.statistics))])
-    assert totals.statistics is not None
-    return Fits.start(fits.layout, totals.statistics)

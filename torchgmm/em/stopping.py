@@ -7,6 +7,8 @@ import numpy as np
 
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import MODELS, WIDE, Fit
+from torchgmm.em.fits import Fits
+from torchgmm.em.handicaps import HOPELESS
 
 LEADER_TOLERANCE = 3e-4  # nats
 HARD_TOLERANCE = 1e-9  # CEM runs until no row moves
@@ -43,7 +45,7 @@ class Standings:
     ) -> None:
         """`penalty` is in nats, per cell."""
         size = n_rows * d
-        self.hopeless = _HOPELESS_PER_ROW * n_rows if d > WIDE else np.inf
+        self.hopeless = _HOPELESS_PER_ROW * n_rows if d > WIDE else HOPELESS / 2
         self.penalty, self.with_entropy, self.tightest = penalty, with_entropy, tightest
         self.best = np.full(len(cells), -np.inf)
         self.slope = _PER_NAT_BEHIND * min(max(size / _LARGE, 1) ** 0.5, 10)
@@ -75,17 +77,19 @@ class Standings:
         """Each cell's criterion in nats; higher is better."""
         return best - self.penalty - self.entropy
 
-    def tolerance(self, cells: np.ndarray, log_likelihood: np.ndarray, entropy: np.ndarray) -> np.ndarray:
+    def tolerance(self, fits: Fits) -> np.ndarray:
         """For running fits, which count towards the standings without being recorded in them."""
-        best = self.best.copy()
-        np.fmax.at(best, cells, log_likelihood)
-        gap = best[cells] - log_likelihood
+        best, cells, standing = self.best.copy(), self.cells(fits.layout), fits.standing
+        np.fmax.at(best, cells, standing)
+        gap = best[cells] - standing
         if self.with_entropy:
-            self.entropy[cells[gap == 0]] = entropy[gap == 0]
+            self.entropy[cells[gap == 0]] = fits.records["entropy"][gap == 0]
         scores = self.scores(best)
         leaders = np.full(len(MODELS), -np.inf)
         np.fmax.at(leaders, self.models, scores)
         behind = leaders.max() - scores
         counted = np.minimum(behind, 10 * (leaders[self.models] - scores) + _MODEL_LEADER * behind)
         slack = np.where(behind > self.hopeless, self.slope * behind, np.minimum(self.slope * counted, self.loosest))
-        return self.tightest + slack[cells] + self.haste * gap
+        # A degenerate fit can crawl for a thousand steps, and its figures are not to be trusted anyway.
+        slack = np.where(fits.records["handicap"] > 0, self.slope * behind[cells], slack[cells])
+        return self.tightest + slack + self.haste * gap

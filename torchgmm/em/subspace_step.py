@@ -68,10 +68,13 @@ def _variances(
     return signal.where(apart, noise), noise
 
 
-def subspace_step(layout: Layout, s: Statistics, weight: Tensor, old: Parameters | None) -> Parameters:
+def subspace_step(
+    layout: Layout, s: Statistics, weight: Tensor, old: Parameters | None, added: Tensor | None = None
+) -> Parameters:
+    """`added` (C, 1) is a variance to add in every direction."""
     assert s.trace is not None
     rules, mass = layout.derived(_Rules), s.mass[:, None]
-    factor, size = s.scatter, mass
+    factor, size, trace = s.scatter, mass, s.trace[:, None]
     if rules.shared is not None:
         fits, components = rules.shared
         probes = None if old is None or old.axes is None else old.axes[components]
@@ -82,7 +85,10 @@ def subspace_step(layout: Layout, s: Statistics, weight: Tensor, old: Parameters
     # Every subspace of a batch is padded to the same size, which the statistics' width sets.
     inside = torch.arange(width - SPARE_AXES if width < d else d - 1, device=mass.device) < rules.dims
     values = values[:, : inside.shape[1]] / size
-    signal, noise = _variances(layout, values, inside, mass, s.trace[:, None], d)
+    if added is not None:
+        own = layout.mask(lambda model: model.orientation == "V")
+        values, trace = values + added.where(own, layout.pool(added * mass) / size), trace + d * mass * added
+    signal, noise = _variances(layout, values, inside, mass, trace, d)
     if old is not None and old.axes is not None and width < d:
         # The weakest axis may lie in flat noise, where power steps crawl. With its last position among the probes,
         # the next step can carry on along its change.

@@ -10,8 +10,9 @@ from torchgmm.core.criteria import penalty
 from torchgmm.core.models import Fit
 from torchgmm.core.tensors import Parameters, each, take
 from torchgmm.data.source import Source
-from torchgmm.em import degeneracy
 from torchgmm.em.fits import Fits, Status, concatenate
+from torchgmm.em.floored_step import StepRules
+from torchgmm.em.handicaps import component_handicaps, size_handicap, tie_handicaps
 from torchgmm.em.stopping import HARD_TOLERANCE, LEADER_TOLERANCE, MAX_ITER, Standings
 from torchgmm.em.trainer import Settings, single_resolution, train
 from torchgmm.passes.lane import Job
@@ -33,9 +34,11 @@ class Options:
     equal_weights: bool = False
     tol: float | None = None
     max_iter: int = MAX_ITER
-    rules: bool = True  # refuse degenerate fits
+    rules: bool = True  # give degenerate fits their handicaps, since fits will be compared
     seed: int = 0
     tick: Callable[[int], None] | None = None
+    reg_covar: float | None = None  # None floors a fit only where it must
+    tie_share: float = 1.0  # of the usual floor for tied values
 
 
 def _best_of_each(cells: np.ndarray, merit: np.ndarray) -> np.ndarray:
@@ -53,10 +56,11 @@ class Table:
         share = source.n / (population or source.n)
         # On a sample, a fit flatters itself by about a nat per parameter.
         penalties = share * penalty(options.criterion, sizes, population or source.n) + (1 - share) * sizes
+        self.oversized = np.array([size_handicap(cell, population or source.n, source.d) for cell in cells])
+        penalties = penalties + share * self.oversized
         tightest = HARD_TOLERANCE if options.hard else LEADER_TOLERANCE
         self.standings = Standings(cells, penalties, options.criterion == "icl", tightest, source.n_rows, source.d)
         self.fits: Fits | None = None
-        self.refused: dict[Fit, Status] = {}  # cells that were dropped on the way to this table
         self.spares: list[Fits] = []
         self.place = np.full(len(cells), -1)  # of each cell in `fits`
         work = source.n_rows * sum(cell.k for cell in cells) * (source.d + 4)
@@ -97,18 +101,19 @@ class Table:
         table.spares = self.spares
         return table
 
-    def _settings(self, dtype: torch.dtype, prune: bool = False) -> Settings:
+    def _settings(self, dtype: torch.dtype, racing: bool = False) -> Settings:
         o = self.options
-        settings = Settings(self.standings, o.max_iter, dtype, True, o.hard, o.equal_weights, prune, tick=o.tick)
+        step = StepRules(o.equal_weights, o.reg_covar, may_floor=o.reg_covar != 0, tie_share=o.tie_share)
+        settings = Settings(self.standings, o.max_iter, dtype, True, o.hard, step, racing, tick=o.tick)
         return replace(settings, exact_steps=_EASY_STEPS) if len(self.cells) == 1 and o.tol is None else settings
 
     def _train(self, fits: Fits, settings: Settings, looseness: float, haste: float = 0.0) -> Fits:
         with self.standings.loosened(looseness, haste):
             fits = train(self.source, fits, settings)
         if self.options.rules:
-            verdicts = degeneracy.verdicts(fits, self.source)
-            refused = (verdicts != Status.OK) & (fits.usable | (verdicts == Status.TOO_FEW_ROWS))
-            fits.records["status"][refused] = verdicts[refused]
+            fits.records["handicap"] = component_handicaps(self.source, fits)
+            if self.options.reg_covar is not None and fits.parameters is not None:
+                fits.records["handicap"] += tie_handicaps(self.source, fits.layout, fits.parameters)
         return fits
 
     def adopt(self, fits: Fits) -> None:
@@ -133,18 +138,18 @@ class Table:
                 self._keep_spares(rivals)
 
     def _keep_spares(self, rivals: Fits) -> None:
-        """A fit that was still climbing when it won its cell may yet collapse."""
+        """A fit that was still climbing when it won its cell may yet degenerate."""
         cells = self.standings.cells(rivals.layout)
         steady = rivals.usable & (rivals.records["remaining"] < _STEADY)
         if len(spares := np.flatnonzero(steady & (self.uncertainty() >= _STEADY)[cells])):
             self.spares.append(rivals.select(spares[_best_of_each(cells[spares], rivals.standing[spares])]))
 
     def _use_spares(self) -> None:
-        """In cells that have lost their fit."""
+        """In cells whose fit has degenerated."""
         assert self.fits is not None
         spares = concatenate(self.spares)
         cells = self.standings.cells(spares.layout)
-        needed = (cells >= 0) & (self.standings.best[cells] == -np.inf)
+        needed = (cells >= 0) & (self.standings.best[cells] < spares.standing)
         if needed.any():
             self.adopt(concatenate([self.fits, spares.select(np.flatnonzero(needed))]))
             self.spares = [] if needed.all() else [spares.select(np.flatnonzero(~needed))]
@@ -165,16 +170,30 @@ class Table:
         for _ in range(_ROUNDS):
             if self.fits is None:
                 return
-            records, cells = self.fits.records, self.standings.cells(self.fits.layout)
-            wanted = self.standings.tolerance(cells, self.fits.standing, records["entropy"])
+            records, wanted = self.fits.records, self.standings.tolerance(self.fits)
             if not (chosen := (records["status"] == Status.OK) & ~(records["remaining"] <= wanted)).any():
                 return
             if (records["remaining"][chosen] <= single_resolution(self.source)).all():
                 dtype = torch.float64
             self._rerun(chosen, self._settings(dtype))
-            if self.spares and not self.fits.usable[chosen].all():
+            if self.spares:
                 self._use_spares()
             dtype = torch.float64
+
+    def lift_floors(self) -> None:
+        """A floor may have been needed only on the way. Where EM then converges without it, keep the exact fit."""
+        fits, tol = self.fits, self.options.tol
+        if fits is None or tol == 0 or not (chosen := fits.floored & (fits.records["status"] == Status.OK)).any():
+            return
+        settings = self._settings(torch.float64)
+        settings = replace(settings, step=settings.step._replace(may_floor=False), tolerance=tol or settings.tolerance)
+        places = np.flatnonzero(chosen & (fits.records["n_iter"] < settings.max_iter))
+        if len(places):
+            exact = self._train(replace(fits.select(places), floors=None), settings, 0.0)
+            sound = exact.records["status"] == Status.OK
+            others = np.delete(np.arange(len(fits)), places[sound])
+            if sound.any():
+                self.adopt(concatenate([fits, exact]).select(np.concatenate([others, len(fits) + sound.nonzero()[0]])))
 
     def converge(self, tol: float, momentum: bool) -> None:
         """Run every cell to the caller's own tolerance, in the rows' own precision for as long as that can tell."""

@@ -1,7 +1,7 @@
 """The batched EM loop: every fit advances in the same few tensor operations, with one pass per iteration."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -11,16 +11,18 @@ from torchgmm.core.linalg import is_graded
 from torchgmm.core.memory import working_budget
 from torchgmm.core.tensors import each
 from torchgmm.data.source import Source
-from torchgmm.em import degeneracy
 from torchgmm.em.fits import Fits, Status, concatenate
+from torchgmm.em.floored_step import StepRules, floored_step
+from torchgmm.em.handicaps import component_handicaps
 from torchgmm.em.kinds import Kind, kinds
-from torchgmm.em.m_step import m_step
+from torchgmm.em.moves import reseeded
 from torchgmm.em.stopping import MAX_ITER, Standings, remaining_gain
 from torchgmm.passes.lane import Job
 from torchgmm.passes.run import Totals, run_pass
 
-_SUSPECT = 1e9  # cancellation from which a fit is checked for singularity while it runs
-_NARROW = 1e4  # and from which a search applies the degeneracy rules to it
+_NARROW = 1e4  # cancellation from which a racing start is checked for spikes
+_EMPTY = 0.01  # rows; a component that is fading away has about a tenth of this when EM converges
+_RESEEDINGS = 5  # for one fit; with fewer distinct rows than components, some component empties every time
 _REGROUPING = 4e5  # dropping finished fits costs about as much as this many densities
 _COPIES = 16  # of a batch's statistics that an iteration holds
 
@@ -32,9 +34,8 @@ class Settings:
     dtype: torch.dtype = torch.float64
     momentum: bool = True
     hard: bool = False
-    equal_weights: bool = False
-    prune: bool = False  # give up on a fit as soon as it looks degenerate
-    rounds: int = 1  # of the M-step per pass
+    step: StepRules = field(default_factory=StepRules)
+    racing: bool = False  # keep the handicaps current, so that a spike does not seem to lead
     tick: Callable[[int], None] | None = None  # told how many fits are running, once a pass
     stragglers: float = 0.0  # the share of a batch that is not waited for
     exact_steps: int = 0  # in float64, before `dtype` takes over
@@ -50,6 +51,7 @@ class _Run:
 
     With momentum, the M-step sees statistics carried on along their last change (Nesterov). A step that lowers the
     likelihood is taken back, and plain EM follows, so the likelihood never falls and the fixed points are EM's.
+    Under a floor, a plain step stands even if it lowers the likelihood.
     """
 
     def __init__(self, source: Source, kind: Kind, ids: np.ndarray, settings: Settings) -> None:
@@ -61,7 +63,8 @@ class _Run:
         self.graded = is_graded(source.variance)
         self.resolution = 0.0  # of the last pass, in nats
         self.previous = fits.statistics
-        self.streak = np.zeros(len(fits))
+        self.streak, self.reseedings = np.zeros(len(fits)), np.zeros(len(fits), int)
+        self.floored = fits.floored | bool(settings.step.reg_covar)
         self.running = np.ones(len(fits), bool)
         self.history = np.empty((32, len(fits)))
         self.step, self.waste = 0, 0.0
@@ -69,32 +72,49 @@ class _Run:
         self.cost = densities / (1 if source.device.type == "cpu" else 50)  # of a component in a pass
         self.finished: list[tuple[np.ndarray, Fits]] = []
 
+    def _emptied(self) -> np.ndarray:
+        """(C,) the empty components of running fits. A known group is never empty, however little it weighs."""
+        layout, mass = self.fits.layout, self.fits.statistics.mass.cpu().numpy()
+        return ~(mass > _EMPTY) & self.running[layout.owner] & (self.fits.labels is None)
+
+    def _reseed(self) -> None:
+        fits, layout = self.fits, self.fits.layout
+        emptied = layout.any(self.empty)
+        if fits.weights is not None:  # a resample that has lost a cluster says nothing about that cluster
+            self._stop(emptied, Status.EMPTY)
+            return
+        self.reseedings += emptied
+        fits.statistics = reseeded(layout, fits.statistics, self.empty, self.source.variance.sqrt())
+        fits.records["log_likelihood"][emptied], self.streak[emptied] = -np.inf, 0
+
     def propose(self) -> Job:
+        if self.step == 0:
+            self.empty = self._emptied()
+        self.empty &= self.running[self.fits.layout.owner]
+        if self.empty.any():
+            self._reseed()
         fits, layout, settings = self.fits, self.fits.layout, self.settings
         statistics = fits.statistics
         self.boosted = (self.streak > 1) & self.running & self.momentum
         if self.boosted.any():
             reach = 1 + self.boosted * (self.streak - 1) / (self.streak + 1)
             statistics = each(_by_component(torch.lerp, layout.tensor(reach[layout.owner])), self.previous, statistics)
-        trial = m_step(layout, statistics, fits.parameters, settings.equal_weights, self.graded)
-        for _ in range(settings.rounds - 1):
-            trial = m_step(layout, statistics, trial, settings.equal_weights, self.graded)
-        self.trial = trial
+        mend = self.running & ~self.boosted
+        self.trial = floored_step(self.source, fits, statistics, settings.step, self.graded, mend)
+        self.floored |= self.trial.floored
         dtype = torch.float64 if self.step < settings.exact_steps else settings.dtype
         self.resolution = single_resolution(self.source) if dtype == torch.float32 else 0.0
-        return Job(layout, trial, dtype, True, settings.hard, fits.labels, fits.weights, self.shortcut)
+        return Job(layout, self.trial.parameters, dtype, True, settings.hard, fits.labels, fits.weights, self.shortcut)
 
     def advance(self, totals: Totals) -> None:
         fits, layout, records = self.fits, self.fits.layout, self.fits.records
-        statistics, parameters = totals.statistics, self.trial
+        statistics, parameters = totals.statistics, self.trial.parameters
         assert statistics is not None
         classification, reached = totals.logs.cpu().numpy()
-        broken = ~np.isfinite(reached)
-        if ((totals.cancellation > _SUSPECT) & self.running).any():
-            broken |= degeneracy.singular(layout, parameters, fits.statistics, self.source.variance)
+        broken = ~np.isfinite(reached) | self.trial.degenerate
         fell = (reached < records["log_likelihood"]) & (self.step > 0)
-        # A plain step falls only by rounding, so the fit has converged.
-        stalled = fell & ~self.boosted & (self.settings.tolerance != 0)
+        # An exact, plain step falls only by rounding, so the fit has converged.
+        stalled = fell & ~self.boosted & ~self.floored & (self.settings.tolerance != 0)
         accepted = self.running & ~broken & ~(fell & self.boosted) & ~stalled
 
         self.previous = fits.statistics
@@ -106,12 +126,17 @@ class _Run:
         np.copyto(records["log_likelihood"], reached, where=accepted)
         np.copyto(records["entropy"], reached - classification, where=accepted)
         records["n_iter"] += self.running
-        self.streak = (self.streak + 1) * accepted
+        self.streak = (self.streak + 1) * (accepted & ~fell)
 
         self._stop(broken & ~self.boosted, Status.SINGULAR)
-        if self.settings.prune:
-            self._prune(totals.cancellation)
-        self._stop_converged(accepted | (stalled & self.running), stalled)
+        if self.settings.racing or self.trial.floored.any():
+            spikes = self.step % 4 == 3 and bool(((totals.cancellation > _NARROW) & self.running).any())
+            records["handicap"] = component_handicaps(self.source, fits, spikes)
+        self.empty = self._emptied()
+        emptied = layout.any(self.empty)
+        self._stop(emptied & (self.reseedings >= _RESEEDINGS), Status.OK)
+        records["remaining"][emptied & ~self.running] = 0
+        self._stop_converged((accepted | (stalled & self.running)) & ~emptied, stalled)
         self._stop(records["n_iter"] >= self.settings.max_iter, Status.MAX_ITER)
         self._regroup()
 
@@ -127,14 +152,6 @@ class _Run:
             self._stop(self.running, Status.OK)
             self._regroup()
 
-    def _prune(self, cancellation: np.ndarray) -> None:
-        """Give up on degenerate fits now: they can take long to collapse, and on the slowest route."""
-        fits = self.fits
-        self._stop(degeneracy.too_few_rows(fits.layout, fits.statistics), Status.TOO_FEW_ROWS)
-        if self.step % 4 == 3 and len(narrow := np.flatnonzero((cancellation > _NARROW) & self.running)):
-            status = fits.records["status"][narrow] = degeneracy.verdicts(fits.select(narrow), self.source)
-            self.running[narrow] = status == Status.OK
-
     def _stop_converged(self, judged: np.ndarray, stalled: np.ndarray) -> None:
         records, tolerance = self.fits.records, self.settings.tolerance
         if self.step == len(self.history):
@@ -147,8 +164,10 @@ class _Run:
         remaining[stalled] = 0
         np.copyto(records["remaining"], np.maximum(remaining, self.resolution), where=judged)
         if isinstance(tolerance, Standings):
-            tolerance = tolerance.tolerance(tolerance.cells(self.fits.layout), self.fits.standing, records["entropy"])  # type: ignore[assignment]
-        self._stop(judged & (remaining <= np.maximum(tolerance, self.resolution)), Status.OK)  # type: ignore[arg-type]
+            wanted = tolerance.tolerance(self.fits)
+        else:
+            wanted = np.array(tolerance)
+        self._stop(judged & (remaining <= np.maximum(wanted, self.resolution)), Status.OK)
 
     def _regroup(self) -> None:
         """Drop finished fits once carrying them has cost as much as dropping them will."""
@@ -172,9 +191,11 @@ class _Run:
         self.finished.append((self.ids[done], finished))
         if len(keep):
             components = fits.layout.tensor(fits.layout.members(keep))
-            self.previous = each(lambda field: field.index_select(0, components), self.previous)
+            self.previous = each(lambda values: values.index_select(0, components), self.previous)
             self.fits = fits.select(keep)
         self.ids, self.streak, self.running = self.ids[keep], self.streak[keep], self.running[keep]
+        self.reseedings, self.floored = self.reseedings[keep], self.floored[keep]
+        self.empty = self.empty[fits.layout.members(keep)]
         self.history, self.waste = self.history[:, keep], 0.0
 
 
@@ -196,7 +217,7 @@ def _slices(source: Source, fits: Fits) -> list[np.ndarray]:
 
 @np.errstate(invalid="ignore")
 def train(source: Source, fits: Fits, settings: Settings) -> Fits:
-    """Run every fit until it stops. A collapsed fit gets a status, and never spoils another."""
+    """Run every fit until it stops. A fit that collapses and may not be floored gets a status, and spoils no other."""
     finished = []
     for ids in _slices(source, fits):
         runs = [_Run(source, kind, ids, settings) for kind in kinds(source, fits.select(ids))]
@@ -211,9 +232,4 @@ def train(source: Source, fits: Fits, settings: Settings) -> Fits:
                     run.interrupt()
         finished += [part for run in runs for part in run.finished]
     trained = concatenate([part for _, part in finished]).select(np.concatenate([ids for ids, _ in finished]).argsort())
-    layout, p, s = trained.layout, trained.parameters, trained.statistics
-    assert p is not None
-    status = trained.records["status"]
-    status[trained.usable & degeneracy.singular(layout, p, s, source.variance)] = Status.SINGULAR
-    status[trained.usable & degeneracy.empty(layout, p, s)] = Status.EMPTY
     return replace(trained.dense() if fits.statistics.scatter.ndim == 3 else trained, layout=fits.layout)

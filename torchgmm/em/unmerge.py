@@ -43,7 +43,8 @@ def _fitted(source: Source, sample: Source, fit: Fit, labels: Tensor, options: O
         return from_partitions(sample, cells, labels[None], [fit.k])
 
     # A shared covariance cannot collapse onto a component, however few rows that has.
-    return fit_cells(source, [fit], start, replace(options, rules=fit.model.varies))[0]
+    [cell] = fit_cells(source, [fit], start, options)
+    return cell if fit.model.varies else replace(cell, handicap=0.0, trusted=True)
 
 
 @torch.inference_mode()
@@ -53,7 +54,7 @@ def unmerged_cells(source: Source, cells: Sequence[Cell], options: Options) -> l
     They cannot always compete: on real embeddings they would win by their many axes, with clusters that mean less.
     """
     ks = sorted({cell.fit.k for cell in cells})
-    fitted = [cell for cell in cells if cell.parameters is not None]
+    fitted = [cell for cell in cells if cell.parameters is not None and cell.trusted]
     if not fitted or len(ks) == 1:
         return []
     sample = ladder(source, first_rows([cell.fit for cell in cells], source.d))[0]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchgmm.em.handicaps import HOPELESS
 from torchgmm.em.moves import Move, apply_moves, merge_order
 from torchgmm.em.outliers import seed_rows
 from torchgmm.em.table import Table
@@ -72,6 +73,10 @@ class Explorer:
         assert table.fits is not None
         scores, place, versions = table.scores(), table.place.tolist(), self.versions.tolist()
         ranking = [c for c in (-scores).argsort(kind="stable").tolist() if scores[c] > -np.inf]
+        # A degenerate fit is a poor start, unless it is the best there is at its K.
+        doubtful = (table.fits.records["handicap"][table.place] > 0) | (table.oversized > 0)
+        best_at = {table.cells[c].k: c for c in reversed(ranking)}
+        ranking = [c for c in ranking if not doubtful[c] or best_at[table.cells[c].k] == c]
         fitted, lenders = set(ranking), set(ranking[: effort.leaders])
         ranked = defaultdict(list)
         for c in ranking:
@@ -96,7 +101,7 @@ class Explorer:
             return [own] if own is not None and own in fitted else ranked[cell.k + step][:1]
 
         for c, cell in enumerate(table.cells):
-            if cell.k == 1 or cell.model in hopeless:
+            if cell.k == 1 or cell.model in hopeless or table.oversized[c] >= HOPELESS:
                 continue
             scout = c in ranked[cell.k][:1] or (effort.leaders is not None and c in fitted)
             others = [donor for donor in ranked[cell.k] if donor != c]

@@ -92,6 +92,7 @@ class Measures(NamedTuple):
 
     def imputed(self, x: Tensor) -> Tensor:
         """x with conditional means in the missing cells of the columns that the mixture describes."""
+        x = x.double() if self.transform.missing and not x.is_floating_point() else x  # a mean is no whole number
         rows, gaps = self._rows(x)
         if not self.checked:
             raise ValueError("impute cannot be traced: its work depends on which cells are missing. Call it eagerly.")

@@ -20,6 +20,7 @@ from torchgmm.data.arrays import as_tensor
 from torchgmm.data.prepare import make_source
 from torchgmm.data.transform import Transform
 from torchgmm.em.dims import DEFAULT_DIMS
+from torchgmm.em.floors import checked_reg_covar
 from torchgmm.em.labelled import fit_labelled, label_codes, labelled_fit
 from torchgmm.nn import sampling, units
 from torchgmm.nn.evaluation import ScoringState
@@ -104,9 +105,10 @@ class GaussianMixture(ScoringState):
         missing: float | Iterable[float] | None = None,
         equal_weights: bool = False,
         standardize: bool = False,
+        reg_covar: float | str = "auto",
         device: torch.device | str | None = None,
     ) -> Self:
-        """The exact maximum likelihood estimate when the groups are known.
+        """The fit when the groups are known: the exact maximum likelihood estimate, wherever it exists.
 
         Args:
             x: Rows (n, d), in any form that `fit_select` takes.
@@ -120,6 +122,8 @@ class GaussianMixture(ScoringState):
             missing: No-data codes, such as -9999, to read as missing cells, here and in all that the mixture scores.
             equal_weights: Hold every mixing proportion at 1/K.
             standardize: Fit on z-scores. Parameters and densities are still reported in the original units.
+            reg_covar: "auto" floors or shrinks a group's covariance only if it is singular. A number is added to
+                every variance, and 0 raises an error where there is no MLE.
             device: Where the work runs, as in `fit_select`.
 
         Returns:
@@ -131,7 +135,7 @@ class GaussianMixture(ScoringState):
             ['low', 'high']
         """
         _check_dims(model, dims)
-        structure = get_model(model)
+        structure, ridge = get_model(model), checked_reg_covar(reg_covar)
         prior = None if prior is None or checked_prior(prior).is_flat else prior
         if prior is not None:
             checks.require_pyro("prior=")
@@ -149,11 +153,11 @@ class GaussianMixture(ScoringState):
         codes, classes = label_codes(labels, source.local_rows)
         fit = labelled_fit(source, codes, structure, dims)
         if prior is None:
-            parameters = fit_labelled(source, codes, fit, equal_weights)
+            parameters = fit_labelled(source, codes, fit, equal_weights, ridge)
         else:
-            from torchgmm.bayes.grid import fit_labelled_mode
+            from torchgmm.bayes.labelled import fit_labelled_mode
 
-            parameters = fit_labelled_mode(source, codes, fit, prior, equal_weights)
+            parameters = fit_labelled_mode(source, codes, fit, prior, equal_weights, ridge)
         return cls.from_fit(fit, parameters, source.transform, equal_weights, classes)
 
     @classmethod

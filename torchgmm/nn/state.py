@@ -1,7 +1,6 @@
 """What a mixture module holds, and how that travels through `state_dict` and files."""
 
 import json
-import math
 import os
 from collections.abc import Mapping
 from typing import Any, Self
@@ -16,7 +15,7 @@ from torchgmm.core.models import Fit, SubspaceModel, for_width, get_model
 from torchgmm.core.tensors import Parameters, each
 from torchgmm.data.transform import Transform
 from torchgmm.nn import parts
-from torchgmm.nn.preprocessing import Preprocessing, unpack_transform
+from torchgmm.nn.preprocessing import Preprocessing, check_transform, unpack_transform
 from torchgmm.nn.starting import untrained
 
 
@@ -153,16 +152,9 @@ def _blank(tensors: Mapping[str, Tensor], header: Header) -> tuple[Fit, Paramete
 
 def _check_values(tensors: Mapping[str, Tensor], transform: Transform) -> None:
     """Such a mixture would put every row in the first cluster without a word."""
-    positive = ("weight_part.base", "volume_part.base", "shape_part.base", "preprocessing.scale")
-    for name, tensor in tensors.items():
-        if name.startswith("posterior.") or not tensor.is_floating_point() or not tensor.numel():
-            continue
-        low, high = map(float, tensor.aminmax())
-        if not (low > (0 if name in positive else -math.inf) and high < math.inf):
-            raise ValueError(f"{name} has values from {low} to {high}")
-    columns = transform.columns.tolist()
-    if columns != sorted(set(columns) & set(range(transform.width))):
-        raise ValueError(f"preprocessing.columns are not rising positions below {transform.width}")
+    parameters = {name: tensor for name, tensor in tensors.items() if "_part." in name}
+    archive.check_values(parameters, ("weight_part.base", "volume_part.base", "shape_part.base"))
+    check_transform(transform)
 
 
 def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:

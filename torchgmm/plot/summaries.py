@@ -27,22 +27,24 @@ def _ring(ax: Axes, across: float, up: float) -> None:
 
 
 def criterion(result: Result, criterion: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """A criterion against K, a line for each model, with a ring on the best. Cells without a fit leave gaps."""
+    """A criterion against K, a line for each model, with a ring on the best. Cells that cannot win leave gaps."""
     if not isinstance(result, Result):
         raise ValueError(f"This plot compares fits, and was given a {type(result).__name__}. Pass fit_select's result.")
     name = checked_criterion(criterion or result.criterion, result.method)
-    ax, rows = style.panel(ax), sorted(result.rows, key=lambda row: row["n_components"])
+    trusted = {id(row) for row in result.trusted_rows}
+    ranked = [row if id(row) in trusted else row | {name: np.nan} for row in result.rows]
+    ax, rows = style.panel(ax), sorted(ranked, key=lambda row: row["n_components"])
     lines = []
     for look, model in enumerate(sorted({row["model"] for row in rows}, key=list(MODELS).index)):
         ks, values = zip(*((row["n_components"], row[name]) for row in rows if row["model"] == model), strict=True)
         lines += ax.plot(ks, values, marker=style.marker(look), markersize=4, lw=1, label=model, **style.line(look))
     sign = -1 if name == "elbo" else 1
-    losses = np.array([sign * row[name] for row in result.rows])
-    best, gaps = result.rows[np.nanargmin(losses)], losses - np.nanmin(losses)
+    losses = np.array([sign * row[name] for row in ranked])
+    best, gaps = ranked[np.nanargmin(losses)], losses - np.nanmin(losses)
     _ring(ax, best["n_components"], best[name])
     remark = f"best: {best['model']} with K = {best['n_components']}"
     # A few hopeless models, such as spherical ones on mixed units, would flatten all the others.
-    own = gaps[[row["model"] == best["model"] for row in result.rows]]
+    own = gaps[[row["model"] == best["model"] for row in ranked]]
     if (far := gaps > 5 * max(np.nanmedian(gaps), np.nanmax(own), 10)).any():
         reach = sign * max(np.nanmax(gaps[~far]), 10)
         ax.set_ylim(*sorted([best[name] - 0.05 * reach, best[name] + 1.05 * reach]))
