@@ -257,13 +257,14 @@ def fitted(name):
     x = x * np.arange(1, 7) + 10
     rows = holed(x[:60], 0.3)
     rows[0], rows[1] = np.nan, x[1]
-    return GaussianMixture.from_labels(x, labels, name, 2 if name[0] == "A" else 5, standardize=True), rows
+    return GaussianMixture.from_labels(x, labels, name, 2 if name[0] == "A" else None, standardize=True), rows
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_scores_and_imputation_marginalise(name):
     gmm, x = fitted(name)
     joint, squares, filled, _ = oracle(gmm, x)
+    squares[np.isnan(x).all(1)] = np.inf
     for rows in (x, torch.tensor(x, requires_grad=True)):
         found = [torch.as_tensor(f(rows)).detach() for f in (gmm, gmm.predict_proba, gmm.mahalanobis, gmm.impute)]
         wanted = [joint, softmax(joint, 1), np.sqrt(squares), np.einsum("nk,nkd->nd", softmax(joint, 1), filled)]
@@ -271,7 +272,7 @@ def test_scores_and_imputation_marginalise(name):
             assert_allclose(values, expected, atol=1e-9)
     assert_array_equal(gmm.predict(x), joint.argmax(1))
     assert_allclose(gmm.predict_proba(x[:1])[0], gmm.weights, rtol=1e-14)
-    assert abs(gmm.log_prob(x[:1])[0]) < 1e-15
+    assert gmm.log_prob(x[:1])[0] == -np.inf
     assert_allclose(gmm.float()(torch.tensor(x).float()).detach(), joint, rtol=1e-4, atol=1e-5)
 
 

@@ -13,7 +13,7 @@ from torchgmm import request
 from torchgmm.assess.external import ari, mismatch
 from torchgmm.bayes.checks import check_method
 from torchgmm.bayes.prior import checked_prior
-from torchgmm.data.arrays import as_rows, as_tensor
+from torchgmm.data.arrays import as_rows, as_tensor, like_input
 from torchgmm.data.streams import is_stream
 from torchgmm.data.weights import WeightSums
 from torchgmm.em.labelled import label_codes
@@ -158,7 +158,7 @@ def _legend(first: str, given: bool, can_split: bool) -> list[str]:
 def _log_density(mixture: GaussianMixture, rows: Any) -> np.ndarray:
     with torch.no_grad():
         scores = mixture.log_prob(rows) if mixture.posterior is None else mixture.posterior.log_predictive(rows)
-    return as_tensor(scores).double().numpy(force=True)
+    return as_tensor(scores).cpu().double().numpy(force=True)
 
 
 def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
@@ -171,7 +171,6 @@ def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
     fixed: dict[str, Any] = {
         "n_components": best.n_components,
         "models": best.model,
-        "device": best.means.device,
         "progress": False,
         "missing": (),  # any codes are NaN by now
     }
@@ -186,7 +185,7 @@ def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
         out = folds == fold
         train, test = (rows[torch.as_tensor(part, device=rows.device)] for part in (~out, out))
         own: dict[str, Any] = options | fixed | {"sample_weight": None if given is None else weight[~out]}
-        refitted = fit_select(train, method=result.method, **own)
+        refitted = fit_select(like_input(train, x), method=result.method, **own)
         if refitted.left_out:
             raise ValueError("Without that fold, a column is constant, two-valued or a combination of others.")
         scores = np.where(weight[out] > 0, _log_density(refitted.best, test), 0.0)

@@ -17,6 +17,7 @@ from torchgmm.core.cell import REGULARIZED, Cell, pack_cells, unpack_cells
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import for_width, get_model
 from torchgmm.core.tensors import each
+from torchgmm.data.devices import CPU, working_device
 from torchgmm.data.source import Source
 from torchgmm.data.transform import Transform
 from torchgmm.nn import GaussianMixture
@@ -46,6 +47,7 @@ class Result:
     sizes: list[float] = field(default_factory=list)  # the weight in each of those clusters; ints where it is a count
     n_rows: int = 0  # on all ranks
     weight_type: str = "auto"  # as it was given
+    _device: torch.device = field(default=CPU, init=False)  # of the mixtures
     _mixtures: dict[int, GaussianMixture] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -62,14 +64,21 @@ class Result:
         if all(cell.parameters is None for cell in cells):
             raise NoFit(summary.no_fit(Counter(cell.status for cell in cells), source.n, source.d, method))
         result = cls(cells, source.transform, source.n, method, criterion, equal_weights, source.left_out, notes)
+        result._device = source.device  # where labelling the rows is quickest
         result.labels, result.sizes = source.labelled(x, result.best.predict, result.best.n_components)
         result.n_rows = source.n_rows
+        result._move(source.home(x))
         if source.reordered():
             result.notes.append(
                 "The stream changes its order from pass to pass, so result.labels cannot be matched to its rows. "
                 "Use result.best.predict(batch)."
             )
         return result
+
+    def _move(self, device: torch.device) -> None:
+        if device != self._device:
+            place, self._device, self._mixtures = working_device(device), device, {}
+            self.cells, self.transform = [cell.to(place) for cell in self.cells], self.transform.to(place)
 
     def _row(self, cell: Cell) -> dict[str, Any]:
         size, fit = cell.fit.n_parameters(self.transform.d, self.equal_weights), cell.log_likelihood
@@ -186,7 +195,7 @@ class Result:
         mixture = GaussianMixture.from_fit(fit, p, self.transform, self.equal_weights)
         if cell.guide:
             mixture.posterior = Posterior(mixture, cell.guide | {"order": order})
-        return mixture
+        return mixture.to(self._device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which `torchgmm.load` opens. Every mixture in it predicts as it does now.

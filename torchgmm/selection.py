@@ -101,7 +101,8 @@ def fit_select(
             Under "map" it is the log posterior that gains, and under "vi" the ELBO (see docs/bayes.md).
         max_iter: The most iterations for one fit; under "map" and "vi", the most steps of SVI.
         seed: The same seed gives the same result. No global random state is used.
-        device: By default a tensor's own device, and otherwise the GPU if there is one and the job is big enough.
+        device: Where the fit runs: by default a tensor's own device, and otherwise the GPU if there is one and the job
+            is big enough. Results go back to where `x` was.
         process_group: A torch.distributed group. `x` is then this rank's shard, and every rank gets the same result.
         progress: Whether to draw a progress bar; by default, only for a long run on a terminal.
 

@@ -17,6 +17,9 @@ def own_caches(monkeypatch):
 
 
 @pytest.fixture
-def tf32(monkeypatch):
+def tf32():
     """What a training script may have set."""
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before

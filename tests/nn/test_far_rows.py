@@ -7,7 +7,7 @@ from mpmath import matrix, mp
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.nn.cases import KINDS, NAMES, blank, groups, random_rows, shaken
-from torchgmm import GaussianMixture, fit_select
+from torchgmm import GaussianMixture, fit_select, merge_components
 
 SIZES = {np.float32: [30, 1e3, 1e6, 1e13, 1e20, 3.4e38], np.float64: [1e3, 1e9, 1e20, 1e39, 1e120]}
 SCORES = ["forward", "log_prob", "predict", "predict_proba", "uncertainty", "mahalanobis", "impute"]
@@ -98,3 +98,11 @@ def test_a_compiled_call_gives_no_label_to_a_row_that_it_cannot_score(name, valu
     rows[::2, 2], expected[::2] = value, -1
     torch.compiler.reset()
     assert torch.equal(torch.compile(gmm.predict, backend="eager", fullgraph=True)(rows), expected)
+
+
+def test_nor_does_a_compiled_hierarchy():
+    x, labels = groups()
+    hierarchy, rows = merge_components(GaussianMixture.from_labels(x, labels), x), torch.tensor(x[:9])
+    expected = hierarchy.predict(rows, 2)
+    rows[::2, 2], expected[::2] = torch.nan, -1
+    assert torch.equal(torch.compile(hierarchy.predict, backend="eager")(rows, 2), expected)

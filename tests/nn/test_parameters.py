@@ -179,8 +179,18 @@ def test_from_parameters_refuses(weights, means, covariances, cause):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [((0, 2), "n_components"), ((2, 2.5), "n_features"), ((2, 2, "VXV"), "Unknown"), ((2, 4, "VVV", 2), "dims")],
+    [((0, 2), "n_components"), ((2, 2.5), "n_features"), ((2, 2, "VXV"), "Unknown")],
 )
 def test_the_constructor_refuses(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         GaussianMixture(*arguments)
+
+
+@pytest.mark.parametrize("dims", [2, 5])
+def test_dims_is_for_subspace_models_only(dims):
+    x, labels = groups(d=8)
+    for make in (partial(GaussianMixture, 3, 8), partial(GaussianMixture.from_labels, x, labels)):
+        assert (make("ABQkD").dims, make("ABQkD", None).dims) == ((5, 5, 5), (5, 5, 5))
+        assert make("ABQkD", dims).dims == (dims,) * 3
+        with pytest.raises(ValueError, match="VVV has none"):
+            make("VVV", dims)

@@ -44,7 +44,9 @@ class Hierarchy:
 
     def predict(self, x: Any, n_clusters: int | None = None) -> Any:
         """(n,) the most probable cluster."""
-        return self.predict_proba(x, n_clusters).argmax(1)
+        posterior = as_tensor(self.predict_proba(x, n_clusters))
+        # Under torch.compile a row with missing cells scores NaN, and gets no cluster.
+        return like_input(posterior.argmax(1).masked_fill(posterior[:, 0].isnan(), -1), x)
 
     def __repr__(self) -> str:
         lines = [f"{len(self.groups)} components, suggested clusters: {self.suggested}", "clusters     entropy"]

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from torchgmm.core.archive import Header, Tensors, check_values, nest, unnest
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import Fit, get_model
-from torchgmm.core.tensors import Parameters
+from torchgmm.core.tensors import Parameters, each
 
 REGULARIZED = "regularized"  # the status that a table shows for a floored fit
 _FIGURES = ("log_likelihood", "entropy", "elbo", "elbo_se")
@@ -52,6 +52,10 @@ class Cell:
             raise ValueError(f"{name} has parameters of another shape")
         fields = nest(name, p._asdict())
         check_values(fields, [f"{name}.{part}" for part in ("weight", "variance", "noise")])
+
+    def to(self, device: torch.device) -> "Cell":
+        p = self.parameters and each(lambda values: values.to(device), self.parameters)
+        return replace(self, parameters=p, guide={name: values.to(device) for name, values in self.guide.items()})
 
 
 def _arrays(cell: Cell) -> Tensors:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchgmm.data.devices import returned, workable
 from torchgmm.data.frames import Names, as_pandas, column_keys, is_numbering, is_pandas
 
 
@@ -99,7 +100,7 @@ def as_numbers(x: Any, what: str = "x") -> Tensor | np.ndarray:
             raise ValueError(f"{what} is sparse. Pass {what}.to_dense().")
         if x.is_complex():
             raise ValueError(f"{what} holds complex numbers. Pass the real and imaginary parts as separate columns.")
-        return x
+        return workable(x)
     if is_pandas(x := as_pandas(x), "Series"):
         return _frame_values(x.to_frame(what if x.name is None else x.name))[:, 0]
     if is_pandas(x, "DataFrame"):
@@ -162,5 +163,5 @@ def as_rows(x: Any, names: Names = None, width: int | None = None) -> Tensor:
 def like_input(values: Tensor, x: Any) -> Tensor | np.ndarray:
     """Tensor in, tensor out on the same device; anything else in, NumPy out."""
     if isinstance(x, Tensor):
-        return values.to(x.device)
+        return returned(values, x.device)
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)

@@ -115,6 +115,12 @@ class Source:
                 "Turn its shuffling off."
             )
 
+    def home(self, x: Any) -> torch.device:
+        """Where the input `x` was, and so where results go. An array that was copied to a GPU is still the CPU's."""
+        if isinstance(x, Tensor):
+            return x.device
+        return CPU if self.reader.indexed is self.reader else self.reader.device
+
     def labelled(self, x: Any, predict: Callable[[Any], Any], k: int) -> tuple[Any, list[float]]:
         """This rank's labels for the input `x`, and each cluster's weight on all ranks: an int where it is a count."""
         table = self.reader.indexed
@@ -132,7 +138,7 @@ class Source:
             for rows, weight in self.reader.blocks(CPU):
                 labels[start : start + len(rows)] = own = predict([rows])
                 sizes, start = sizes + torch.from_numpy(own).bincount(weight, k), start + len(rows)
-        total = self.total(sizes.double()).tolist()
+        total = self.total(sizes.cpu().double()).tolist()
         return labels, [
             round(size) for size in total
         ] if self.whole_weights and self.weight_type != "sampling" else total

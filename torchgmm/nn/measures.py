@@ -49,9 +49,7 @@ class Measures(NamedTuple):
 
     def logits(self, x: Tensor) -> Tensor:
         """(m, K) log weight + log density."""
-        rows, gaps = self._rows(x)
-        offset = self.transform.log_offset(x)[:, None] if gaps or self.offset is None else self.offset
-        return self._joint(rows, gaps, normalised=True) + offset
+        return self._logits(x, *self._rows(x))
 
     def log_odds(self, x: Tensor, k: int | None = None) -> Tensor:
         """(m, K) `logits` up to a constant for each row, or for each row and each `k` components in turn."""
@@ -66,7 +64,10 @@ class Measures(NamedTuple):
         return joint.index_put((far,), exact.to(joint.dtype))
 
     def log_prob(self, x: Tensor) -> Tensor:
-        return self.logits(x).logsumexp(1)
+        rows, gaps = self._rows(x)
+        density = self._logits(x, rows, gaps).logsumexp(1)
+        # With nothing observed the marginal density is 1, which would pass for the likeliest row of all.
+        return density.masked_fill(rows.isnan().all(1), -torch.inf) if gaps else density
 
     def complete_log_prob(self, x: Tensor) -> Tensor:
         self._refuse(x, torch.isnan, _MISSING, _NO_THRESHOLD)
@@ -102,6 +103,10 @@ class Measures(NamedTuple):
         means = marginals.conditional_means(self.parameters, rows, self.posterior(x))
         means = means * transform.scale + transform.centre
         return x.index_copy(1, transform.columns, torch.where(cells.isnan(), means.to(x.dtype), cells))
+
+    def _logits(self, x: Tensor, rows: Tensor, gaps: bool) -> Tensor:
+        offset = self.transform.log_offset(x)[:, None] if gaps or self.offset is None else self.offset
+        return self._joint(rows, gaps, normalised=True) + offset
 
     def _joint(self, rows: Tensor, gaps: bool, normalised: bool) -> Tensor:
         if gaps:

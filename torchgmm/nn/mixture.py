@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import MixtureSameFamily
@@ -43,8 +42,9 @@ class GaussianMixture(ScoringState):
     are differentiable in both modes: to score a tensor without a graph, which is quicker, use `torch.no_grad()`.
     `predict_proba`, `uncertainty` and `mahalanobis` carry gradients when their input does.
 
-    Missing cells. NaN is a missing cell, and every score is that of the row's observed cells. Inside
-    `torch.compile` and `torch.func`, which cannot branch on values, such a row scores NaN, and `predict` gives it -1.
+    Missing cells. NaN is a missing cell, and every score is that of the row's observed cells. A row with nothing
+    observed is no inlier: its `log_prob` is -inf and its distances are inf, while its posterior is the weights. Inside
+    `torch.compile` and `torch.func`, which cannot branch on values, a row with NaN scores NaN, and `predict` gives -1.
 
     Units. Everything is reported in the data's units. Under `reduce`, parameters are in PCA space. Under
     `standardize`, the model's constraints hold for the z-scores, not for the reported parameters.
@@ -77,15 +77,14 @@ class GaussianMixture(ScoringState):
         n_components: int,
         n_features: int,
         model: str = "VVV",
-        dims: int | Sequence[int] = DEFAULT_DIMS,
+        dims: int | Sequence[int] | None = None,
         *,
         equal_weights: bool = False,
         seed: int = 0,
     ) -> None:
         super().__init__()
         k, d = whole_number("n_components", n_components, 1), whole_number("n_features", n_features, 1)
-        _check_dims(model, dims)
-        structure = for_width(get_model(model), d)
+        dims, structure = _checked_dims(model, dims), for_width(get_model(model), d)
         fit = Fit(structure, k, subspace_dims(structure, k, d, dims))
         self._build(fit, untrained(fit, d, whole_number("seed", seed, 0)), Transform.identity(d), equal_weights, None)
         self.to(torch.get_default_device(), torch.get_default_dtype())
@@ -96,7 +95,7 @@ class GaussianMixture(ScoringState):
         x: Any,
         labels: Any,
         model: str = "VVV",
-        dims: int | Sequence[int] | str = DEFAULT_DIMS,
+        dims: int | Sequence[int] | str | None = None,
         reduce: int | float | None = None,
         prior: Prior | None = None,
         *,
@@ -134,8 +133,7 @@ class GaussianMixture(ScoringState):
             >>> gmm.classes[gmm.predict([1.0, 5.0])].tolist()
             ['low', 'high']
         """
-        _check_dims(model, dims)
-        structure, ridge = get_model(model), checked_reg_covar(reg_covar)
+        dims, structure, ridge = _checked_dims(model, dims), get_model(model), checked_reg_covar(reg_covar)
         prior = None if prior is None or checked_prior(prior).is_flat else prior
         if prior is not None:
             checks.require_pyro("prior=")
@@ -158,7 +156,7 @@ class GaussianMixture(ScoringState):
             from torchgmm.bayes.labelled import fit_labelled_mode
 
             parameters = fit_labelled_mode(source, codes, fit, prior, equal_weights, ridge)
-        return cls.from_fit(fit, parameters, source.transform, equal_weights, classes)
+        return cls.from_fit(fit, parameters, source.transform, equal_weights, classes).to(source.home(x))
 
     @classmethod
     def from_parameters(cls, weights: Any, means: Any, covariances: Any) -> Self:
@@ -393,8 +391,11 @@ class GaussianMixture(ScoringState):
         return values.to(dtype).to(step.device)
 
 
-def _check_dims(model: str, dims: Any) -> None:
-    if get_model(model).kind != "subspace" and not np.array_equal(dims, DEFAULT_DIMS) and dims is not None:
+def _checked_dims(model: str, dims: Any) -> Any:
+    if dims is None:
+        return DEFAULT_DIMS
+    if get_model(model).kind != "subspace":
         raise ValueError(
             f"dims is the size of a subspace, and {model} has none. Leave it out, or use a subspace model."
         )
+    return dims

@@ -33,7 +33,8 @@ def _counterpart(em: Any, vi: GaussianMixture) -> tuple[GaussianMixture, np.ndar
             f"on {vi.transform.d}. Pass fits with the same K and the same columns."
         )
     spread = overall(parameters_of(vi))[1] * units.column_units(vi.transform)
-    distances = torch.cdist(vi.means.detach() / spread, em.means.detach().to(spread) / spread)
+    vi_means, em_means = (fit.means.detach().to(spread.device) / spread for fit in (vi, em))
+    distances = torch.cdist(vi_means, em_means)
     return em, linear_sum_assignment(distances.square().cpu().numpy())[1]
 
 

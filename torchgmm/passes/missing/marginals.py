@@ -39,8 +39,8 @@ def log_joint(p: Parameters, x: Tensor, whole: Score) -> Tensor:
 
 
 def squared_distances(p: Parameters, x: Tensor, whole: Score) -> Tensor:
-    """(m, K) over the observed cells; `whole` gives them for complete rows."""
-    return _by_row(p, x, whole, Completion.squared_distances, torch.zeros_like(p.weight))
+    """(m, K) over the observed cells; `whole` gives them for complete rows. An empty row is near no mean."""
+    return _by_row(p, x, whole, Completion.squared_distances, torch.full_like(p.weight, torch.inf))
 
 
 def _posterior_mean(rows: Completion, p: Parameters, posterior: Tensor) -> Tensor:

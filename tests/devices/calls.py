@@ -1,0 +1,179 @@
+"""Every public call, in small programs. Each takes `put`, which makes a tensor of an array, and a folder."""
+
+import copy
+from functools import partial
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchgmm
+from tests.oracles import clusters
+from torchgmm import GaussianMixture, fit_select, metrics, plot
+from torchgmm.sklearn import ModelBasedClustering
+
+X, LABELS = clusters(120, 4, 2, spread=12)
+X = X.astype(np.float32)
+HOLES = np.where(np.random.default_rng(0).random(X.shape) < 0.05, np.float32(np.nan), X)
+HOLES[7] = np.nan
+COUNTS = 1 + np.arange(len(X)) % 3
+WIDE, WIDE_LABELS = clusters(90, 52, 2, spread=20)
+WIDE = WIDE.astype(np.float32)
+
+
+def need_pyro():
+    if find_spec("pyro") is None:
+        pytest.skip("needs Pyro")
+
+
+def outcome(result):
+    return result.table.bic.to_numpy(), result.labels, result.sizes, result.best.means
+
+
+def search(put, folder):
+    result = fit_select(put(X), [1, 2], ["EII", "VVI", "EEE", "VVE", "VEV"])
+    result.save(folder / "result")
+    loaded = torchgmm.load(folder / "result")
+    tables = result.bic_table().to_numpy(), result.history, len(result.rows), result.winner.n_iter
+    words = bool(result.summary()), result.loss(result.rows[0]), loaded.best.predict(X)
+    return outcome(result), result["EII", 2].weights, tables, words
+
+
+def starts(put, folder):
+    fit = partial(fit_select, put(X), 2, max_iter=3)
+    named = [fit(["VEI", "EVV"], init=init) for init in ("hierarchical", "kmeans++", "random")]
+    given = [fit("VVV", "cem", init=put(LABELS)), fit("EVE", init=named[0].best), fit("ABQkD", init=named[0].best)]
+    return [outcome(result) for result in named + given]
+
+
+def preprocessing(put, folder):
+    x = put(np.c_[X, np.ones(len(X), np.float32), X[:, 0] + X[:, 1]])
+    fit = partial(fit_select, x, 2, "VEE", init="kmeans++", max_iter=3)
+    weighted = fit(sample_weight=put(COUNTS), standardize=True, equal_weights=True)
+    mixed = fit(sample_weight=COUNTS / 7), fit_select(put(X.round().astype(int)), 1, "VVV")
+    return [outcome(result) for result in (weighted, fit(reduce=2), *mixed)]
+
+
+def missing_cells(put, folder):
+    coded = put(np.nan_to_num(HOLES, nan=-9999))
+    result = fit_select(coded, 2, ["VVI", "VVV", "AkjBkQkD"], init=put(LABELS), dims=1, max_iter=3, missing=-9999)
+    return outcome(result), [result[name].impute(coded) for name in ("VVI", "VVV", "AkjBkQkD")]
+
+
+def wide_rows(put, folder):
+    x = put(WIDE)
+    given = fit_select(x, 2, ["EEE", "VII", "VVE"], init=WIDE_LABELS, max_iter=2)
+    sized = fit_select(x, 2, "AkjBkQkDk", init="kmeans++", dims="scree", max_iter=3)
+    return outcome(fit_select(x, [1, 2], max_iter=3)), outcome(given), outcome(sized)
+
+
+def streams(put, folder):
+    rows, counts = put(X), put(COUNTS)
+    loader = DataLoader(TensorDataset(rows, counts), 60)
+    result = fit_select(loader, 2, "VVV", init="kmeans++", sample_weight=1, max_iter=3)
+    return result.table.bic.to_numpy(), result.labels, result.best.log_prob(list(rows.split(50)))
+
+
+def bayes(put, folder):
+    need_pyro()
+    x, prior = put(X[:, :2]), torchgmm.Prior()
+    mode = fit_select(x, 2, "VVV", "map", prior=prior, init=LABELS, max_iter=3)
+    labelled = GaussianMixture.from_labels(x, LABELS, "EEI", prior=prior)
+    result = fit_select(x, 2, "VEE", "vi", init=LABELS, max_iter=3)
+    result.save(folder / "result")
+    posterior = result.best.posterior
+    scores = posterior.log_predictive(x, 4), posterior.predict_proba(x, 4), posterior.sample(2, seed=0)
+    figures = posterior.summary(draws=10)["mean"].to_numpy(), posterior.shortfall
+    plot.em_beside_vi(labelled, result, figure=Figure())
+    return outcome(mode), labelled.means, outcome(result), scores, figures, _pyro_density(*posterior.to_pyro(x))
+
+
+def _pyro_density(model, guide):
+    import pyro
+
+    with pyro.get_param_store().scope():
+        zero = torch.zeros_like(pyro.poutine.trace(guide).get_trace().nodes["u"]["value"])
+        return float(pyro.poutine.trace(pyro.condition(model, {"u": zero})).get_trace().log_prob_sum())
+
+
+def comparison(put, folder):
+    options = {"n_components": 2, "models": "EII", "init": "kmeans++", "max_iter": 2}
+    folds = torchgmm.compare(put(X), ["em"], labels=put(LABELS), sample_weight=put(COUNTS), **options)
+    held_out = torchgmm.compare(put(X), ["cem"], held_out=put(HOLES), **options)
+    return folds.table.held_out.to_numpy(), held_out.table.held_out.to_numpy()
+
+
+def module(put, folder):
+    x, holes, far, found = put(X), put(HOLES), put(1e20 * HOLES[:9]), []
+    for model in "VVI", "EEE", "AkjBkQkD":
+        gmm = GaussianMixture.from_labels(x, put(LABELS), model)
+        scores = gmm.forward, gmm.log_prob, gmm.predict, gmm.predict_proba, gmm.uncertainty, gmm.mahalanobis, gmm.impute
+        with torch.no_grad():
+            found += [score(rows) for score in scores for rows in (x, holes)]
+            found += [gmm.predict(far), gmm.predict(put(X.round().astype(int))), gmm.predict(X), gmm.threshold(x)]
+        found += [gmm.weights, gmm.means, gmm.covariances, gmm.volume, gmm.shape, gmm.orientation[..., 0].abs()]
+        found += [gmm.distribution().log_prob(gmm.means), [draws[:0] for draws in gmm.sample(5, seed=0)]]
+        found += [len(gmm.model), gmm.n_components, gmm.n_features, gmm.n_parameters, gmm.dims, gmm.columns]
+        gmm.save(folder / "mixture")
+        found += [torchgmm.load(folder / "mixture").log_prob(X), copy.deepcopy(gmm).means]
+        with torch.no_grad():
+            found += [gmm.float()(holes), gmm.mahalanobis(gmm.means), gmm.predict_proba(x)]
+    arrays = np.float32([0.5, 0.5]), X[:2], np.float32([np.eye(4)] * 2)
+    return found, GaussianMixture.from_parameters(*map(put, arrays)).covariances
+
+
+def training(put, folder):
+    x, labels, found = put(X), put(LABELS), []
+    for layer in GaussianMixture(2, 4, "VVV"), GaussianMixture.from_labels(X, LABELS, "AjBQD", 2):
+        network = nn.Sequential(nn.LayerNorm(4), layer)
+        optimiser = torch.optim.SGD(network.to(x.device).train().parameters(), 1e-3)
+        loss = nn.functional.cross_entropy(network(x), labels) + layer.means.square().mean()
+        (loss - layer.log_prob(put(HOLES[8:])).mean()).backward()
+        optimiser.step()
+        restored = GaussianMixture(2, 4, layer.model).to(x.device)
+        restored.load_state_dict(layer.state_dict())
+        found += [loss, layer.mean_part.step.grad.clone(), network[0].weight.clone(), restored(x)]
+        found += [network.cpu()[1].predict(X)]
+    return found, torchgmm.embed(nn.Flatten(), x.split(50)).numpy()
+
+
+def assessment(put, folder):
+    x, labels, counts = put(HOLES), put(LABELS), put(COUNTS)
+    gmm = GaussianMixture.from_labels(put(X), labels, "VVI")
+    hierarchy, found = torchgmm.merge_components(gmm, x, sample_weight=counts), gmm.predict(x)
+    stability = metrics.stability(gmm, put(X), 3, restarts=1)
+    return (
+        (metrics.ari(found, labels, sample_weight=counts), metrics.mismatch(found, labels)),
+        (metrics.confusion(found, labels).to_numpy(), metrics.fit_indices(gmm, x), metrics.silhouette(gmm, x).values),
+        (stability.jaccard, stability.summary().se.to_numpy()),
+        (hierarchy.entropy, hierarchy.predict(x), hierarchy.predict_proba(x, 1)),
+    )
+
+
+def plots(put, folder):
+    x = put(X)
+    result = fit_select(x, 2, "VVV", init=put(LABELS), max_iter=2)
+    hierarchy = torchgmm.merge_components(result, x)
+    panels = [partial(draw, result, x) for draw in (plot.clusters, plot.density, plot.uncertainty, plot.silhouette)]
+    panels += [partial(plot.criterion, result), partial(plot.profiles, result), partial(plot.entropy, hierarchy)]
+    panels += [partial(plot.merged, hierarchy, x, columns=[0, 1])]
+    drawn = [draw(ax=Figure().add_subplot()).has_data() for draw in panels]
+    one_column = put(X[:, 0]), put(LABELS)
+    page = plot.report(fit_select(one_column[0], 2, "V", init=LABELS, max_iter=2), *one_column)
+    return drawn, len(plot.pairs(result, x, [0, 1], figure=Figure()).axes), page.count("<figure")
+
+
+def estimator(put, folder):
+    x = put(X)
+    fitted = ModelBasedClustering(2, "EEE", init="kmeans++", max_iter=3).fit(x, sample_weight=put(COUNTS))
+    rows = fitted.predict(x), fitted.predict_proba(x), fitted.score_samples(x), fitted.sample(3)[0].shape
+    figures = fitted.score(x, sample_weight=put(COUNTS)), fitted.bic(x), fitted.aic(x)
+    return rows, figures, fitted.weights_, fitted.means_, fitted.covariances_
+
+
+PROGRAMS = [search, starts, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
+PROGRAMS += [module, training, assessment, plots, estimator]
