@@ -36,6 +36,8 @@ def test_help_loads_no_heavy_library(line):
         ("--missing -3.4e38", 'missing = "-3.4e38"', "missing", ["-3.4e38"]),
         ("--missing -99,-999", "missing = [-99, -999]", "missing", ["-99", "-999"]),
         ("--missing=", "missing = []", "missing", []),
+        ("--reg-covar 1e-6", "reg_covar = 1e-6", "reg_covar", 1e-6),
+        ("--reg-covar auto", 'reg-covar = "auto"', "reg_covar", "auto"),
         ("--merge", "merge = true", "merge", True),
         ("--merge 1", "merge = 1", "merge", 1),
     ],

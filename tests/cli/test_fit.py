@@ -53,6 +53,12 @@ def test_options_reach_the_library(command, blobs, flags, options):
     assert_allclose(got[["n_components", "bic"]].astype(float), want[["n_components", "bic"]].astype(float))
 
 
+def test_reg_covar_is_added_to_every_variance(command, blobs):
+    assert command("fit blobs.csv --models VVI --components 1 --reg-covar 2.5 --out run").status == 0
+    variances = torchgmm.load("run/model.safetensors").best.covariances[0].diagonal()
+    assert_allclose(variances, blobs[["a", "b", "c"]].var(ddof=0) + 2.5)
+
+
 def test_a_weight_of_two_is_the_row_twice(command, blobs):
     blobs.loc[:4, "kind"] = "odd"
     blobs.assign(n=[3] * 10 + [1] * 70).to_csv("counted.csv", index=False)

@@ -19,6 +19,8 @@ from torchgmm.cli.wording import with_flags
         ("--sheet A", "--sheet A does not apply"),
         ("--columns kind", "leave the column out with --exclude kind"),
         ("--weight-type sampling", "Name their column with --weights"),
+        ("--reg-covar -1", "Give auto, or a number from 0"),
+        ("--reg-covar nan", "Give auto, or a number from 0"),
         ("--out=", "--out cannot be ''"),
     ],
 )

@@ -1,8 +1,13 @@
 """What a cell's number is, and which columns are features."""
 
+import re
+
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
+
+from torchgmm import fit_select, read_table
 
 Y = [0.5, 2.25, 1.5, 7.5, 3.25, 4.5, 9.5, 6.25]
 
@@ -81,6 +86,24 @@ def test_infinity(read):
 @pytest.mark.parametrize("name", ["sales to date", "YearToDate"])
 def test_an_amount_to_date_is_no_date(read, name):
     assert name in read(beside_y(name, [45352.5, 31000, 52000.25])).features
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("code", "typed"), [(-9999, -9999), (-99.9, -99.9), (np.finfo("float32").min, -3.4e38)])
+def test_files_and_fits_treat_codes_alike(tmp_path, suffix, dtype, code, typed):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 2)), columns=["x", "y"])
+    frame.loc[4, "x"], frame.loc[7, "y"] = code, -999
+    path = tmp_path / f"t.{suffix}"
+    getattr(frame.astype(dtype), f"to_{suffix}")(path, index=False)
+    remedies = []
+    for call in (lambda: read_table(path), lambda: fit_select(read_table(path, missing=()).features, 1, "VVI")):
+        with pytest.raises(ValueError, match=r"missing=\[.*-999\b.*missing=\(\)") as error:
+            call()
+        remedies.append(re.search(r"missing=\[.*]", str(error.value))[0])
+    assert remedies[0] == remedies[1]
+    holes = read_table(path, missing=[typed, -999]).features.isna()
+    assert np.argwhere(holes).tolist() == [[4, 0], [7, 1]]
 
 
 def test_an_accountants_negatives(read):

@@ -43,6 +43,9 @@ SWEEP = {
     ),
     "standardize": Option(to.switch, "", "z-score the columns first"),
     "reduce": Option(to.number, "N", "PCA first: a number of components, or a fraction of the variance"),
+    "reg_covar": Option(
+        to.reg_covar, "FLOOR", "auto (default: floor a fit only where it must), a number to add to every variance, or 0"
+    ),
     "prior": Option(to.prior, "flat", "for map and vi; a config's [prior] table sets any other"),
     "tol": Option(to.number, "NATS", "stop each fit once less than this is left to gain"),
     "max_iter": Option(to.whole, "N", "the most iterations of a fit"),

@@ -1,8 +1,10 @@
 """Converters that take an option's value from a flag (text) or from a config (any TOML type)."""
 
 import csv
+import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 
@@ -36,6 +38,15 @@ def number(value: Any) -> int | float:
         return int(value) if str(value).isdecimal() else float(str(value))
     except ValueError:
         raise ValueError("a number") from None
+
+
+def reg_covar(value: Any) -> str | float:
+    if str(value).lower() == "auto":
+        return "auto"
+    with suppress(ValueError):
+        if 0 <= number(value) < math.inf:
+            return float(value)
+    raise ValueError("auto, or a number from 0")
 
 
 def names(value: Any) -> list[str]:

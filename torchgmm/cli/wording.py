@@ -10,8 +10,8 @@ _QUOTED = r"""'[^'\n]*'|"[^"\n]*\""""
 _VALUE = rf"{_QUOTED}|[-+]?[0-9](?:[0-9.e+-]*[0-9])?|nan|inf|True|False|\[[^]]*]|\([^)]*\)|torchgmm\.Prior\([^)]*\)"
 # Other arguments are also plain words, so they count only with a value or in these phrases.
 _BARE = (
-    r"n_components|sample_weight|max_iter|equal_weights|(?<=drop )(?:dims|prior)|dims(?= is for)|(?<=positive )tol"
-    r"|(?<=without )reduce|init(?= has | takes )"
+    r"n_components|sample_weight|max_iter|reg_covar|equal_weights|(?<=drop )(?:dims|prior)|dims(?= is for)"
+    r"|(?<=positive )tol|(?<=without )reduce|init(?= has | takes )"
 )
 _PHRASES = {
     "torchgmm.Prior.flat()": "--prior flat",

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
+
+if TYPE_CHECKING:  # read_table uses this module, and does not import torch
+    from torch import Tensor
 
 Codes = tuple[float, ...]
 
@@ -104,7 +105,19 @@ def checked_codes(missing: Any) -> Codes | None:
     return tuple(sorted({float(code) for code in codes if not math.isnan(code)}))
 
 
-def blanked(x: Tensor, codes: Codes) -> Tensor:
+def is_code(values: np.ndarray, codes: Iterable[float]) -> np.ndarray:
+    """A mask of the floats that `blanked` would blank."""
+    found = np.zeros(values.shape, bool)
+    with np.errstate(over="ignore"):
+        for code in codes:
+            if _HUGE <= abs(code) < math.inf:
+                found |= np.abs(values.astype(np.float64) / code - 1) < _QUOTED
+            else:
+                found |= values.astype(np.float32) == np.float32(code) if code % 1 > 0 else values == code
+    return found
+
+
+def blanked(x: "Tensor", codes: Codes) -> "Tensor":
     """x with NaN in place of the codes. Whole numbers become float64, and x itself is never written to."""
     for code in codes:
         x = x if x.is_floating_point() else x.double()
@@ -112,6 +125,6 @@ def blanked(x: Tensor, codes: Codes) -> Tensor:
             found = (x.detach().double() / code - 1).abs() < _QUOTED
         else:
             # A fractional code may have been rounded to float32 before the table was widened.
-            found = (x.float() if x.dtype == torch.float64 and math.isfinite(code) and code % 1 else x) == code
-        x = x.masked_fill(found, torch.nan)
+            found = (x.float() if x.element_size() == 8 and math.isfinite(code) and code % 1 else x) == code
+        x = x.masked_fill(found, math.nan)
     return x

@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchgmm.data.codes import is_code
+
 from .strings import TEXT, as_floats, distinct, is_one_of, joined, letters_of, matches, respelled
 
 # In lower case. These never name a class; the rest of MISSING might.
@@ -20,7 +22,6 @@ _UNGROUPED = re.compile(r"[+-]?([0-9.,]+(e[+-]?[0-9]+)?|inf|infinity|nan)")
 # An accountant's negative, (1.50) or 1.50-. Without a mark, (1) and 5- are more often a footnote and a grade.
 _AMOUNT = rf"[{_SYMBOLS} ]*[0-9][0-9 '’]*[.,][0-9.,]+[{_SYMBOLS} ]*"
 _OWED = rf"^(?:\(({_AMOUNT})\)|({_AMOUNT})-)$"
-_MISSING_CODES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 99999, 999999)
 
 
 def _pattern(mark: str, grouping: str) -> str:
@@ -94,7 +95,7 @@ class NumberReader:
         elif out.dtype != float or not self.starts_plain(cells) or not self._cast(cells, out):
             return False
         if self.codes:
-            out[np.isin(out, np.array(self.codes, out.dtype))] = np.nan
+            out[is_code(out, self.codes)] = np.nan
         return True
 
     def starts_plain(self, text: pa.ChunkedArray) -> bool:
@@ -146,7 +147,7 @@ class NumberReader:
                 values[present] = self._read_any(name, cells.filter(present), np.flatnonzero(present), guess)
             words = np.isnan(values) & present
         if self.codes:
-            values = np.where(np.isin(values, np.array(self.codes, values.dtype)), np.nan, values)
+            values = np.where(is_code(values, self.codes), np.nan, values)
         return values, words
 
     @cached_property
@@ -212,16 +213,3 @@ class NumberReader:
             return "." if used == {"."} and (self._point_is_safe() or (small and "," not in self.shown)) else None
         # Thousands among small numbers are more likely decimals typed with the other mark.
         return None if _OTHER[mark] in used and small and (len(others) or "." in used) else mark
-
-
-def missing_code(values: np.ndarray, extremes: Iterable[float]) -> float | None:
-    """A value such as -999 that lies so far from the rest that it probably stands for a missing cell."""
-    for extreme in extremes:
-        if abs(float(extreme)) not in _MISSING_CODES:
-            continue
-        rest = values[(values != extreme) & ~np.isnan(values)]
-        if extreme > 0 and (extreme < 999 or len(rest) < 5 or (values == extreme).sum() < 2):
-            continue  # a lone 999 may well be real
-        if not len(rest) or np.abs(rest - extreme).min() > 3 * np.ptp(rest) or extreme < 0 <= rest.min():
-            return float(extreme)
-    return None

@@ -13,11 +13,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchgmm.data.codes import missing_codes, spelt
 from torchgmm.data.names import is_id_name
 
 from .cells import Body
 from .formats import read_body
-from .numbers import MISSING, NO_LABEL, NumberReader, missing_code
+from .numbers import MISSING, NO_LABEL, NumberReader
 from .roles import NoColumnError, find_columns, loose, survey_metadata, unique_names, why_not_measured
 from .strings import distinct, is_one_of, joined
 
@@ -159,6 +160,9 @@ class _Columns:
         if not features:
             reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(left_out.items())[:10])
             raise ValueError(f"No column is left to cluster ({reasons}). Name some with columns=.")
+        row_weights = self._weights(weight[0]) if weight else None
+        if self.doubt_codes:
+            self._refuse_codes(features | ({} if row_weights is None else {weight[0]: row_weights.to_numpy()}))
         holes = {name: int(count) for name, values in features.items() if (count := np.count_nonzero(np.isnan(values)))}
         if holes:
             listed = ", ".join(f"{count} in {name!r}" for name, count in list(holes.items())[:8])
@@ -166,7 +170,7 @@ class _Columns:
         return Table(
             features=self._frame(features),
             labels=self._labels(label[0]) if label else None,
-            weights=self._weights(weight[0]) if weight else None,
+            weights=row_weights,
             left_out=left_out,
             ids=pd.DataFrame(ids, index=pd.RangeIndex(len(self.body.rows))),
             rows=self.body.rows,
@@ -217,19 +221,23 @@ class _Columns:
                 f"Correct it, read it as a missing cell with missing={cell!r}, or leave the column out with "
                 f"exclude={name!r}.{names if first == 0 and not any(self.body.names) else ''}"
             )
-        extremes = np.fmin.reduce(values), np.fmax.reduce(values)
-        if np.isinf(extremes).any():
+        if np.isinf(values).any():
             raise ValueError(
                 f"Column {name!r} has an infinite value in {self.body.place(int(np.isinf(values).argmax()))}. "
                 f"Correct it, or read it as a missing cell with missing='inf'."
             )
-        if self.doubt_codes and (code := missing_code(values, extremes)) is not None:
-            raise ValueError(
-                f"Column {name!r} has {code:g} in {self.body.place(int((values == code).argmax()))}, far from its "
-                f"other values. If that marks a missing cell, use missing={code:g}; "
-                f"if it is a measurement, use missing=''."
-            )
         return values
+
+    def _refuse_codes(self, columns: dict[str, np.ndarray]) -> None:
+        """The remedy lists the codes of all columns, since any missing= ends the search for them."""
+        found = [(name, code) for name, values in columns.items() for code in missing_codes(values)]
+        if found:
+            name, code = found[0]
+            raise ValueError(
+                f"Column {name!r} has {spelt([code])} in {self.body.place(int((columns[name] == code).argmax()))}, "
+                "far from its other values. If that marks a missing cell, use "
+                f"missing={spelt(sorted(code for _, code in found))}; if it is a measurement, use missing=()."
+            )
 
     def _as_written(self, name: str) -> pd.Series:
         cells = self.cells[name]
