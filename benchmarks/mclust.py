@@ -26,6 +26,7 @@ class Sweep(NamedTuple):
     bic: pd.DataFrame  # K by model, with mclust's sign; NaN where there is no fit
     seconds: float
     flops: float = 0.0  # of the iterations that led to the reported fits
+    trusted: pd.DataFrame | None = None  # `bic` for the cells that can win, if not all can
 
     @classmethod
     def of(cls, found: dict[str, Any]) -> "Sweep":
@@ -33,12 +34,16 @@ class Sweep(NamedTuple):
         return cls(bic, found.get("seconds", np.nan))
 
     @property
+    def eligible(self) -> pd.DataFrame:
+        return self.bic if self.trusted is None else self.trusted
+
+    @property
     def best(self) -> float:
-        return float(self.bic.max().max())
+        return float(self.eligible.max().max())
 
     @property
     def winner(self) -> tuple[str, int]:
-        k, model = self.bic.round(6).stack().idxmax()
+        k, model = self.eligible.round(6).stack().idxmax()
         return model, int(k)
 
 

@@ -38,19 +38,20 @@ def _winner(found: Sweep) -> str:
 
 def _cells(bench: Bench, tables: Tables) -> None:
     bench.say(
-        f"{'table':17} both better worse refused only ours | {'our winner':16} | {'mclust':16} |     ours   mclust"
+        f"{'table':17} both better worse    lost only ours | {'our winner':16} | {'mclust':16} |     ours   mclust"
     )
-    pooled, beaten = np.zeros(5, int), []
+    pooled, all_gains, beaten = np.zeros(5, int), [], []
     for name, (x, theirs) in tables.items():
         ours = bench.worker().run(sweep, x)
-        own = ours.bic.reindex_like(theirs.bic).to_numpy()
+        own = ours.eligible.reindex_like(theirs.bic).to_numpy()
         other = theirs.bic.to_numpy()
         gain, fitted, offered = own - other, ~np.isnan(own), ~np.isnan(other)
         counts = np.sum([fitted & offered, gain > 1, gain < -1, offered & ~fitted, fitted & ~offered], (1, 2))
         pooled += counts
+        all_gains += (ours.bic.reindex_like(theirs.bic).to_numpy() - other)[offered].tolist()
         if ours.best < theirs.best - 0.05:
             model, k = theirs.winner
-            beaten.append(f"{name} by {theirs.best - ours.best:.2f}{' (refused)' * bool(np.isnan(ours.bic[model][k]))}")
+            beaten.append(f"{name} by {theirs.best - ours.best:.2f}{' (lost)' * bool(np.isnan(ours.eligible[model][k]))}")
         times = f"{duration(ours.seconds):>8} {'' if np.isnan(theirs.seconds) else duration(theirs.seconds):>8}"
         bench.say(
             "{:17} {:4} {:6} {:5} {:7} {:9} | ".format(name, *counts) + f"{_winner(ours)} | {_winner(theirs)} | {times}"
@@ -59,6 +60,8 @@ def _cells(bench: Bench, tables: Tables) -> None:
     bench.say("{:17} {:4} {:6} {:5} {:7} {:9}".format("all", *pooled))
     bench.say(f"better by more than 1: {better / both:.1%}; target at least 50%", better >= 0.5 * both)
     bench.say(f"worse by more than 1: {worse / both:.1%}; target at most 2%", worse <= 0.02 * both)
+    better, worse = np.mean(np.array(all_gains) > 1), np.mean(np.array(all_gains) < -1)
+    bench.say(f"with our cells that cannot win: {better:.1%} better, {worse:.1%} worse; target 2%", worse <= 0.02)
     bench.say(f"winners worse by more than 0.05: {', '.join(beaten) or 'none'}; target none", not beaten)
 
 
@@ -84,7 +87,7 @@ def _thirty_columns(bench: Bench) -> None:
 
 def compare(bench: Bench, row: str) -> None:
     bench.worker().run(libraries.warm, OURS, "cpu")
-    bench.title("cells that both fit, those better or worse by more than 1 BIC, and those that only one fits")
+    bench.title("cells that can win in both, those better or worse by more than 1 BIC, and those that can in only one")
     tables: Tables = {}
     for kind, collect in (("reference tables", _reference_tables), ("mclust", _live_tables)):
         try:

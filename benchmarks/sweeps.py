@@ -4,6 +4,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+import pandas as pd
 
 from benchmarks import mclust
 from benchmarks.bench import Bench, duration
@@ -33,7 +34,9 @@ def sweep(rows: np.ndarray | Path, init: str = "search", device: str = "cpu", bu
     seconds, result = timed(lambda: fit_select(x, init=init), budget, most=3)
     cells = result.table[["n_components", "model", "n_iter"]].itertuples(index=False)
     flops = sum(iteration_flops(*x.shape, k, model) * steps for k, model, steps in cells)
-    return Sweep(result.bic_table(sign="mclust"), seconds, flops)
+    trusted = -pd.DataFrame(result.trusted_rows).pivot(index="n_components", columns="model", values="bic")
+    bic = result.bic_table(sign="mclust")
+    return Sweep(bic, seconds, flops, trusted.reindex_like(bic))
 
 
 def shrunk(bench: Bench, names: tuple[str, ...] | list[str]) -> list[str]:

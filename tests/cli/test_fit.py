@@ -25,7 +25,7 @@ def test_json_holds_the_fit(command, blobs):
 
 
 def test_a_cell_without_a_fit_is_null_in_json(command, blobs):
-    last = command("fit blobs.csv --models VVV --components 2,30 --json").json["table"][-1]
+    last = command("fit blobs.csv --models VVV --components 2,30 --reg-covar 0 --json").json["table"][-1]
     assert (last["n_components"], last["bic"]) == (30, None)
     assert last["status"] != "ok"
 

@@ -38,7 +38,7 @@ def search(put, folder):
     result = fit_select(put(X), [1, 2], ["EII", "VVI", "EEE", "VVE", "VEV"])
     result.save(folder / "result")
     loaded = torchgmm.load(folder / "result")
-    tables = result.bic_table().to_numpy(), result.history, len(result.rows), result.winner.n_iter
+    tables = result.bic_table().to_numpy(), result.history, len(result.trusted_rows), result.winner.n_iter
     words = bool(result.summary()), result.loss(result.rows[0]), loaded.best.predict(X)
     return outcome(result), result["EII", 2].weights, tables, words
 

@@ -43,7 +43,8 @@ def _floor_ties(target: Target, cells: list[Cell]) -> list[Cell]:
     """The cells that newly sit on tied values. From now on, `target` has a floor for them."""
     source, found = target.source, []
     for part, layout, p in _batches(target, [cell for cell in cells if cell.fit not in target.tied]):
-        if target.reg_covar is None and (floor := missing_floor(source, layout, p, column_precision(p))) is not None:
+        floor = missing_floor(source, layout, p, column_precision(p), p.column_variance())
+        if target.reg_covar is None and floor is not None:
             for cell, own in zip(part, floor.split(layout.sizes.tolist()), strict=True):
                 if own.any():
                     target.tied[cell.fit] = floor_reasons(source, Floors(own, own.new_zeros(len(own))))

@@ -10,6 +10,7 @@ from torchgmm.core.cell import Cell
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import MODELS, Fit, for_width
 from torchgmm.core.tensors import Parameters, Statistics, each, join
+from torchgmm.em.degeneracy import column_variance
 from torchgmm.em.fits import Fits
 from torchgmm.em.grid import Start, fit_cells
 from torchgmm.em.m_step import m_step, orthonormalise
@@ -39,7 +40,7 @@ def _ridge_step(target: Target, layout: Layout, s: Statistics, old: Parameters |
     """An M-step with one small pseudo-row in each component, so that nothing is singular."""
     ridge = 2 * target.prior.rate * (target.scale if s.scatter.ndim == 2 else target.scale.diag())
     s = s._replace(mass=s.mass + 1, scatter=s.scatter + ridge)
-    return m_step(layout, s, old, target.equal_weights, added=target.floor(layout, s.mean))
+    return m_step(layout, s, old, target.equal_weights, added=target.floor(layout, s.mean, column_variance(s)))
 
 
 def _first_step(target: Target, layout: Layout, s: Statistics) -> Parameters:

@@ -53,7 +53,9 @@ class Target:
     def log_prior(self, chart: Chart, point: Point) -> Tensor:
         """(F,), with a penalty for variances that are below their floor."""
         density = log_prior(self.prior, self.scale, self.correlated, chart, point)
-        if (floor := self.floor(chart.layout, chart.anchor.mean)) is None:
+        if not (self.reg_covar or self.tied):
+            return density
+        if (floor := self.floor(chart.layout, chart.anchor.mean, chart.anchor.column_variance())) is None:
             return density
         precision = (-point.log_variance).exp()
         if point.axes is not None:
@@ -64,12 +66,12 @@ class Target:
             penalty = (2 * floor * precision).clamp_min(1).log().square().sum(1)
         return density - chart.layout.total(penalty) * (self.source.n / 2)
 
-    def floor(self, layout: Layout, mean: Tensor) -> Tensor | None:
-        """(C, d) the floors of components with these means."""
+    def floor(self, layout: Layout, mean: Tensor, variance: Tensor) -> Tensor | None:
+        """(C, d) the floors of components with these means and variances."""
         if self.reg_covar:
             return working_ridge(self.source, self.reg_covar).expand_as(mean).clone()
         tied = np.array([fit in self.tied for fit in layout.fits])
-        if not tied.any() or (floor := tie_floor(self.source, mean)) is None:
+        if not tied.any() or (floor := tie_floor(self.source, mean, variance)) is None:
             return None
         return floor * layout.tensor(tied[layout.owner, None])
 

@@ -34,6 +34,10 @@ class Parameters(NamedTuple):
         by_mean = self.mean[:, 0].argsort(stable=True)
         return by_mean[self.weight[by_mean].round(decimals=12).argsort(descending=True, stable=True)]
 
+    def column_variance(self) -> Tensor:
+        """(C, d) the diagonal of `covariance`, for diagonal and full models."""
+        return self.variance if self.axes is None else torch.bmm(self.axes.square(), self.variance[:, :, None])[:, :, 0]
+
     def covariance(self) -> Tensor:
         """Dense (C, d, d) matrices, for orthonormal axes."""
         if self.axes is None:

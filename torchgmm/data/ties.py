@@ -36,10 +36,15 @@ class Ties(NamedTuple):
 
     borders: Tensor  # (d, L - 1) halfway between neighbouring values
     steps: Tensor  # (d, L)
+    finest: Tensor  # (d,) the least of them that is not 0
 
-    def step_at(self, points: Tensor) -> Tensor:
-        """(C, d) the step at the value nearest to each coordinate of `points` (C, d)."""
-        return self.steps.gather(1, torch.searchsorted(self.borders, points.T.contiguous())).T
+    def step_at(self, mean: Tensor, variance: Tensor | None = None) -> Tensor:
+        """(C, d) the step at the value nearest to each mean.
+
+        A component whose `variance` covers many values sits on none of them: a gap near its mean is only chance.
+        """
+        step = self.steps.gather(1, torch.searchsorted(self.borders, mean.T.contiguous())).T
+        return step if variance is None else step.where(variance < step.square(), step.minimum(self.finest))
 
 
 def _find_ties(source: Source) -> Ties | None:
@@ -61,7 +66,8 @@ def _find_ties(source: Source) -> Ties | None:
     borders, steps = np.full((source.d, longest - 1), np.inf), np.zeros((source.d, longest))
     for column, (values, step) in found.items():
         borders[column, : len(values) - 1], steps[column, : len(values)] = (values[1:] + values[:-1]) / 2, step
-    return Ties(torch.from_numpy(borders).to(source.device), torch.from_numpy(steps).to(source.device))
+    finest = steps.min(1, where=steps > 0, initial=np.inf)
+    return Ties(*(torch.from_numpy(part).to(source.device) for part in (borders, steps, finest)))
 
 
 def ties_of(source: Source) -> Ties | None:

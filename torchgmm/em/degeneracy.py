@@ -26,6 +26,10 @@ def column_scatter(s: Statistics) -> Tensor:
     return s.scatter if s.scatter.ndim == 2 else s.scatter.diagonal(dim1=1, dim2=2)
 
 
+def column_variance(s: Statistics) -> Tensor:
+    return column_scatter(s) / s.mass[:, None]
+
+
 def column_precision(p: Parameters) -> Tensor:
     """(C, d) the diagonal of Σ⁻¹: one over each column's variance given the others. Not finite if Σ is singular."""
     if p.noise is not None:
@@ -72,21 +76,24 @@ class _Rules:
             self.whole = _conditional_variance(source).where(layout.mask(lambda m: m.kind == "full"), self.whole)
 
 
-def tie_floor(source: Source, mean: Tensor) -> Tensor | None:
+def tie_floor(source: Source, mean: Tensor, variance: Tensor | None = None) -> Tensor | None:
     """(C, d) h²/4 for the step h at each mean, but no more than the data's own variance; None without ties.
 
     With that variance, a Gaussian's densities over a grid sum to at most 1.015/h, so ties cannot buy likelihood.
     """
     if (ties := ties_of(source)) is None:
         return None
-    return torch.minimum(ties.step_at(mean).square_().div_(4), source.variance)
+    return torch.minimum(ties.step_at(mean, variance).square_().div_(4), source.variance)
 
 
-def missing_floor(source: Source, layout: Layout, p: Parameters, precision: Tensor) -> Tensor | None:
-    """(C, d) the `tie_floor` where a component sits on tied values, and 0 elsewhere; None if none does."""
+def missing_floor(source: Source, layout: Layout, p: Parameters, precision: Tensor, variance: Tensor) -> Tensor | None:
+    """(C, d) the `tie_floor` where a component sits on tied values, and 0 elsewhere; None if none does.
+
+    `precision` is each column's given the others, and `variance` its own.
+    """
     if p.noise is not None or not (precision * source.variance > 1 / _NARROW).any():
         return None
-    if (floor := tie_floor(source, p.mean)) is None:
+    if (floor := tie_floor(source, p.mean, variance)) is None:
         return None
     rules = layout.derived(_Rules, source)
     tied = torch.minimum(floor, _NARROW * rules.whole).mul_(precision) > 1

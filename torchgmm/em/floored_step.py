@@ -74,7 +74,7 @@ def floored_step(source: Source, fits: Fits, s: Statistics, rules: StepRules, gr
             singular |= degeneracy.collapsing(source, p, ratio)
         # Known groups cannot drift onto tied values, so their MLE stands wherever it exists.
         if rules.reg_covar is None and not (labelled and fits.floors is None):
-            tied = degeneracy.missing_floor(source, layout, p, precision)
+            tied = degeneracy.missing_floor(source, layout, p, precision, degeneracy.column_variance(s))
         flags = singular
         if tied is not None and remedies < _REMEDIES:  # further ties can wait for the next step
             flags = flags | (tied > (0 if fits.floors is None else 2 * fits.floors.added)).any(1)

@@ -105,7 +105,7 @@ def raised(
     constant = torch.zeros_like(singular)
     if s.trace is None and (floor := degeneracy.tie_floor(source, s.mean)) is not None:
         # A singular matrix has no conditional variances, but its own diagonal shows the constant columns.
-        flat = degeneracy.column_scatter(s) < _FLAT * floor * s.mass[:, None]
+        flat = degeneracy.column_variance(s) < _FLAT * floor
         columns = flat & singular[:, None] & (floors.added == 0) & (floor > 0)
         added, constant = floor.where(columns, added), columns.any(1)
 
@@ -124,8 +124,10 @@ def floor_reasons(source: Source, floors: Floors) -> str:
     """Why one fit has these floors, as a clause for the summary."""
     reasons, transform = [], source.transform
     if tied := int((floors.added.amax(1) > 0).sum()):
-        columns = transform.columns.cpu()[floors.added.amax(0).cpu() > 0] if transform.projection is None else []
-        names = listed([column_label(transform.names, int(column)) for column in columns], 4) or "the data"
+        names = "the principal components"
+        if transform.projection is None:
+            columns = transform.columns.cpu()[floors.added.amax(0).cpu() > 0].tolist()
+            names = listed([column_label(transform.names, column) for column in columns], 4)
         reasons.append(f"{'a cluster sits' if tied == 1 else f'{tied} clusters sit'} on tied values in {names}")
     if shrunk := int((floors.pseudo_rows > 0).sum()):
         reasons.append(f"{'a cluster has' if shrunk == 1 else f'{shrunk} clusters have'} a singular covariance")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torchgmm.core.cell import Cell
-from torchgmm.core.models import MODELS, Fit
+from torchgmm.core.models import MODELS, Fit, Model
 from torchgmm.core.tensors import each
 from torchgmm.data.distinct import distinct_rows
 from torchgmm.data.source import Source
@@ -156,7 +156,7 @@ def fit_cells(
     """One `Cell` for each of `cells`, in order."""
     if start in ("search", "kmeans++", "random"):  # the hierarchy breaks ties by the rows' order, as mclust's does
         source = distinct_rows(source)
-    found = {}
+    found: dict[tuple[Model, int], Cell] = {}
     wanted = dict.fromkeys(canonical(cell) for cell in cells)
     for subspace in (False, True):
         if group := [cell for cell in wanted if (cell.model.kind == "subspace") == subspace]:

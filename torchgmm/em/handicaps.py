@@ -17,7 +17,7 @@ from torchgmm.core.linalg import finite, identity
 from torchgmm.core.models import Fit
 from torchgmm.core.tensors import Parameters
 from torchgmm.data.source import Source
-from torchgmm.em.degeneracy import column_precision, missing_floor
+from torchgmm.em.degeneracy import column_precision, column_variance, missing_floor
 from torchgmm.em.fits import Fits
 from torchgmm.em.floors import Floors, handful, rows_needed
 
@@ -100,10 +100,12 @@ def component_handicaps(source: Source, fits: Fits, spikes: bool = True) -> np.n
     return found * (~oversized | fits.floored) if oversized.any() else found
 
 
-def tie_handicaps(source: Source, layout: Layout, p: Parameters) -> np.ndarray:
+def tie_handicaps(source: Source, fits: Fits) -> np.ndarray:
     """(F,) nats that tied values have bought fits with no floor for them, and a margin."""
+    layout, p = fits.layout, fits.parameters
+    assert p is not None
     precision = column_precision(p)
-    if (floor := missing_floor(source, layout, p, precision)) is None:
+    if (floor := missing_floor(source, layout, p, precision, column_variance(fits.statistics))) is None:
         return np.zeros(len(layout))
     bought = layout.total((floor * precision).clamp_(min=1).log_().sum(1).nan_to_num_() * p.weight * source.n / 2)
     return (bought + OVERWHELMING * (bought > 0)).cpu().numpy()

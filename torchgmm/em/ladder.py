@@ -18,7 +18,6 @@ from torchgmm.em.waves import Effort
 _FIRST_SAMPLE = 2000
 _GROWTH = 8
 _WILD_ROWS = 3
-FIRST_HASTE = 0.02  # a partition is far from any optimum, so its first steps say little
 SAMPLE_LOOSENESS = 0.1
 
 

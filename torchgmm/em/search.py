@@ -10,13 +10,14 @@ from torchgmm.data.source import Source
 from torchgmm.em import hierarchical, partitions
 from torchgmm.em.fits import Fits, concatenate
 from torchgmm.em.handicaps import too_many_parameters
-from torchgmm.em.ladder import FIRST_HASTE, SAMPLE_LOOSENESS, climb, first_rows, ladder, sample_options
+from torchgmm.em.ladder import SAMPLE_LOOSENESS, climb, first_rows, ladder, sample_options
 from torchgmm.em.starts import from_partitions
 from torchgmm.em.table import Options, Table
 from torchgmm.em.waves import Effort, Explorer
 
 INITS = ("search", "hierarchical", "kmeans++", "random")
 
+_FIRST_HASTE = 0.002  # a partition is far from any optimum, so its first steps say little
 _CHEAP_PASS = 1e5  # densities; a sample saves nothing on so small a pass
 _AFFORDABLE_ROWS = 20_000  # up to which the last wave for every cell runs on all rows, not on the sample
 _MODEL_BASED_UP_TO = 600  # rows up to which the search can afford the very start that mclust uses
@@ -100,11 +101,13 @@ def search(source: Source, cells: Sequence[Fit], options: Options) -> Table:
     grid = _with_neighbours(cells, source)
     rungs = ladder(source, first_rows(grid, source.d))
     table = Table(rungs[0], grid, sample_options(options, rungs[0], source), source.n)
-    table.offer(_first_wave(rungs[0], grid, rng), EVERY_CELL.looseness, FIRST_HASTE, EVERY_CELL.stragglers)
+    table.offer(_first_wave(rungs[0], grid, rng), EVERY_CELL.looseness, _FIRST_HASTE, EVERY_CELL.stragglers)
     explorer = Explorer(table, rng)
     affordable = len(rungs) > 1 and source.n_rows <= _AFFORDABLE_ROWS
     effort = _WIDE_CELLS if source.d > WIDE else EVERY_CELL
     explorer.explore(effort._replace(waves=effort.waves - affordable))
+    if len(rungs) == 1 and source.d <= WIDE and table.doubtful().any():
+        explorer.explore(effort._replace(waves=1))  # where rows are scarce, many starts are lost to small components
     explorer.explore(LEADERS)
     for rung in rungs[1:]:
         wanted = cells if rung is source else grid

@@ -18,6 +18,7 @@ _LARGE = 4e4  # numbers in the data, from which passes are dear and it grows up 
 _MODEL_LEADER = 0.02  # each model's best K is quoted too, so its distance counts for this share only
 _LOOSEST, _LOOSEST_PER_NUMBER = 0.3, 8e-6  # however far behind it is
 _HOPELESS_PER_ROW = 2.0  # nats behind, on wide data, from which neither bound holds and a model gets no waves
+_PATIENCE = 10  # steps, after which the tolerance of a degenerate fit that trails grows
 _LONGEST_LAG = 10
 _LARGEST_FACTOR = 20.0
 
@@ -41,12 +42,20 @@ class Standings:
     """The best log-likelihood so far in each cell of a table, and from that each fit's tolerance."""
 
     def __init__(
-        self, cells: Sequence[Fit], penalty: np.ndarray, with_entropy: bool, tightest: float, n_rows: int, d: int
+        self,
+        cells: Sequence[Fit],
+        penalty: np.ndarray,
+        oversized: np.ndarray,
+        with_entropy: bool,
+        tightest: float,
+        n_rows: int,
+        d: int,
     ) -> None:
-        """`penalty` is in nats, per cell."""
+        """Per cell and in nats, `penalty` is the criterion's, and `oversized` the handicap for too many parameters."""
         size = n_rows * d
         self.hopeless = _HOPELESS_PER_ROW * n_rows if d > WIDE else HOPELESS / 2
-        self.penalty, self.with_entropy, self.tightest = penalty, with_entropy, tightest
+        self.penalty, self.with_entropy, self.tightest = penalty + oversized, with_entropy, tightest
+        self.oversized = oversized > 0
         self.best = np.full(len(cells), -np.inf)
         self.slope = _PER_NAT_BEHIND * min(max(size / _LARGE, 1) ** 0.5, 10)
         self.loosest, self.haste = _LOOSEST + _LOOSEST_PER_NUMBER * size, 0.0
@@ -91,5 +100,6 @@ class Standings:
         counted = np.minimum(behind, 10 * (leaders[self.models] - scores) + _MODEL_LEADER * behind)
         slack = np.where(behind > self.hopeless, self.slope * behind, np.minimum(self.slope * counted, self.loosest))
         # A degenerate fit can crawl for a thousand steps, and its figures are not to be trusted anyway.
-        slack = np.where(fits.records["handicap"] > 0, self.slope * behind[cells], slack[cells])
-        return self.tightest + slack + self.haste * gap
+        doubtful = (fits.records["handicap"] > 0) | self.oversized[cells]
+        impatience = np.maximum(doubtful * fits.records["n_iter"] / _PATIENCE, 1) ** 2
+        return self.tightest + slack[cells] * impatience + self.haste * gap

@@ -56,10 +56,11 @@ class Table:
         share = source.n / (population or source.n)
         # On a sample, a fit flatters itself by about a nat per parameter.
         penalties = share * penalty(options.criterion, sizes, population or source.n) + (1 - share) * sizes
-        self.oversized = np.array([size_handicap(cell, population or source.n, source.d) for cell in cells])
-        penalties = penalties + share * self.oversized
+        self.oversized = share * np.array([size_handicap(cell, population or source.n, source.d) for cell in cells])
         tightest = HARD_TOLERANCE if options.hard else LEADER_TOLERANCE
-        self.standings = Standings(cells, penalties, options.criterion == "icl", tightest, source.n_rows, source.d)
+        self.standings = Standings(
+            cells, penalties, self.oversized, options.criterion == "icl", tightest, source.n_rows, source.d
+        )
         self.fits: Fits | None = None
         self.spares: list[Fits] = []
         self.place = np.full(len(cells), -1)  # of each cell in `fits`
@@ -69,6 +70,11 @@ class Table:
 
     def scores(self) -> np.ndarray:
         return self.standings.scores(self.standings.best)
+
+    def doubtful(self) -> np.ndarray:
+        """Which cells have a handicap, for their size or for their fit."""
+        assert self.fits is not None
+        return (self.oversized > 0) | ((self.fits.records["handicap"][self.place] > 0) & (self.place >= 0))
 
     def leader(self) -> Parameters:
         assert self.fits is not None and self.fits.parameters is not None
@@ -112,8 +118,8 @@ class Table:
             fits = train(self.source, fits, settings)
         if self.options.rules:
             fits.records["handicap"] = component_handicaps(self.source, fits)
-            if self.options.reg_covar is not None and fits.parameters is not None:
-                fits.records["handicap"] += tie_handicaps(self.source, fits.layout, fits.parameters)
+            if self.options.reg_covar is not None:
+                fits.records["handicap"] += tie_handicaps(self.source, fits)
         return fits
 
     def adopt(self, fits: Fits) -> None:

@@ -129,7 +129,7 @@ class _Run:
         self.streak = (self.streak + 1) * (accepted & ~fell)
 
         self._stop(broken & ~self.boosted, Status.SINGULAR)
-        if self.settings.racing or self.trial.floored.any():
+        if (self.settings.racing and self.step % 2) or self.trial.floored.any():
             spikes = self.step % 4 == 3 and bool(((totals.cancellation > _NARROW) & self.running).any())
             records["handicap"] = component_handicaps(self.source, fits, spikes)
         self.empty = self._emptied()
@@ -163,10 +163,7 @@ class _Run:
         remaining = remaining_gain(self.history[: self.step])
         remaining[stalled] = 0
         np.copyto(records["remaining"], np.maximum(remaining, self.resolution), where=judged)
-        if isinstance(tolerance, Standings):
-            wanted = tolerance.tolerance(self.fits)
-        else:
-            wanted = np.array(tolerance)
+        wanted = tolerance.tolerance(self.fits) if isinstance(tolerance, Standings) else np.array(tolerance)
         self._stop(judged & (remaining <= np.maximum(wanted, self.resolution)), Status.OK)
 
     def _regroup(self) -> None:

@@ -74,7 +74,7 @@ class Explorer:
         scores, place, versions = table.scores(), table.place.tolist(), self.versions.tolist()
         ranking = [c for c in (-scores).argsort(kind="stable").tolist() if scores[c] > -np.inf]
         # A degenerate fit is a poor start, unless it is the best there is at its K.
-        doubtful = (table.fits.records["handicap"][table.place] > 0) | (table.oversized > 0)
+        doubtful = table.doubtful()
         best_at = {table.cells[c].k: c for c in reversed(ranking)}
         ranking = [c for c in ranking if not doubtful[c] or best_at[table.cells[c].k] == c]
         fitted, lenders = set(ranking), set(ranking[: effort.leaders])

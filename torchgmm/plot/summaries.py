@@ -32,7 +32,7 @@ def criterion(result: Result, criterion: str | None = None, *, ax: Axes | None =
         raise ValueError(f"This plot compares fits, and was given a {type(result).__name__}. Pass fit_select's result.")
     name = checked_criterion(criterion or result.criterion, result.method)
     trusted = {id(row) for row in result.trusted_rows}
-    ranked = [row if id(row) in trusted else row | {name: np.nan} for row in result.rows]
+    ranked: list[dict[str, Any]] = [row if id(row) in trusted else {**row, name: np.nan} for row in result.rows]
     ax, rows = style.panel(ax), sorted(ranked, key=lambda row: row["n_components"])
     lines = []
     for look, model in enumerate(sorted({row["model"] for row in rows}, key=list(MODELS).index)):
