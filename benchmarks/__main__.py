@@ -28,7 +28,7 @@ SETS = {"cpu": [row for row in ROWS if row not in GPU_ROWS], "gpu": GPU_ROWS}
 
 def passes_are_right(bench: Bench) -> bool:
     """Hold every route and kernel to the plain reference before timing it."""
-    command = [sys.executable, "-m", "pytest", "-q", "--no-header", "tests/passes"]
+    command = [sys.executable, "-m", "pytest", "-q", "--no-header", "tests/e_step"]
     for name in bench.ours(gpu=True):
         print(f"\nChecking the passes of {name}", flush=True)
         if subprocess.run(command, cwd=Path(__file__).parents[1], env=os.environ | ENVIRONMENTS[name]).returncode:
@@ -42,7 +42,7 @@ def main() -> int:
         "rows",
         nargs="*",
         metavar="ROW",
-        help=f"any of {', '.join(ROWS)}; cpu; or gpu, which runs tests/passes first (default: all that can run here)",
+        help=f"any of {', '.join(ROWS)}; cpu; or gpu, which runs tests/e_step first (default: all that can run here)",
     )
     parser.add_argument("--scale", type=float, default=1.0, help="shrink the workloads, to try the harness quickly")
     parser.add_argument("--device", default="cuda", help="where the GPU rows run (default: cuda)")
@@ -60,7 +60,7 @@ def main() -> int:
             print(f"No GPU, so not run: {', '.join(skipped)}")
             rows = [row for row in rows if row not in skipped]
         elif "gpu" in args.rows and not passes_are_right(bench):
-            bench.verdicts.append(("tests/passes", False))
+            bench.verdicts.append(("tests/e_step", False))
         for row in rows:
             bench.row, started = row, time.perf_counter()
             try:

@@ -51,7 +51,9 @@ def _cells(bench: Bench, tables: Tables) -> None:
         all_gains += (ours.bic.reindex_like(theirs.bic).to_numpy() - other)[offered].tolist()
         if ours.best < theirs.best - 0.05:
             model, k = theirs.winner
-            beaten.append(f"{name} by {theirs.best - ours.best:.2f}{' (lost)' * bool(np.isnan(ours.eligible[model][k]))}")
+            beaten.append(
+                f"{name} by {theirs.best - ours.best:.2f}{' (lost)' * bool(np.isnan(ours.eligible[model][k]))}"
+            )
         times = f"{duration(ours.seconds):>8} {'' if np.isnan(theirs.seconds) else duration(theirs.seconds):>8}"
         bench.say(
             "{:17} {:4} {:6} {:5} {:7} {:9} | ".format(name, *counts) + f"{_winner(ours)} | {_winner(theirs)} | {times}"

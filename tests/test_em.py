@@ -12,7 +12,7 @@ from sklearn.mixture import GaussianMixture as SklearnMixture
 from tests.oracles import MODELS, clusters, log_joint, log_likelihood
 from torchgmm import GaussianMixture, fit_select
 from torchgmm.core.models import FAMILIES
-from torchgmm.em import trainer
+from torchgmm.em import loop as trainer
 
 SUBSPACE = [model.name for model in FAMILIES["subspace"]]
 
@@ -135,7 +135,7 @@ def test_subspace_likelihoods_never_fall_and_are_scipys():
     assert sorted(result.table.model) == sorted(SUBSPACE)
     for cell in result.cells:
         assert np.diff(cell.history).min() > -1e-8
-        assert cell.log_likelihood == pytest.approx(log_likelihood(result[cell.fit.model.name], x), abs=1e-6)
+        assert cell.log_likelihood == pytest.approx(log_likelihood(result[cell.spec.model.name], x), abs=1e-6)
 
 
 @pytest.mark.parametrize("rule", ["scree", "bic"])
@@ -158,8 +158,8 @@ def test_a_subspace_is_never_narrower_than_its_noise():
     x[truth == 0] *= 5
     result = fit_select(x, models="subspace", dims=2, init=truth, tol=0, max_iter=15)
     for cell in result.cells:
-        assert np.diff(cell.history).min() > -1e-8, cell.fit.model.name
-        values = np.linalg.eigvalsh(result[cell.fit.model.name].covariances)
+        assert np.diff(cell.history).min() > -1e-8, cell.spec.model.name
+        values = np.linalg.eigvalsh(result[cell.spec.model.name].covariances)
         assert_allclose(values[:, :4], values[:, :1].repeat(4, 1))
 
 

@@ -5,8 +5,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from torchgmm import GaussianMixture
 from torchgmm.data.prepare import make_source
-from torchgmm.em.labelled import label_codes
-from torchgmm.em.starts import partition_statistics
+from torchgmm.families.gaussian.labelled import label_codes
+from torchgmm.families.gaussian.starts import partition_statistics
 
 NUMBERS = np.array([5, 0, 5, 2, 2, 0, 5])
 

@@ -11,14 +11,16 @@ from scipy.special import logsumexp, softmax
 from tests.oracles import MODELS, clusters
 from torchgmm import GaussianMixture, fit_select
 from torchgmm.core.layout import Layout
-from torchgmm.core.models import Fit, get_model
-from torchgmm.core.tensors import Parameters, join
+from torchgmm.core.models import ModelSpec, get_model
+from torchgmm.core.tensors import join
 from torchgmm.data.prepare import make_source, source_for
 from torchgmm.data.transform import Transform
-from torchgmm.passes import routes, tiles
-from torchgmm.passes.lane import Job
-from torchgmm.passes.missing import lanes
-from torchgmm.passes.run import run_pass
+from torchgmm.em import tiles
+from torchgmm.em.e_step import e_step
+from torchgmm.families.gaussian.missing import lanes
+from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.families.gaussian.routes import choice as routes
+from torchgmm.families.gaussian.routes.accumulator import EStepInput
 
 KINDS = ["VVI", "VVV", "AkjBkQkDk"]
 
@@ -68,8 +70,8 @@ def random_parameters(name, k, d, seed=0, far=0.0):
 
 def one_pass(x, name, parts, sample_weight=None, **options):
     source = source_for(x, Transform.identity(parts[0].mean.shape[1]), sample_weight)
-    layout = Layout([Fit(get_model(name), len(p.weight)) for p in parts], source.device)
-    return run_pass(source, [Job(layout, join(parts), **options)])[0]
+    layout = Layout([ModelSpec(get_model(name), len(p.weight)) for p in parts], source.device)
+    return e_step(source, [EStepInput(layout, join(parts), **options)])[0]
 
 
 def assert_expected(totals, parts, x, weights, labels=None, hard=False, tolerance=1e-9):
@@ -91,7 +93,7 @@ def assert_expected(totals, parts, x, weights, labels=None, hard=False, toleranc
             assert_allclose(s.trace[own], np.einsum("kii->k", scatter), rtol=tolerance)
             scatter, found = scatter @ p.axes.numpy(), found @ found.transpose(0, 2, 1) @ p.axes.numpy()
         assert_allclose(totals.log_likelihood[f], weight @ density, rtol=tolerance)
-        assert_allclose(s.mass[own], r.sum(0), rtol=tolerance)
+        assert_allclose(s.n_k[own], r.sum(0), rtol=tolerance)
         assert_allclose(s.mean[own], mean, atol=tolerance)
         assert_allclose(found, scatter, atol=tolerance * np.abs(scatter).max())
 
@@ -141,7 +143,7 @@ def test_autocast_is_not_felt(name, d):
 def test_a_rank_without_rows_takes_moments_about_the_same_point(name):
     x, p = holed(np.random.default_rng(0).normal(size=(60, 52))), random_parameters(name, 2, 52)
     source = source_for(x, Transform.identity(52), None)
-    job = Job(Layout([Fit(get_model(name), 2)], source.device), p, torch.float32)
+    job = EStepInput(Layout([ModelSpec(get_model(name), 2)], source.device), p, torch.float32)
     route = routes.Route(routes.fastest(job.layout, p, True)[0])
     full, empty = (lanes.lane(source, job, route) for _ in range(2))
     for chunk in lanes.chunks_for(source, [full]):

@@ -8,7 +8,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from tests.oracles import MODELS, log_likelihood
 from torchgmm import GaussianMixture, fit_select
-from torchgmm.em import partitions
+from torchgmm.search import partitions
 
 PAPER = {"EEE": (4, 151.57, 31.78), "EEV": (3, 86.87, 30.62), "VEV": (3, 78.24, 31.78), "VVV": (3, 46.47, 31.40)}
 

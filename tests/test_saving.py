@@ -10,7 +10,7 @@ import torch
 
 import torchgmm
 from tests.oracles import clusters, log_likelihood
-from torchgmm.core import archive
+from torchgmm.io import archive
 
 X = pd.DataFrame(clusters(120, 3, 2)[0] * [1, 10, 0.1], columns=["a", "<b>", "=c"]).assign(constant=1.0)
 FIXTURES = Path(__file__).parent / "fixtures"  # fitted to `clusters(60, 2, 2, seed=5)`; never write them again

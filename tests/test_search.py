@@ -9,8 +9,8 @@ from sklearn.metrics import adjusted_rand_score
 from benchmarks import truth as simulated
 from tests.oracles import clusters, log_likelihood
 from torchgmm import fit_select
-from torchgmm.em import partitions
-from torchgmm.em.table import Table
+from torchgmm.search import partitions
+from torchgmm.search.candidates import Candidates
 
 TABLES = ["iris", "wine", "faithful", "banknote", "crabs", "ex41", "acidity", "gvhd_pos", "usarrests", "ukm"]
 
@@ -79,7 +79,7 @@ def test_a_single_requested_cell_is_never_refused_as_degenerate(seed):
 def test_a_cell_whose_winner_collapses_falls_back_on_a_steady_fit(monkeypatch):
     tables = [clusters(40, 3, 2, seed=seed)[0] for seed in range(3)]
     results = [fit_select(x) for x in tables]
-    monkeypatch.setattr(Table, "_use_spares", lambda _: None)
+    monkeypatch.setattr(Candidates, "_use_spares", lambda _: None)
     saved = 0
     for x, result in zip(tables, results, strict=True):
         without = {(row["model"], row["n_components"]) for row in fit_select(x).trusted_rows}

@@ -10,9 +10,9 @@ from sklearn.mixture import GaussianMixture as SklearnMixture
 from tests.oracles import clusters, log_joint, log_likelihood
 from torchgmm import GaussianMixture, fit_select
 from torchgmm.data.source import Source
-from torchgmm.em import kinds
-from torchgmm.passes import routes
-from torchgmm.passes.routes import Route
+from torchgmm.families.gaussian import sub_batches as kinds
+from torchgmm.families.gaussian.routes import choice as routes
+from torchgmm.families.gaussian.routes.choice import Route
 
 MODELS = ["EII", "VII", "EEI", "VVI", "EEE", "VVV"]
 

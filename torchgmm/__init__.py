@@ -9,7 +9,7 @@ _HOMES = {
     "Result": "result",
     "Prior": "bayes.prior",
     "compare": "comparison",
-    "read_table": "data.files",
+    "read_table": "io.tables",
     "GaussianMixture": "nn",
     "embed": "nn.embed",
     "load": "storage",

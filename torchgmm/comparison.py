@@ -16,7 +16,7 @@ from torchgmm.bayes.prior import checked_prior
 from torchgmm.data.arrays import as_rows, as_tensor, like_input
 from torchgmm.data.streams import is_stream
 from torchgmm.data.weights import WeightSums
-from torchgmm.em.labelled import label_codes
+from torchgmm.families.gaussian.labelled import label_codes
 from torchgmm.nn import GaussianMixture
 from torchgmm.result import NoFit, Result
 from torchgmm.selection import fit_select

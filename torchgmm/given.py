@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.linalg import identity
-from torchgmm.core.models import Fit, Model, SubspaceModel
-from torchgmm.core.tensors import Parameters, each
+from torchgmm.core.models import Model, ModelSpec, SubspaceModel
+from torchgmm.core.tensors import each
 from torchgmm.data.source import Source
-from torchgmm.em.dims import Dims
-from torchgmm.em.fits import Fits
-from torchgmm.em.labelled import label_codes
-from torchgmm.em.resize import with_probes
-from torchgmm.em.search import INITS
-from torchgmm.em.starts import from_mixture, from_partitions, subspace_width
+from torchgmm.em.batch import FitBatch
+from torchgmm.families.gaussian.dims import Dims
+from torchgmm.families.gaussian.labelled import label_codes
+from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.families.gaussian.starts import from_mixture, from_partitions, subspace_width
 from torchgmm.nn import GaussianMixture
+from torchgmm.search.strategy import INITS
+from torchgmm.search.wide.sizes import with_probes
 
 
 class GivenStart:
@@ -56,7 +57,7 @@ class GivenStart:
             return asked
         return own if all(model.own_dims for model in subspace) else max(own)
 
-    def __call__(self, cells: Sequence[Fit], hard: bool = False) -> Fits:
+    def __call__(self, cells: Sequence[ModelSpec], hard: bool = False) -> FitBatch:
         if self.mixture is None:
             return self._from_labels(cells, self.codes)
         p = self._converted(self.mixture, cells)
@@ -65,11 +66,11 @@ class GivenStart:
         starts = from_mixture(self.source, cells, p, hard)
         # EVE and VVE cannot be rebuilt from statistics alone.
         rescaled = self.mixture.transform.standardized or self.source.transform.standardized
-        if not rescaled and starts.layout.fits == [self.mixture.fit_spec]:
+        if not rescaled and starts.layout.specs == [self.mixture.fit_spec]:
             starts.parameters = p
         return starts
 
-    def _from_labels(self, cells: Sequence[Fit], codes: Tensor) -> Fits:
+    def _from_labels(self, cells: Sequence[ModelSpec], codes: Tensor) -> FitBatch:
         if self.source.streamed and self.mixture is not None:
             raise ValueError(
                 "The mixture given as init has other columns or another kind of covariance than these models, and a "
@@ -79,7 +80,7 @@ class GivenStart:
         self.source.check_order()
         return starts
 
-    def _converted(self, mixture: GaussianMixture, cells: Sequence[Fit]) -> Parameters | None:
+    def _converted(self, mixture: GaussianMixture, cells: Sequence[ModelSpec]) -> Parameters | None:
         """The mixture in the source's coordinates, where those can express it."""
         device = self.source.device
         old, new = mixture.transform.to(device), self.source.transform.to(device)

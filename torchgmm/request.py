@@ -9,12 +9,12 @@ import numpy as np
 
 from torchgmm.core.counts import is_count
 from torchgmm.core.memory import require_memory
-from torchgmm.core.models import WIDE, Fit, Model, subspace_dims
+from torchgmm.core.models import WIDE, Model, ModelSpec, subspace_dims
 from torchgmm.data.source import Source
-from torchgmm.em.dims import DEFAULT_DIMS, Dims, rule_of
-from torchgmm.em.handicaps import too_many_parameters
-from torchgmm.em.starts import subspace_width
 from torchgmm.em.stopping import MAX_ITER
+from torchgmm.families.gaussian.dims import DEFAULT_DIMS, Dims, rule_of
+from torchgmm.families.gaussian.handicaps import too_many_parameters
+from torchgmm.families.gaussian.starts import subspace_width
 
 METHODS = ("em", "cem", "map", "vi")
 _COPIES = 8  # of every cell's covariances that a search holds at its peak
@@ -66,7 +66,7 @@ def checked_components(n_components: Any) -> list[int] | None:
     return sorted({int(k) for k in listed})
 
 
-def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims | None) -> list[Fit]:
+def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims | None) -> list[ModelSpec]:
     subspace = any(model.kind == "subspace" for model in models)
     if not subspace and dims is not None:
         raise ValueError('dims is for subspace models, and none is being fitted. Add models="subspace", or drop dims.')
@@ -80,11 +80,11 @@ def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims |
             f"n_components goes up to {ks[-1]}, and the data has only {source.n_rows} rows. "
             "Ask for fewer components than rows."
         )
-    cells = [Fit(model, k, subspace_dims(model, k, source.d, sizes)) for k in ks for model in models]
+    cells = [ModelSpec(model, k, subspace_dims(model, k, source.d, sizes)) for k in ks for model in models]
     return [_affordable(cell, source) for cell in cells] if rule_of(dims) else cells
 
 
-def _affordable(cell: Fit, source: Source) -> Fit:
+def _affordable(cell: ModelSpec, source: Source) -> ModelSpec:
     """A rule sets the sizes only after a first fit, which must not be refused for sizes that nobody chose."""
     while cell.dims and (q := cell.dims[0]) > 1:
         if not too_many_parameters(cell, source.n, source.d) and source.n >= 3 * (q + 2) * cell.k:
@@ -99,7 +99,7 @@ def check_switches(**switches: Any) -> None:
             raise ValueError(f"{option}={value!r} is not a switch. Give True or False.")
 
 
-def check_memory(source: Source, cells: Sequence[Fit]) -> None:
+def check_memory(source: Source, cells: Sequence[ModelSpec]) -> None:
     d = source.d
     dense = d if any(cell.model.kind == "full" for cell in cells) else 2
     axes = subspace_width(cells, d)

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from torchgmm import summary
-from torchgmm.core import archive
-from torchgmm.core.archive import Header, Tensors, nest, unnest
-from torchgmm.core.cell import REGULARIZED, Cell, pack_cells, unpack_cells
 from torchgmm.core.criteria import penalty
+from torchgmm.core.fit_result import REGULARIZED, FitResult, pack_cells, unpack_cells
 from torchgmm.core.models import for_width, get_model
 from torchgmm.core.tensors import each
 from torchgmm.data.devices import CPU, working_device
 from torchgmm.data.source import Source
 from torchgmm.data.transform import Transform
+from torchgmm.io import archive
+from torchgmm.io.archive import Header, Tensors, nest, unnest
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.posterior import Posterior
 from torchgmm.nn.preprocessing import check_transform, pack_transform, unpack_transform
@@ -35,7 +35,7 @@ _TIE = 1e-11  # relative; closer figures differ by rounding alone
 class Result:
     """`best` is the chosen mixture, `table` has a row per cell, and `result["VVV", 3]` is any cell's mixture."""
 
-    cells: list[Cell]
+    cells: list[FitResult]
     transform: Transform
     n: float  # the number of rows, the sum of their frequencies, or the effective size under sampling weights
     method: str
@@ -53,7 +53,7 @@ class Result:
     @classmethod
     def of(
         cls,
-        cells: list[Cell],
+        cells: list[FitResult],
         x: Any,
         source: Source,
         method: str,
@@ -80,12 +80,12 @@ class Result:
             place, self._device, self._mixtures = working_device(device), device, {}
             self.cells, self.transform = [cell.to(place) for cell in self.cells], self.transform.to(place)
 
-    def _row(self, cell: Cell) -> dict[str, Any]:
-        size, fit = cell.fit.n_parameters(self.transform.d, self.equal_weights), cell.log_likelihood
+    def _row(self, cell: FitResult) -> dict[str, Any]:
+        size, fit = cell.spec.n_parameters(self.transform.d, self.equal_weights), cell.log_likelihood
         bic = 2 * (penalty("bic", size, self.n) - fit)
         return {
-            "model": cell.fit.model.name,
-            "n_components": cell.fit.k,
+            "model": cell.spec.model.name,
+            "n_components": cell.spec.k,
             "log_likelihood": fit,
             "n_parameters": size,
             "bic": bic,
@@ -111,7 +111,7 @@ class Result:
         losses = np.nan_to_num([self.loss(row) for row in rows], nan=np.finfo(float).max)
         order = losses.argsort(kind="stable")
         ranks = np.cumsum(np.diff(losses[order], prepend=-math.inf) > _TIE * (abs(losses[order]) + self.n))
-        simplicity = [(self.cells[c].fit.k, self.cells[c].fit.model.code) for c in order]
+        simplicity = [(self.cells[c].spec.k, self.cells[c].spec.model.code) for c in order]
         places = [c for _, _, c in sorted(zip(ranks.tolist(), simplicity, order.tolist(), strict=True))]
         fitted = [c for c in places if self.cells[c].parameters is not None]
         first = next((rank for rank, c in enumerate(fitted) if self.cells[c].trusted), 0)
@@ -139,12 +139,12 @@ class Result:
         """BIC with K down and models across. With sign="mclust" it is negated, so that higher is better."""
         if sign not in (None, "mclust"):
             raise ValueError(f'Unknown sign={sign!r}. Use "mclust" for higher is better, or leave it out.')
-        models = list(dict.fromkeys(cell.fit.model.name for cell in self.cells))
+        models = list(dict.fromkeys(cell.spec.model.name for cell in self.cells))
         table = self.table.pivot(index="n_components", columns="model", values="bic")[models]
         return -table if sign else table
 
     @property
-    def winner(self) -> Cell:
+    def winner(self) -> FitResult:
         return self.cells[next(iter(self._ranking))]
 
     @property
@@ -169,7 +169,7 @@ class Result:
         raise NoSuchCell(f"{key!r} was not fitted. See result.table, or ask for it in models= and n_components=.")
 
     @staticmethod
-    def _doubts(cell: Cell) -> tuple[bool, bool]:
+    def _doubts(cell: FitResult) -> tuple[bool, bool]:
         return cell.parameters is None, not cell.trusted
 
     def _mixture(self, place: int) -> GaussianMixture:
@@ -180,7 +180,7 @@ class Result:
 
     def _as_fitted(self, place: int) -> GaussianMixture:
         cell = self.cells[place]
-        fit, p = cell.fit, cell.parameters
+        fit, p = cell.spec, cell.parameters
         if p is None:
             raise NoSuchCell(
                 f"{fit.model.name} with K = {fit.k} has no fit: {cell.status}. "
@@ -238,7 +238,7 @@ class Result:
             cell.check(self.transform.d)
         if not 0 < self.n < math.inf or self.winner.parameters is None:
             raise ValueError(f"it has no fit to a positive number of rows (n is {self.n})")
-        k, labels = self.winner.fit.k, torch.as_tensor(self.labels)
+        k, labels = self.winner.spec.k, torch.as_tensor(self.labels)
         if len(self.sizes) != k or not ((labels >= 0) & (labels < k)).all():
             raise ValueError(f"its labels or sizes are not those of the winner's {k} clusters")
 

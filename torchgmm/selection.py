@@ -8,21 +8,21 @@ import torch
 from torchgmm import request, summary
 from torchgmm.bayes import checks
 from torchgmm.bayes.prior import Prior, checked_prior
-from torchgmm.core.cell import Cell
+from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import OWN_MODEL, SHARED_MODEL, WIDE, WIDE_MODEL, WIDE_RIVALS, named_models, resolve_models
 from torchgmm.data.prepare import make_source
 from torchgmm.data.ranks import Ranks
-from torchgmm.em.dims import Dims, rule_of
-from torchgmm.em.floors import checked_reg_covar
-from torchgmm.em.grid import Start, fit_cells
-from torchgmm.em.handicaps import grant_trust
-from torchgmm.em.search import INITS
-from torchgmm.em.table import Options
-from torchgmm.em.unmerge import unmerged_cells
+from torchgmm.families.gaussian.dims import Dims, rule_of
+from torchgmm.families.gaussian.floors import checked_reg_covar
+from torchgmm.families.gaussian.handicaps import grant_trust
 from torchgmm.given import GivenStart
 from torchgmm.nn import GaussianMixture
 from torchgmm.progress import progress_bar
 from torchgmm.result import Result
+from torchgmm.search.candidates import Options
+from torchgmm.search.grid import Start, fit_cells
+from torchgmm.search.strategy import INITS
+from torchgmm.search.wide.unmerge import unmerged_cells
 
 
 def _outline(init: Any) -> Any:
@@ -32,7 +32,7 @@ def _outline(init: Any) -> Any:
     return init if isinstance(init, str) else hasattr(init, "__len__")
 
 
-def _wide_notes(d: int, added: list[Cell]) -> list[str]:
+def _wide_notes(d: int, added: list[FitResult]) -> list[str]:
     notes = [
         f"With {d} columns, the subspace model {WIDE_MODEL} was fitted, beside {' and '.join(WIDE_RIVALS)}, "
         "in place of the 14 usual models. To use those, pass reduce= or name them in models=."

@@ -14,8 +14,8 @@ from torchgmm.assess.input_space import input_covariances, input_means, left_out
 from torchgmm.assess.internal import fit_indices
 from torchgmm.data.arrays import as_table, like_input
 from torchgmm.data.frames import as_pandas, is_pandas
-from torchgmm.em.dims import Dims
-from torchgmm.em.fits import Status
+from torchgmm.em.batch import Status
+from torchgmm.families.gaussian.dims import Dims
 from torchgmm.selection import fit_select
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from torchgmm.core.archive import Header, Tensors, read
+from torchgmm.io.archive import Header, Tensors, read
 from torchgmm.nn import GaussianMixture
 from torchgmm.result import Result
 

@@ -4,10 +4,10 @@ from collections import Counter
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from torchgmm.core.cell import REGULARIZED, Cell
+from torchgmm.core.fit_result import REGULARIZED, FitResult
 from torchgmm.core.models import get_model
 from torchgmm.data.arrays import as_tensor
-from torchgmm.em.fits import Status
+from torchgmm.em.batch import Status
 
 if TYPE_CHECKING:
     from torchgmm.result import Result
@@ -45,9 +45,9 @@ def no_fit(reasons: Counter[str], n: float, d: int, method: str) -> str:
     )
 
 
-def pull_of_prior(result: "Result", optima: list[Cell]) -> list[str]:
+def pull_of_prior(result: "Result", optima: list[FitResult]) -> list[str]:
     """Half a nat per parameter is a move of about a standard error in each."""
-    best, mle = result.rows[0], next(cell for cell in optima if cell.fit == result.winner.fit)
+    best, mle = result.rows[0], next(cell for cell in optima if cell.spec == result.winner.spec)
     if not (loss := mle.log_likelihood - best["log_likelihood"]) > 1 + best["n_parameters"] / 2:
         return []
     return [

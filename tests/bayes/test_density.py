@@ -30,7 +30,7 @@ def test_the_gradient_from_the_statistics_is_the_derivative(model):
     rng = np.random.default_rng(0)
     x = np.where(rng.random(X.shape) < 0.1 * (model[0] == "V"), np.nan, X)
     target, chart = chart_of(model, x, rng.uniform(0.5, 2, len(X)))
-    assert chart.width == chart.layout.fits[0].n_parameters(3)
+    assert chart.width == chart.layout.specs[0].n_parameters(3)
 
     def density(chart, z):
         return sum(target.terms(chart, z, integrate=True).values())

@@ -16,10 +16,10 @@ from tests.oracles import MODELS, clusters, log_likelihood
 from torchgmm import GaussianMixture, Prior, fit_select
 from torchgmm.bayes import mode
 from torchgmm.bayes.target import Target
-from torchgmm.core.cell import Cell
+from torchgmm.core.fit_result import FitResult
 from torchgmm.core.tensors import each
 from torchgmm.data.prepare import make_source
-from torchgmm.em.table import Options
+from torchgmm.search.candidates import Options
 
 pyro = pytest.importorskip("pyro")
 
@@ -49,18 +49,18 @@ def test_a_loose_tol_stops_even_the_winner():
 def test_svi_alone_climbs_to_the_mle_and_a_failed_cell_spoils_no_other(monkeypatch):
     monkeypatch.setattr(Target, "log_prior", lambda self, chart, point: torch.zeros_like(chart.k))
     mixtures = [GaussianMixture.from_labels(X, LABELS, model) for model in MODELS]
-    cells = [Cell(m.fit_spec, "ok", each(torch.Tensor.detach, m.working_parameters())) for m in mixtures]
+    cells = [FitResult(m.fit_spec, "ok", each(torch.Tensor.detach, m.working_parameters())) for m in mixtures]
     broken = {"VVI", "VEE", "EEV"}
     for cell in cells:
-        if cell.fit.model.name in broken:
+        if cell.spec.model.name in broken:
             cell.parameters = cell.parameters._replace(variance=cell.parameters.variance * torch.nan)
     mode.find_modes(Target.of(make_source(X), Prior(), []), cells, Options(tol=1e-6))
     em = column(fit_select(X, init=LABELS, tol=1e-8), "log_likelihood")
     for cell in cells:
-        if cell.fit.model.name in broken:
+        if cell.spec.model.name in broken:
             assert (cell.status, cell.parameters) == ("singular covariance", None)
         else:
-            assert cell.log_likelihood == pytest.approx(em[cell.fit.model.name, 2], abs=1e-4)
+            assert cell.log_likelihood == pytest.approx(em[cell.spec.model.name, 2], abs=1e-4)
 
 
 def test_map_is_a_generic_optimisers_mode():

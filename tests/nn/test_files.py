@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 import torchgmm
 from tests.nn.cases import NAMES, blank, groups, random_rows, shaken
 from torchgmm import GaussianMixture
-from torchgmm.core import archive
-from torchgmm.core.atomic import atomic_path
+from torchgmm.io import archive
+from torchgmm.io.atomic import atomic_path
 
 
 @pytest.fixture

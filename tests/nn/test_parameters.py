@@ -9,10 +9,10 @@ from torch.testing import assert_close
 
 from tests.nn.cases import KINDS, NAMES, blank, groups, multiplied_out, random_rows, shaken
 from torchgmm import GaussianMixture, Prior
-from torchgmm.core import chart
-from torchgmm.core.models import MODELS, Fit
-from torchgmm.core.tensors import Parameters
+from torchgmm.core import rotations as chart
+from torchgmm.core.models import MODELS, ModelSpec
 from torchgmm.data.transform import Transform
+from torchgmm.families.gaussian.parameters import Parameters
 
 
 def is_shared(values):
@@ -79,7 +79,7 @@ def test_from_fit_keeps_columns_of_very_different_scales(name):
     root = (random_rows(8, 4).view(2, 4, 4) + 2 * torch.eye(4)) * scales[:, None]
     axes, sd, _ = torch.linalg.svd(root)
     p = Parameters(torch.tensor([0.7, 0.3]).double(), random_rows(2, 4) * scales, sd**2, axes)
-    fit = Fit(MODELS[name], 2, () if name == "VVV" else (2, 2))
+    fit = ModelSpec(MODELS[name], 2, () if name == "VVV" else (2, 2))
     if fit.dims:
         p = p._replace(variance=p.variance[:, :2], axes=axes[..., :2], noise=p.variance[:, 3])
     held = GaussianMixture.from_fit(fit, p, Transform.identity(4)).working_parameters()

@@ -10,19 +10,20 @@ from torch import Tensor
 from torchgmm.assess.rows import generator
 from torchgmm.core.layout import Layout
 from torchgmm.core.memory import working_budget
-from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Parameters, each, take
+from torchgmm.core.models import ModelSpec
+from torchgmm.core.tensors import each, take
 from torchgmm.data.source import Source
-from torchgmm.em.fits import Fits, concatenate
-from torchgmm.em.handicaps import component_handicaps
-from torchgmm.em.m_step import orthonormalise
-from torchgmm.em.partitions import filled_rows, kmeans
-from torchgmm.em.resize import with_probes
-from torchgmm.em.starts import from_partitions, subspace_width
-from torchgmm.em.trainer import Settings, train
-from torchgmm.passes.lane import Job
-from torchgmm.passes.run import run_pass
-from torchgmm.passes.scoring import Scorer
+from torchgmm.em.batch import FitBatch, concatenate
+from torchgmm.em.e_step import e_step
+from torchgmm.em.loop import Settings, run_em
+from torchgmm.families.gaussian.handicaps import component_handicaps
+from torchgmm.families.gaussian.m_step import orthonormalise
+from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.families.gaussian.routes.accumulator import EStepInput
+from torchgmm.families.gaussian.scoring import Scorer
+from torchgmm.families.gaussian.starts import from_partitions, subspace_width
+from torchgmm.search.partitions import filled_rows, kmeans
+from torchgmm.search.wide.sizes import with_probes
 
 _PARTS = 2**16  # into which a unit of weight is cut, to count in whole numbers
 _COPIES = 8  # of a slice's row weights and parameters that are alive at once
@@ -53,23 +54,23 @@ def _resamples(source: Source, count: int, at_once: int, seed: int) -> Iterator[
         yield torch.as_tensor(factors, device=source.device)
 
 
-def _refitted(source: Source, fit: Fit, p: Parameters, weights: Tensor, settings: Settings) -> Fits:
+def _refitted(source: Source, fit: ModelSpec, p: Parameters, weights: Tensor, settings: Settings) -> FitBatch:
     layout = Layout([fit] * len(weights), source.device)
     start = each(lambda field: field.repeat(len(weights), *[1] * (field.ndim - 1)), p)
-    [totals] = run_pass(source, [Job(layout, start, settings.dtype, hard=settings.hard, weights=weights)])
+    [totals] = e_step(source, [EStepInput(layout, start, settings.dtype, hard=settings.hard, weights=weights)])
     assert totals.statistics is not None
-    fits = Fits.start(layout, totals.statistics, start)
+    fits = FitBatch.start(layout, totals.statistics, start)
     fits.weights = weights
-    return train(source, fits, settings)
+    return run_em(source, fits, settings)
 
 
-def _challenged(source: Source, fits: Fits, settings: Settings, rng: np.random.Generator) -> Fits:
+def _challenged(source: Source, fits: FitBatch, settings: Settings, rng: np.random.Generator) -> FitBatch:
     """Each refit, or one from a fresh k-means++ start where that is sound and fits its resample better."""
-    fit, count = fits.layout.fits[0], len(fits)
+    fit, count = fits.layout.specs[0], len(fits)
     sample, ks = source.sample(max(1024, 50 * fit.k)), [fit.k] * count
     rivals = from_partitions(sample, [fit], kmeans(*filled_rows(sample), ks, rng), ks)
     rivals.weights = fits.weights
-    rivals = train(source, rivals, settings)
+    rivals = run_em(source, rivals, settings)
     better = (rivals.standing > fits.standing) & (component_handicaps(source, rivals) == 0)
     return concatenate([fits, rivals]).select(np.arange(count) + count * better)
 
@@ -101,7 +102,14 @@ def _matched(p: Parameters, shared: np.ndarray) -> Refits:
 
 
 def bootstrap(
-    source: Source, fit: Fit, p: Parameters, labels: Tensor, count: int, restarts: int, settings: Settings, seed: int
+    source: Source,
+    fit: ModelSpec,
+    p: Parameters,
+    labels: Tensor,
+    count: int,
+    restarts: int,
+    settings: Settings,
+    seed: int,
 ) -> Iterator[Refits]:
     """`count` refits from `p`, in slices that fit the memory budget. `labels` are the rows' clusters under `p`."""
     if width := subspace_width([fit], source.d):

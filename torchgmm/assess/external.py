@@ -6,7 +6,7 @@ import numpy as np
 
 from torchgmm.data.reader import Table
 from torchgmm.data.weights import WeightSums, check_weight_type, check_weights
-from torchgmm.em.labelled import label_codes
+from torchgmm.families.gaussian.labelled import label_codes
 from torchgmm.request import one_of
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchgmm.core.tensors import Parameters
+from torchgmm.families.gaussian.parameters import Parameters
 
 
 def _low_rank(p: Parameters) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.tensors import Parameters, each
+from torchgmm.core.tensors import each
 from torchgmm.data.arrays import column_label
 from torchgmm.data.devices import CPU
 from torchgmm.data.reader import Reader, Table, joined, open_reader
 from torchgmm.data.weights import WeightSums, check_weight_type, check_weights
+from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.units import coordinate_keys
 

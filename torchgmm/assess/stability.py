@@ -13,13 +13,14 @@ from torchgmm.assess.marginals import column_variances
 from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of, weight_type_of
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
-from torchgmm.core.tensors import Parameters, join
+from torchgmm.core.tensors import join
 from torchgmm.data.prepare import source_for
 from torchgmm.data.streams import is_stream
 from torchgmm.data.transform import Transform
-from torchgmm.em.floored_step import StepRules
+from torchgmm.em.loop import Settings
 from torchgmm.em.stopping import HARD_TOLERANCE
-from torchgmm.em.trainer import Settings
+from torchgmm.families.gaussian.floored_step import StepRules
+from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import GaussianMixture, units
 from torchgmm.nn.posterior import central_interval
 from torchgmm.request import one_of

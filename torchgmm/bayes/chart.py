@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.chart import n_angles, positive_qr, unit_lower
 from torchgmm.core.layout import Layout, Segments
-from torchgmm.core.models import Fit, Model
-from torchgmm.core.tensors import Parameters, take
+from torchgmm.core.models import Model, ModelSpec
+from torchgmm.core.rotations import n_angles, positive_qr, unit_lower
+from torchgmm.core.tensors import take
+from torchgmm.families.gaussian.parameters import Parameters
 
 _PSEUDO_ROWS = 2  # stand for the prior's curvature, where a component has no rows
 
@@ -38,7 +39,7 @@ class Point(NamedTuple):
         return Parameters(self.log_weight.exp(), self.mean, self.log_variance.exp(), self.axes)
 
 
-def _places(fit: Fit, d: int, equal_weights: bool) -> np.ndarray:
+def _places(fit: ModelSpec, d: int, equal_weights: bool) -> np.ndarray:
     """Where each component reads its logit, mean, volume, shape and angles; -1 for a coordinate held at zero."""
     model, k = fit.model, fit.k
     blocks, used = (
@@ -69,9 +70,9 @@ class Chart:
     def __init__(self, layout: Layout, anchor: Parameters, n: float, spread: Tensor, equal_weights: bool) -> None:
         """`n` is the rows' total weight, and `spread` (d,) scales the prior on means."""
         self.layout, self.anchor, self.n, self.spread, self.equal_weights = layout, anchor, n, spread, equal_weights
-        self.d, self.family = len(spread), family(layout.fits[0].model)
-        distinct = {fit: _places(fit, self.d, equal_weights) for fit in set(layout.fits)}
-        places = np.concatenate([distinct[fit] for fit in layout.fits])
+        self.d, self.family = len(spread), family(layout.specs[0].model)
+        distinct = {fit: _places(fit, self.d, equal_weights) for fit in set(layout.specs)}
+        places = np.concatenate([distinct[fit] for fit in layout.specs])
         self.sizes = np.maximum.reduceat(places.max(1), layout.bounds[:-1]) + 1
         self.width = int(self.sizes.max())
         # Each row gets one more column, which stays zero.

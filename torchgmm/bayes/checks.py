@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from torchgmm.bayes.prior import Prior
 from torchgmm.core.memory import require_memory
-from torchgmm.core.models import Fit, Model
+from torchgmm.core.models import Model, ModelSpec
 from torchgmm.data.source import Source
 
 MOST_PARAMETERS = 5000  # in one cell under VI
@@ -41,7 +41,7 @@ def check_models(models: Iterable[Model]) -> None:
         )
 
 
-def check_width(cells: Sequence[Fit], d: int, equal_weights: bool) -> None:
+def check_width(cells: Sequence[ModelSpec], d: int, equal_weights: bool) -> None:
     size, name, k = max((cell.n_parameters(d, equal_weights), cell.model.name, cell.k) for cell in cells)
     if size > MOST_PARAMETERS:
         raise ValueError(
@@ -51,7 +51,7 @@ def check_width(cells: Sequence[Fit], d: int, equal_weights: bool) -> None:
         )
 
 
-def check_memory(cells: Sequence[Fit], source: Source) -> None:
+def check_memory(cells: Sequence[ModelSpec], source: Source) -> None:
     """Unlike EM, a prior fits every cell, however many parameters it has."""
     d = source.d
     sizes = [cell.k * d * (d if cell.model.kind == "full" else 2) for cell in cells]

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchgmm.bayes.mode import parameters_of
 from torchgmm.bayes.target import Target
-from torchgmm.core.cell import Cell
+from torchgmm.core.fit_result import FitResult
 
 _WHITENED_UP_TO = 1500  # parameters; the Hessian costs their cube
 _LARGE = 300  # parameters, from which a Hessian costs more than the steps, and adds little to a trailing cell
@@ -16,20 +16,20 @@ _CHEAP = 2e7  # densities, weighted by their cost, for which any cell may have i
 _REACH = 50.0  # nats that any cell may make up
 
 
-def _rough_evidence(target: Target, cells: Sequence[Cell]) -> np.ndarray:
+def _rough_evidence(target: Target, cells: Sequence[FitResult]) -> np.ndarray:
     """Laplace's estimate, with the chart's own scales."""
     rough = np.empty(len(cells))
-    for batch in target.batches([cell.fit for cell in cells]):
-        chart = target.chart([cells[c].fit for c in batch], parameters_of([cells[c] for c in batch]))
+    for batch in target.batches([cell.spec for cell in cells]):
+        chart = target.chart([cells[c].spec for c in batch], parameters_of([cells[c] for c in batch]))
         rough[batch] = target.at_anchor(chart, integrate=True).cpu().numpy() + chart.sizes / 2 * math.log(2 * math.pi)
     return np.nan_to_num(rough, nan=-1e300)
 
 
-def share_effort(target: Target, cells: Sequence[Cell], everyone: bool) -> tuple[list[Cell], list[Cell]]:
+def share_effort(target: Target, cells: Sequence[FitResult], everyone: bool) -> tuple[list[FitResult], list[FitResult]]:
     """Of cells at their modes: those that are cheap, might win or lead their model, and those of them to whiten."""
     d, rows = target.source.d, target.source.n_rows
-    models, ks = np.array([cell.fit.model.name for cell in cells]), np.array([cell.fit.k for cell in cells])
-    sizes = np.array([cell.fit.n_parameters(d, target.equal_weights) for cell in cells])
+    models, ks = np.array([cell.spec.model.name for cell in cells]), np.array([cell.spec.k for cell in cells])
+    sizes = np.array([cell.spec.n_parameters(d, target.equal_weights) for cell in cells])
     rough = np.zeros(len(cells)) if everyone else _rough_evidence(target, cells)
     leads = rough >= np.array([rough[models == model].max() for model in models])
     sure = leads | (ks * sizes * (rows + 200.0 * d) * (1 + d**2 / 64) < _CHEAP)

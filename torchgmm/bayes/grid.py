@@ -9,57 +9,60 @@ from torchgmm.bayes import mode, starts
 from torchgmm.bayes.prior import Prior
 from torchgmm.bayes.target import Target
 from torchgmm.bayes.variational import find_posteriors
-from torchgmm.core.cell import Cell
+from torchgmm.core.fit_result import FitResult
 from torchgmm.core.layout import Layout
-from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Parameters, join
+from torchgmm.core.models import ModelSpec
+from torchgmm.core.tensors import join
 from torchgmm.data.source import Source
-from torchgmm.em.degeneracy import column_precision, missing_floor
-from torchgmm.em.fits import Status
-from torchgmm.em.floors import Floors, floor_reasons, ridge_reason
-from torchgmm.em.grid import Start, canonical, fit_cells
-from torchgmm.em.handicaps import charges, size_handicap, too_few_rows
-from torchgmm.em.table import Options
+from torchgmm.em.batch import Status
+from torchgmm.families.gaussian.degeneracy import column_precision, missing_floor
+from torchgmm.families.gaussian.floors import Floors, floor_reasons, ridge_reason
+from torchgmm.families.gaussian.handicaps import charges, size_handicap, too_few_rows
+from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.search.candidates import Options
+from torchgmm.search.grid import Start, canonical, fit_cells
 
 
-def _batches(target: Target, cells: list[Cell]) -> Iterator[tuple[list[Cell], Layout, Parameters]]:
+def _batches(target: Target, cells: list[FitResult]) -> Iterator[tuple[list[FitResult], Layout, Parameters]]:
     cells = mode.fitted(cells)
-    for batch in target.batches([cell.fit for cell in cells]):
+    for batch in target.batches([cell.spec for cell in cells]):
         part = [cells[c] for c in batch]
-        yield part, Layout([cell.fit for cell in part], target.source.device), join(mode.parameters_of(part))
+        yield part, Layout([cell.spec for cell in part], target.source.device), join(mode.parameters_of(part))
 
 
-def _set_handicaps(target: Target, cells: list[Cell], criterion: str) -> None:
+def _set_handicaps(target: Target, cells: list[FitResult], criterion: str) -> None:
     """A prior keeps a component with few rows from collapsing, but its likelihood still rewards noise."""
     source = target.source
     for part, layout, p in _batches(target, cells):
-        mass = p.weight * source.n
-        found = charges(layout, p, mass, too_few_rows(layout, mass, source.d))
+        n_k = p.weight * source.n
+        found = charges(layout, p, n_k, too_few_rows(layout, n_k, source.d))
         for cell, charge in zip(part, found.tolist(), strict=True):
-            cell.handicap = 0.0 if criterion == "elbo" else charge + size_handicap(cell.fit, source.n, source.d)
+            cell.handicap = 0.0 if criterion == "elbo" else charge + size_handicap(cell.spec, source.n, source.d)
 
 
-def _floor_ties(target: Target, cells: list[Cell]) -> list[Cell]:
+def _floor_ties(target: Target, cells: list[FitResult]) -> list[FitResult]:
     """The cells that newly sit on tied values. From now on, `target` has a floor for them."""
     source, found = target.source, []
-    for part, layout, p in _batches(target, [cell for cell in cells if cell.fit not in target.tied]):
+    for part, layout, p in _batches(target, [cell for cell in cells if cell.spec not in target.tied]):
         floor = missing_floor(source, layout, p, column_precision(p), p.column_variance())
         if target.reg_covar is None and floor is not None:
             for cell, own in zip(part, floor.split(layout.sizes.tolist()), strict=True):
                 if own.any():
-                    target.tied[cell.fit] = floor_reasons(source, Floors(own, own.new_zeros(len(own))))
+                    target.tied[cell.spec] = floor_reasons(source, Floors(own, own.new_zeros(len(own))))
                     found.append(cell)
     return found
 
 
-def _find_modes(target: Target, optima: list[Cell], start: Start, options: Options, last: Options) -> list[Cell]:
+def _find_modes(
+    target: Target, optima: list[FitResult], start: Start, options: Options, last: Options
+) -> list[FitResult]:
     """From EM's optima under `options`, to the posterior modes under `last`."""
-    cells = {cell.fit: Cell(cell.fit, Status.SINGULAR.text) for cell in optima}
+    cells = {cell.spec: FitResult(cell.spec, Status.SINGULAR.text) for cell in optima}
     while optima:
         best = starts.best_starts(target, optima, start, options)
-        cells |= {fit: Cell(fit, Status.OK.text, p) for fit, p in best.items()}
-        tied = {cell.fit for cell in _floor_ties(target, [cells[fit] for fit in best])}
-        optima = [cell for cell in optima if cell.fit in tied]
+        cells |= {fit: FitResult(fit, Status.OK.text, p) for fit, p in best.items()}
+        tied = {cell.spec for cell in _floor_ties(target, [cells[fit] for fit in best])}
+        optima = [cell for cell in optima if cell.spec in tied]
     pending = list(cells.values())
     while pending:
         mode.score(target, mode.fitted(pending))
@@ -70,9 +73,9 @@ def _find_modes(target: Target, optima: list[Cell], start: Start, options: Optio
 
 
 def fit_bayes_cells(
-    source: Source, cells: Sequence[Fit], start: Start, options: Options, prior: Prior, variational: bool
-) -> tuple[list[Cell], list[Cell]]:
-    """One `Cell` for each of `cells`, in order, and EM's. `options.tol` and `max_iter` govern the last stage of SVI."""
+    source: Source, cells: Sequence[ModelSpec], start: Start, options: Options, prior: Prior, variational: bool
+) -> tuple[list[FitResult], list[FitResult]]:
+    """A fit for each of `cells`, in order, and the EM fits. `options.tol` and `max_iter` govern the last SVI."""
     if prior.is_flat:  # the mode is the MLE
         optima = fit_cells(source, cells, start, options)
         return optima, optima
@@ -87,6 +90,6 @@ def fit_bayes_cells(
             find_posteriors(target, found, options)
         _set_handicaps(target, found, options.criterion)
     for cell in mode.fitted(found):
-        cell.floor = ridge_reason(options.reg_covar) or target.tied.get(cell.fit, "")
+        cell.floor = ridge_reason(options.reg_covar) or target.tied.get(cell.spec, "")
     places = [(cell, fits.index(canonical(cell))) for cell in cells]
-    return [replace(found[f], fit=cell) for cell, f in places], [replace(optima[f], fit=cell) for cell, f in places]
+    return [replace(found[f], spec=cell) for cell, f in places], [replace(optima[f], spec=cell) for cell, f in places]

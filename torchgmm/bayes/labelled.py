@@ -8,22 +8,22 @@ from torch import Tensor
 from torchgmm.bayes import mode, starts
 from torchgmm.bayes.prior import Prior
 from torchgmm.bayes.target import Target
-from torchgmm.core.cell import Cell
+from torchgmm.core.fit_result import FitResult
 from torchgmm.core.layout import Layout
-from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Parameters, Statistics
+from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
-from torchgmm.em.fits import Fits, Status
-from torchgmm.em.grid import canonical
-from torchgmm.em.labelled import labelled_start
-from torchgmm.em.table import Options
+from torchgmm.em.batch import FitBatch, Status
+from torchgmm.families.gaussian.labelled import labelled_start
+from torchgmm.families.gaussian.parameters import Parameters, Statistics
+from torchgmm.search.candidates import Options
+from torchgmm.search.grid import canonical
 
 _TOLERANCE = 1e-9  # nats
 _ALTERNATIONS = 50
 
 
-def _mode(target: Target, fit: Fit, start: Parameters) -> Parameters:
-    cell = Cell(fit, Status.OK.text, start)
+def _mode(target: Target, fit: ModelSpec, start: Parameters) -> Parameters:
+    cell = FitResult(fit, Status.OK.text, start)
     mode.find_modes(target, [cell], Options(tol=_TOLERANCE))
     if cell.parameters is None:
         raise ValueError(f"Model {fit.model.name} has a singular covariance under {target.prior}. Raise its rate.")
@@ -34,30 +34,30 @@ def _means(target: Target, s: Statistics, covariance: Tensor) -> Tensor:
     """The groups' means at their mode, given one covariance (d, d)."""
     sd = target.prior.mean_sd * target.spread.sqrt()
     values, vectors = torch.linalg.eigh(covariance / sd / sd[:, None])
-    return ((s.mean / sd) @ vectors / (1 + values / s.mass[:, None])) @ vectors.T * sd
+    return ((s.mean / sd) @ vectors / (1 + values / s.n_k[:, None])) @ vectors.T * sd
 
 
-def _shared_mode(target: Target, fit: Fit, s: Statistics) -> Parameters:
+def _shared_mode(target: Target, fit: ModelSpec, s: Statistics) -> Parameters:
     """For EEE. Given the means, the covariance is that of one component, which spares K - 1 matrices in each step."""
-    single, within, mean, p = Fit(fit.model, 1), s.scatter.sum(0), s.mean, None
+    single, within, mean, p = ModelSpec(fit.model, 1), s.scatter.sum(0), s.mean, None
     for _ in range(_ALTERNATIONS):
-        gap = (s.mean - mean) * s.mass.sqrt()[:, None]
-        pooled = Statistics(s.mass.sum()[None], torch.zeros_like(mean[:1]), (within + gap.T @ gap)[None])
+        gap = (s.mean - mean) * s.n_k.sqrt()[:, None]
+        pooled = Statistics(s.n_k.sum()[None], torch.zeros_like(mean[:1]), (within + gap.T @ gap)[None])
         given = replace(target, statistics=pooled)
         if p is None:
-            [(_, p)] = starts.from_statistics(given, Fits.start(Layout([single], mean.device), pooled), steps=1)
+            [(_, p)] = starts.from_statistics(given, FitBatch.start(Layout([single], mean.device), pooled), steps=1)
         p = _mode(given, single, p)
         assert p.axes is not None
         before, mean = mean, _means(target, s, p.covariance()[0])
-        if s.mass @ ((mean - before) @ p.axes[0]).square().div_(p.variance).sum(1) / 2 < _TOLERANCE:
+        if s.n_k @ ((mean - before) @ p.axes[0]).square().div_(p.variance).sum(1) / 2 < _TOLERANCE:
             break
     assert p is not None and p.axes is not None
-    weight = torch.ones_like(s.mass) if target.equal_weights else s.mass + target.prior.concentration
+    weight = torch.ones_like(s.n_k) if target.equal_weights else s.n_k + target.prior.concentration
     return Parameters(weight / weight.sum(), mean, p.variance.expand(fit.k, -1), p.axes.expand(fit.k, -1, -1))
 
 
 def fit_labelled_mode(
-    source: Source, codes: Tensor, fit: Fit, prior: Prior, equal_weights: bool, reg_covar: float | None = None
+    source: Source, codes: Tensor, fit: ModelSpec, prior: Prior, equal_weights: bool, reg_covar: float | None = None
 ) -> Parameters:
     with torch.inference_mode(False), torch.enable_grad():
         fit = canonical(fit)

@@ -11,31 +11,32 @@ from torchgmm.bayes.optimisers import RowLBFGS
 from torchgmm.bayes.program import Program
 from torchgmm.bayes.starts import split
 from torchgmm.bayes.target import Target
-from torchgmm.core.cell import Cell
+from torchgmm.core.fit_result import FitResult
 from torchgmm.core.layout import Layout
-from torchgmm.core.tensors import Parameters, join
-from torchgmm.em.fits import Status
-from torchgmm.em.m_step import orthonormalise
+from torchgmm.core.tensors import join
+from torchgmm.em.batch import Status
 from torchgmm.em.stopping import LEADER_TOLERANCE
-from torchgmm.em.table import Options
+from torchgmm.families.gaussian.m_step import orthonormalise
+from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.search.candidates import Options
 
 _FIRST_ROUND, _LONGEST_ROUND = 12, 100  # steps
 _PER_NAT_BEHIND = 3e-3
 
 
-def fitted(cells: Sequence[Cell]) -> list[Cell]:
+def fitted(cells: Sequence[FitResult]) -> list[FitResult]:
     return [cell for cell in cells if cell.parameters is not None]
 
 
-def parameters_of(cells: Sequence[Cell]) -> list[Parameters]:
+def parameters_of(cells: Sequence[FitResult]) -> list[Parameters]:
     return [cell.parameters for cell in cells if cell.parameters is not None]
 
 
-def fail(cell: Cell, status: str) -> None:
-    vars(cell).update(vars(Cell(cell.fit, status, n_iter=cell.n_iter)))
+def fail(cell: FitResult, status: str) -> None:
+    vars(cell).update(vars(FitResult(cell.spec, status, n_iter=cell.n_iter)))
 
 
-def _adopt(target: Target, cells: Sequence[Cell], layout: Layout, p: Parameters) -> None:
+def _adopt(target: Target, cells: Sequence[FitResult], layout: Layout, p: Parameters) -> None:
     totals = target.totals(layout, p, statistics=False)
     figures = zip(totals.log_likelihood.tolist(), totals.classification.tolist(), strict=True)
     for cell, own, (log_likelihood, classification) in zip(cells, split(layout, p), figures, strict=True):
@@ -45,19 +46,19 @@ def _adopt(target: Target, cells: Sequence[Cell], layout: Layout, p: Parameters)
             fail(cell, Status.SINGULAR.text)
 
 
-def score(target: Target, cells: Sequence[Cell]) -> None:
+def score(target: Target, cells: Sequence[FitResult]) -> None:
     """Give each cell the log-likelihood and entropy of its parameters."""
-    for batch in target.batches([cell.fit for cell in cells]):
+    for batch in target.batches([cell.spec for cell in cells]):
         part = [cells[c] for c in batch]
-        _adopt(target, part, Layout([cell.fit for cell in part], target.source.device), join(parameters_of(part)))
+        _adopt(target, part, Layout([cell.spec for cell in part], target.source.device), join(parameters_of(part)))
 
 
-def move(target: Target, cells: Sequence[Cell], chart: Chart, z: Tensor) -> None:
+def move(target: Target, cells: Sequence[FitResult], chart: Chart, z: Tensor) -> None:
     """Put the cells at the coordinates z, with principal axes, and score them there."""
     _adopt(target, cells, chart.layout, orthonormalise(chart.layout, chart(z).parameters()))
 
 
-def _tolerances(target: Target, cells: Sequence[Cell], options: Options) -> np.ndarray:
+def _tolerances(target: Target, cells: Sequence[FitResult], options: Options) -> np.ndarray:
     """As under EM: the caller's own, or else one that loosens as a cell trails."""
     if options.tol is not None:
         return np.full(len(cells), float(options.tol))
@@ -66,9 +67,11 @@ def _tolerances(target: Target, cells: Sequence[Cell], options: Options) -> np.n
     return LEADER_TOLERANCE + _PER_NAT_BEHIND * (scores.max() - scores)
 
 
-def _climb(target: Target, cells: Sequence[Cell], tolerance: np.ndarray, steps: int, options: Options) -> np.ndarray:
+def _climb(
+    target: Target, cells: Sequence[FitResult], tolerance: np.ndarray, steps: int, options: Options
+) -> np.ndarray:
     """One round for one batch. Says which cells have converged."""
-    chart = target.chart([cell.fit for cell in cells], parameters_of(cells))
+    chart = target.chart([cell.spec for cell in cells], parameters_of(cells))
     program = Program(target, chart)
     optimiser = RowLBFGS(lambda: program.total()[:, 0], chart.layout.tensor(tolerance), chart.unit.shape)
     history, counts = [np.full(len(cells), np.nan)], np.zeros(len(cells), int)
@@ -94,23 +97,23 @@ def _climb(target: Target, cells: Sequence[Cell], tolerance: np.ndarray, steps: 
     return ~(optimiser.running | cut_short)[:, 0].cpu().numpy()
 
 
-def find_modes(target: Target, cells: Sequence[Cell], options: Options) -> None:
+def find_modes(target: Target, cells: Sequence[FitResult], options: Options) -> None:
     """Run scored cells on until each has met the tolerance that its standing calls for."""
-    met, steps = dict.fromkeys((cell.fit for cell in cells), np.inf), _FIRST_ROUND
+    met, steps = dict.fromkeys((cell.spec for cell in cells), np.inf), _FIRST_ROUND
     while cells := fitted(cells):
         wanted = _tolerances(target, cells, options)
         # A cell that has moved up in the standings runs again.
-        short = [c for c, cell in enumerate(cells) if met[cell.fit] > 2 * wanted[c]]
+        short = [c for c, cell in enumerate(cells) if met[cell.spec] > 2 * wanted[c]]
         for c in short:
             cells[c].status = Status.MAX_ITER.text
         if not (short := [c for c in short if cells[c].n_iter < options.max_iter]):
             return
         if options.tick is not None:
             options.tick(len(short))
-        for batch in target.batches([cells[c].fit for c in short]):
+        for batch in target.batches([cells[c].spec for c in short]):
             places = [short[b] for b in batch]
             converged = _climb(target, [cells[c] for c in places], wanted[places], steps, options)
             for c in np.array(places)[converged]:
                 if cells[c].parameters is not None:
-                    met[cells[c].fit], cells[c].status = wanted[c], Status.OK.text
+                    met[cells[c].spec], cells[c].status = wanted[c], Status.OK.text
         steps = min(2 * steps, _LONGEST_ROUND)

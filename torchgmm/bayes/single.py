@@ -13,7 +13,7 @@ from torchgmm.bayes.chart import Chart
 from torchgmm.bayes.program import anywhere
 from torchgmm.bayes.target import Target
 from torchgmm.bayes.whitening import Colouring
-from torchgmm.core.tensors import Parameters
+from torchgmm.families.gaussian.parameters import Parameters
 
 Report = Callable[[Parameters], dict[str, Tensor]]
 

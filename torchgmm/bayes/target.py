@@ -16,14 +16,15 @@ from torchgmm.bayes.symmetry import log_symmetry
 from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import variances_along
 from torchgmm.core.memory import working_budget
-from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Parameters, Statistics, join
+from torchgmm.core.models import ModelSpec
+from torchgmm.core.tensors import join
 from torchgmm.data.source import Source
-from torchgmm.em.degeneracy import tie_floor
-from torchgmm.em.floors import working_ridge
-from torchgmm.passes import reference
-from torchgmm.passes.lane import Job
-from torchgmm.passes.run import Totals, run_pass
+from torchgmm.em.e_step import EStepResult, e_step
+from torchgmm.families.gaussian import reference
+from torchgmm.families.gaussian.degeneracy import tie_floor
+from torchgmm.families.gaussian.floors import working_ridge
+from torchgmm.families.gaussian.parameters import Parameters, Statistics
+from torchgmm.families.gaussian.routes.accumulator import EStepInput
 
 _BYTES = 512  # that a step holds for each number in a covariance
 _PASS_ROWS = 256  # the pass holds at least this many densities per component
@@ -42,10 +43,10 @@ class Target:
     labels: Tensor | None = None  # (rows,), where the groups are known
     statistics: Statistics | None = None  # or those groups' statistics, which stand for complete rows
     reg_covar: float | None = None
-    tied: dict[Fit, str] = field(default_factory=dict)  # the fits that need a floor for tied values, and why
+    tied: dict[ModelSpec, str] = field(default_factory=dict)  # the fits that need a floor for tied values, and why
 
     @classmethod
-    def of(cls, source: Source, prior: Prior, fits: Sequence[Fit], equal_weights: bool = False) -> "Target":
+    def of(cls, source: Source, prior: Prior, fits: Sequence[ModelSpec], equal_weights: bool = False) -> "Target":
         spread = mean_spread(source)
         scale, triangular = covariance_scale(source), any(family(fit.model) == "triangular" for fit in fits)
         return cls(source, prior, spread, scale, correlated_shape(source, scale) if triangular else None, equal_weights)
@@ -70,20 +71,20 @@ class Target:
         """(C, d) the floors of components with these means and variances."""
         if self.reg_covar:
             return working_ridge(self.source, self.reg_covar).expand_as(mean).clone()
-        tied = np.array([fit in self.tied for fit in layout.fits])
+        tied = np.array([fit in self.tied for fit in layout.specs])
         if not tied.any() or (floor := tie_floor(self.source, mean, variance)) is None:
             return None
         return floor * layout.tensor(tied[layout.owner, None])
 
-    def chart(self, fits: Sequence[Fit], anchors: Sequence[Parameters]) -> Chart:
+    def chart(self, fits: Sequence[ModelSpec], anchors: Sequence[Parameters]) -> Chart:
         return Chart(Layout(fits, self.source.device), join(anchors), self.source.n, self.spread, self.equal_weights)
 
-    def load(self, fit: Fit) -> float:
+    def load(self, fit: ModelSpec) -> float:
         """The share of the memory budget that one draw of `fit` takes."""
         numbers = self.source.d * (4 if fit.model.kind == "diagonal" else self.source.d)
         return fit.k * (numbers + _PASS_ROWS) * _BYTES / working_budget(self.source.device)
 
-    def batches(self, fits: Sequence[Fit], copies: int | np.ndarray = 1) -> Iterator[list[int]]:
+    def batches(self, fits: Sequence[ModelSpec], copies: int | np.ndarray = 1) -> Iterator[list[int]]:
         """The places of `fits` in batches of one family, sorted by K, with room for `copies` draws of each."""
         loads = np.array([self.load(fit) for fit in fits]) * copies
         for name in dict.fromkeys(family(fit.model) for fit in fits):
@@ -93,12 +94,14 @@ class Target:
             slices = (loads[places].cumsum() - loads[places]).astype(int)
             yield from (part.tolist() for part in np.split(places, np.flatnonzero(np.diff(slices)) + 1))
 
-    def totals(self, layout: Layout, p: Parameters, statistics: bool, dtype: torch.dtype = torch.float64) -> Totals:
+    def totals(
+        self, layout: Layout, p: Parameters, statistics: bool, dtype: torch.dtype = torch.float64
+    ) -> EStepResult:
         if self.statistics is not None:
             return _known_totals(p, self.statistics)
         labels = None if self.labels is None else self.labels.expand(len(layout), -1)
         with torch.inference_mode():
-            return run_pass(self.source, [Job(layout, p, dtype, statistics, labels=labels)])[0]
+            return e_step(self.source, [EStepInput(layout, p, dtype, statistics, labels=labels)])[0]
 
     def terms(self, chart: Chart, z: Tensor, integrate: bool, dtype: torch.dtype = torch.float64) -> dict[str, Tensor]:
         """(F,) each, in working coordinates. With `integrate`, their sum is a density over z."""
@@ -119,19 +122,19 @@ class Target:
         return _Fisher.apply(layout, p, totals, *point[:4])
 
 
-def _known_totals(p: Parameters, s: Statistics) -> Totals:
+def _known_totals(p: Parameters, s: Statistics) -> EStepResult:
     """What a pass would give for one fit whose groups have the statistics `s`."""
     within = s.scatter if p.axes is None else variances_along(p.axes, s.scatter)
     between = reference.squared_lengths(p, (s.mean - p.mean)[:, None])[0]
-    log_likelihood = s.mass @ (reference.log_peak(p) - between / 2) - (within / p.variance).sum() / 2
-    return Totals(log_likelihood.expand(2, 1), s, np.zeros(1))
+    log_likelihood = s.n_k @ (reference.log_normaliser(p) - between / 2) - (within / p.variance).sum() / 2
+    return EStepResult(log_likelihood.expand(2, 1), s, np.zeros(1))
 
 
 class _Fisher(torch.autograd.Function):
     """By Fisher's identity, the gradient of log L is that of EM's objective, which the statistics give."""
 
     @staticmethod
-    def forward(ctx: Any, layout: Layout, p: Parameters, totals: Totals, *inputs: Tensor | None) -> Tensor:
+    def forward(ctx: Any, layout: Layout, p: Parameters, totals: EStepResult, *inputs: Tensor | None) -> Tensor:
         ctx.found = layout, p, totals.statistics
         return totals.log_likelihood.clone()
 
@@ -140,11 +143,11 @@ class _Fisher(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         layout, p, s = ctx.found
         scale = layout.spread(upstream)[:, None]
-        mass, gap, precision = s.mass[:, None], s.mean - p.mean, scale / p.variance
+        n_k, gap, precision = s.n_k[:, None], s.mean - p.mean, scale / p.variance
         if p.axes is None:
-            mean, along, axes = mass * gap * precision, (s.scatter + mass * gap.square()) * precision, None
+            mean, along, axes = n_k * gap * precision, (s.scatter + n_k * gap.square()) * precision, None
         else:
-            pull = mass * (gap[:, :, None] * p.axes).sum(1)
+            pull = n_k * (gap[:, :, None] * p.axes).sum(1)
             axes = -torch.addcmul(s.scatter @ p.axes, gap[:, :, None], pull[:, None]) * precision[:, None]
             mean, along = (p.axes * (pull * precision)[:, None]).sum(2), -(axes * p.axes).sum(1)
-        return None, None, None, (scale * mass)[:, 0], mean, (along - scale * mass) / 2, axes
+        return None, None, None, (scale * n_k)[:, 0], mean, (along - scale * n_k) / 2, axes

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torchgmm.bayes.target import Target
 from torchgmm.core.linalg import finite
-from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Parameters
+from torchgmm.core.models import ModelSpec
+from torchgmm.families.gaussian.parameters import Parameters
 
 _STEP = 1e-4
 _LEAST_CURVATURE = 0.02  # as a share of what known labels would give
@@ -26,7 +26,7 @@ def paired_noise(seed: list[int], draws: int, width: int, device: torch.device) 
 
 
 def _gradients(
-    target: Target, fits: Sequence[Fit], modes: Sequence[Parameters], axes: list[np.ndarray]
+    target: Target, fits: Sequence[ModelSpec], modes: Sequence[Parameters], axes: list[np.ndarray]
 ) -> list[Tensor]:
     """For each fit, the gradient after a step along each of its listed `axes`; -1 is no step."""
     counts, chart = [len(own) for own in axes], target.chart(fits, modes)
@@ -39,7 +39,7 @@ def _gradients(
     return [part[:, :size] for part, size in zip(parts, sizes.tolist(), strict=True)]
 
 
-def whiteners(target: Target, fits: Sequence[Fit], modes: Sequence[Parameters]) -> list[tuple[Tensor, float]]:
+def whiteners(target: Target, fits: Sequence[ModelSpec], modes: Sequence[Parameters]) -> list[tuple[Tensor, float]]:
     """Each symmetric root's lower triangle, row by row in float32, and its log determinant."""
     pieces = []
     for f, fit in enumerate(fits):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchgmm.data.files import Table
+from torchgmm.io.tables import Table
 
 
 def assignments(mixture: Any, x: Any, table: Table, merged: np.ndarray | None = None) -> pd.DataFrame:

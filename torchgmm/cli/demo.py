@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from sklearn.datasets import load_wine
 
-from torchgmm.data.files import Table
+from torchgmm.io.tables import Table
 
 from .fit import fit_table
 from .options import Settings

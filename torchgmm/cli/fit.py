@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import torchgmm
-from torchgmm.data.files import Table
+from torchgmm.io.tables import Table
 from torchgmm.summary import amount, remarks
 
 from .assignments import assignments

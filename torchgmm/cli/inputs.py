@@ -5,9 +5,9 @@ from typing import Any
 
 import torchgmm
 from torchgmm.assess.rows import as_mixture
-from torchgmm.data.files import Table, read_table
-from torchgmm.data.files.binary import WORKBOOKS
-from torchgmm.em.search import INITS
+from torchgmm.io.tables import Table, read_table
+from torchgmm.io.tables.binary import WORKBOOKS
+from torchgmm.search.strategy import INITS
 
 from .options import COLUMNS, FILE, METHOD, SWEEP, Settings, given
 from .wording import with_flags

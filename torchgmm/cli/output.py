@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from torchgmm.core.atomic import atomic_path
+from torchgmm.io.atomic import atomic_path
 
 from .options import Settings
 

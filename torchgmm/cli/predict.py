@@ -4,8 +4,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from torchgmm.data.files.roles import NoColumnError
 from torchgmm.data.frames import is_numbering
+from torchgmm.io.tables.roles import NoColumnError
 
 from .assignments import assignments
 from .inputs import describe, load_mixture, model_path, read_data

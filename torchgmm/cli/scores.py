@@ -8,7 +8,7 @@ import pandas as pd
 
 import torchgmm
 from torchgmm.core.models import MODELS
-from torchgmm.data.files import Table
+from torchgmm.io.tables import Table
 
 from .options import Settings
 

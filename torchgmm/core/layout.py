@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.models import MODELS, Fit, Model
+from torchgmm.core.models import MODELS, Model, ModelSpec
 
 T = TypeVar("T")
 
@@ -60,9 +60,9 @@ class Segments:
 class Layout(Segments):
     """A batch of fits. Any order works; sorted by K, the pass needs the fewest operations."""
 
-    def __init__(self, fits: Sequence[Fit], device: torch.device) -> None:
+    def __init__(self, fits: Sequence[ModelSpec], device: torch.device) -> None:
         super().__init__(np.array([fit.k for fit in fits], dtype=np.int64), device)
-        self.fits = list(fits)
+        self.specs = list(fits)
         self.codes = np.array([fit.model.code for fit in fits], dtype=np.int64)
         self._derived: dict[Any, Any] = {}
 
@@ -82,7 +82,7 @@ class Layout(Segments):
 
     def select(self, fits: np.ndarray) -> tuple["Layout", Tensor]:
         """The layout of the listed fits, and where their components lie in this one."""
-        return Layout([self.fits[f] for f in fits.tolist()], self.device), self.tensor(self.members(fits))
+        return Layout([self.specs[f] for f in fits.tolist()], self.device), self.tensor(self.members(fits))
 
     def derived(self, build: Callable[..., T], *arguments: Any) -> T:
         """`build(self, *arguments)`, made once per layout."""

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 COLLINEAR = 1e-13  # a variance this small beside its own columns' is rounding error
-GRADED = 1e8  # ratio of columns' variances beyond which eigh loses the small eigenvalues
+ILL_SCALED = 1e8  # ratio of columns' variances beyond which eigh loses the small eigenvalues
 _CUDA_BATCH = 8192  # cuSOLVER's batched solvers fail on much longer batches
 
 
@@ -23,17 +23,17 @@ def finite(matrices: Tensor) -> Tensor:
     return matrices.nan_to_num(0.0, 0.0, 0.0)
 
 
-def is_graded(variances: Tensor) -> bool:
+def is_ill_scaled(variances: Tensor) -> bool:
     """Whether any row of `variances` (..., d) spans more than `eigh` can resolve."""
-    return bool((variances.amax(-1) > GRADED * variances.amin(-1)).any())
+    return bool((variances.amax(-1) > ILL_SCALED * variances.amin(-1)).any())
 
 
-def principal_axes(matrices: Tensor, graded: bool) -> Tensor:
+def principal_axes(matrices: Tensor, ill_scaled: bool) -> Tensor:
     """Eigenvectors of (C, d, d) covariances, as columns by falling eigenvalue."""
     if matrices.is_cuda and len(matrices) > _CUDA_BATCH:
-        return torch.cat([principal_axes(part, graded) for part in matrices.split(_CUDA_BATCH)])
+        return torch.cat([principal_axes(part, ill_scaled) for part in matrices.split(_CUDA_BATCH)])
     matrices = finite(matrices)
-    if not graded:
+    if not ill_scaled:
         return torch.linalg.eigh(matrices)[1].flip(-1)
     order = matrices.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
     ordered = matrices.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
@@ -50,7 +50,7 @@ def variances_along(axes: Tensor, matrices: Tensor) -> Tensor:
 
 def spectrum(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """Falling eigenvalues (C, d) and eigenvectors (C, d, d) of covariances, whatever the columns' scales."""
-    axes = principal_axes(matrices, is_graded(matrices.diagonal(dim1=1, dim2=2)))
+    axes = principal_axes(matrices, is_ill_scaled(matrices.diagonal(dim1=1, dim2=2)))
     return variances_along(axes, matrices), axes
 
 

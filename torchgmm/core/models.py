@@ -113,7 +113,7 @@ SHARED_MODEL, OWN_MODEL = MODELS["AjBQD"], MODELS["AkjBkQkDk"]
 _BY_LOWER_NAME = {name.lower(): model for name, model in MODELS.items()}
 
 
-class Fit(NamedTuple):
+class ModelSpec(NamedTuple):
     """One mixture's structure. `dims` has a subspace size per component, and is empty for other models."""
 
     model: Model
@@ -168,7 +168,7 @@ def resolve_models(models: list[Model] | None, d: int) -> list[Model]:
 
 
 def subspace_dims(model: Model, k: int, d: int, dims: Any) -> tuple[int, ...]:
-    """`Fit.dims` from one size or a size per component, capped at d - 1."""
+    """`ModelSpec.dims` from one size or a size per component, capped at d - 1."""
     if model.kind != "subspace":
         return ()
     sizes = tuple(dims) if isinstance(dims, Iterable) else (dims,) * k

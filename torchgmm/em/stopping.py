@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from torchgmm.core.layout import Layout
-from torchgmm.core.models import MODELS, WIDE, Fit
-from torchgmm.em.fits import Fits
-from torchgmm.em.handicaps import HOPELESS
+from torchgmm.core.models import MODELS, WIDE, ModelSpec
+from torchgmm.em.batch import FitBatch
+from torchgmm.families.gaussian.handicaps import HOPELESS
 
 LEADER_TOLERANCE = 3e-4  # nats
 HARD_TOLERANCE = 1e-9  # CEM runs until no row moves
@@ -43,7 +43,7 @@ class Standings:
 
     def __init__(
         self,
-        cells: Sequence[Fit],
+        cells: Sequence[ModelSpec],
         penalty: np.ndarray,
         oversized: np.ndarray,
         with_entropy: bool,
@@ -86,7 +86,7 @@ class Standings:
         """Each cell's criterion in nats; higher is better."""
         return best - self.penalty - self.entropy
 
-    def tolerance(self, fits: Fits) -> np.ndarray:
+    def tolerance(self, fits: FitBatch) -> np.ndarray:
         """For running fits, which count towards the standings without being recorded in them."""
         best, cells, standing = self.best.copy(), self.cells(fits.layout), fits.standing
         np.fmax.at(best, cells, standing)

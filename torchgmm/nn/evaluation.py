@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torchgmm.core.tensors import Parameters
 from torchgmm.data.arrays import as_rows, as_table, as_tensor, like_input
 from torchgmm.data.devices import CPU, returned, working_device
 from torchgmm.data.streams import batches, is_stream
 from torchgmm.data.transform import Transform
+from torchgmm.em.tiles import tile_cells
+from torchgmm.families.gaussian.missing.conditional import cells_per_row
+from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn.measures import Measures, constant_offset
 from torchgmm.nn.snapshot import FEW_ROWS, Snapshot
 from torchgmm.nn.state import MixtureState
-from torchgmm.passes.missing.conditional import cells_per_row
-from torchgmm.passes.tiles import tile_cells
 
 Measure = Callable[[Measures, Tensor], Tensor]
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchgmm.core.tensors import Parameters
 from torchgmm.data.transform import Transform
-from torchgmm.passes import far_rows, reference
-from torchgmm.passes.missing import marginals
-from torchgmm.passes.posterior import first_largest
-from torchgmm.passes.scoring import Scorer
+from torchgmm.em.softmax import first_largest
+from torchgmm.families.gaussian import far_rows, reference
+from torchgmm.families.gaussian.missing import marginals
+from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.families.gaussian.scoring import Scorer
 
 # Working rows of this length could overflow once whitened and squared, as no-data codes such as -3.4e38 do.
 _LARGEST = {torch.float32: 1e7, torch.float64: 1e140}
@@ -119,7 +119,7 @@ class Measures(NamedTuple):
         p = self.parameters
         if self.scorer is None:
             return reference.squared_distances(p, rows)
-        squared = self.scorer(rows.dtype).complete(rows).sub_(reference.log_peak(p)).mul_(-2)
+        squared = self.scorer(rows.dtype).complete(rows).sub_(reference.log_normaliser(p)).mul_(-2)
         near = (squared.amin(1) >= 0.1).logical_not_().nonzero()[:, 0]  # these have lost digits to the subtraction
         squared[near] = reference.squared_distances(p, rows[near].double()).to(squared.dtype)
         return squared

@@ -11,16 +11,16 @@ from torch.distributions import MixtureSameFamily
 
 from torchgmm.bayes import checks
 from torchgmm.bayes.prior import Prior, checked_prior
-from torchgmm.core.archive import unnest
 from torchgmm.core.counts import whole_number
-from torchgmm.core.models import MODELS, Fit, for_width, get_model, subspace_dims
-from torchgmm.core.tensors import Parameters
+from torchgmm.core.models import MODELS, ModelSpec, for_width, get_model, subspace_dims
 from torchgmm.data.arrays import as_tensor
 from torchgmm.data.prepare import make_source
 from torchgmm.data.transform import Transform
-from torchgmm.em.dims import DEFAULT_DIMS
-from torchgmm.em.floors import checked_reg_covar
-from torchgmm.em.labelled import fit_labelled, label_codes, labelled_fit
+from torchgmm.families.gaussian.dims import DEFAULT_DIMS
+from torchgmm.families.gaussian.floors import checked_reg_covar
+from torchgmm.families.gaussian.labelled import fit_labelled, label_codes, labelled_fit
+from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.io.archive import unnest
 from torchgmm.nn import sampling, units
 from torchgmm.nn.evaluation import ScoringState
 from torchgmm.nn.imputed import shaped_like
@@ -85,7 +85,7 @@ class GaussianMixture(ScoringState):
         super().__init__()
         k, d = whole_number("n_components", n_components, 1), whole_number("n_features", n_features, 1)
         dims, structure = _checked_dims(model, dims), for_width(get_model(model), d)
-        fit = Fit(structure, k, subspace_dims(structure, k, d, dims))
+        fit = ModelSpec(structure, k, subspace_dims(structure, k, d, dims))
         self._build(fit, untrained(fit, d, whole_number("seed", seed, 0)), Transform.identity(d), equal_weights, None)
         self.to(torch.get_default_device(), torch.get_default_dtype())
 
@@ -171,7 +171,9 @@ class GaussianMixture(ScoringState):
             A VVV module (V for one column) in eval mode, with the components in the order given.
         """
         parameters, transform = from_arrays(weights, means, covariances)
-        module = cls.from_fit(Fit(for_width(MODELS["VVV"], transform.d), len(parameters.weight)), parameters, transform)
+        module = cls.from_fit(
+            ModelSpec(for_width(MODELS["VVV"], transform.d), len(parameters.weight)), parameters, transform
+        )
         return module.to(means.device) if isinstance(means, Tensor) else module
 
     @property

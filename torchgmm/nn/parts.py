@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from torchgmm.core import chart
+from torchgmm.core import rotations as chart
 from torchgmm.data.devices import returned, workable, working_device
 
 

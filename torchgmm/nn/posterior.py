@@ -15,17 +15,18 @@ from torchgmm.bayes.target import Target
 from torchgmm.bayes.whitening import Colouring, paired_noise
 from torchgmm.core.counts import whole_number
 from torchgmm.core.layout import Layout
-from torchgmm.core.models import MODELS, Fit
-from torchgmm.core.tensors import Parameters, each
+from torchgmm.core.models import MODELS, ModelSpec
+from torchgmm.core.tensors import each
 from torchgmm.data.devices import returned
 from torchgmm.data.prepare import source_for
 from torchgmm.data.transform import Transform
-from torchgmm.em.grid import canonical
-from torchgmm.em.m_step import orthonormalise
+from torchgmm.families.gaussian.m_step import orthonormalise
+from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import units
 from torchgmm.nn.evaluation import ScoringState
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.parts import ExactBuffers
+from torchgmm.search.grid import canonical
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -220,5 +221,5 @@ class Posterior(ExactBuffers):
         """The predictive density is one large mixture, of the components of all draws."""
         layout, p = self._paired_draws(draws, seed)
         p = orthonormalise(layout, p)._replace(weight=p.weight / len(layout))
-        fit = Fit(MODELS["VVI" if p.axes is None else "VVV"], len(p.weight))
+        fit = ModelSpec(MODELS["VVI" if p.axes is None else "VVV"], len(p.weight))
         return ScoringState.from_fit(fit, p, self._transform).requires_grad_(False)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from torchgmm.core.archive import Header, Tensors, check_values, nest
 from torchgmm.data.transform import Transform
+from torchgmm.io.archive import Header, Tensors, check_values, nest
 from torchgmm.nn.parts import ExactBuffers
 
 _TENSORS = ("columns", "centre", "scale", "projection")

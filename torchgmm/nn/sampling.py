@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, distributions
 
-from torchgmm.core.tensors import Parameters
 from torchgmm.data.transform import Transform
+from torchgmm.em.tiles import tile_cells
+from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import units
-from torchgmm.passes.tiles import tile_cells
 
 
 def _uniform_source(device: torch.device, seed: int | None) -> Callable[..., Tensor]:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchgmm.em.tiles import tile_cells
+from torchgmm.families.gaussian.scoring import Scorer
 from torchgmm.nn.measures import Measures, constant_offset
 from torchgmm.nn.state import MixtureState
-from torchgmm.passes.scoring import Scorer
-from torchgmm.passes.tiles import tile_cells
 
 FEW_ROWS = 256
 _LONG_STEP = 2**18  # bytes

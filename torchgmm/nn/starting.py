@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgmm.core.chart import positive_qr
 from torchgmm.core.linalg import spectrum
-from torchgmm.core.models import Fit
-from torchgmm.core.tensors import Parameters
+from torchgmm.core.models import ModelSpec
+from torchgmm.core.rotations import positive_qr
 from torchgmm.data.arrays import as_numbers, as_tensor
 from torchgmm.data.devices import workable
 from torchgmm.data.transform import Transform
+from torchgmm.families.gaussian.parameters import Parameters
 
 _ROUNDING = 1e-3  # of weights copied from a printout
 _ASYMMETRY = 1e-5  # in correlation; above float32's rounding
 
 
-def untrained(fit: Fit, d: int, seed: int = 0) -> Parameters:
+def untrained(fit: ModelSpec, d: int, seed: int = 0) -> Parameters:
     """Round components about one unit from the origin. Equal means would get equal gradients, and never part."""
     generator = torch.Generator("cpu").manual_seed(seed)
 

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchgmm.core import archive
-from torchgmm.core.archive import Header, Tensors
-from torchgmm.core.models import Fit, SubspaceModel, for_width, get_model
-from torchgmm.core.tensors import Parameters, each
+from torchgmm.core.models import ModelSpec, SubspaceModel, for_width, get_model
+from torchgmm.core.tensors import each
 from torchgmm.data.transform import Transform
+from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.io import archive
+from torchgmm.io.archive import Header, Tensors
 from torchgmm.nn import parts
 from torchgmm.nn.preprocessing import Preprocessing, check_transform, unpack_transform
 from torchgmm.nn.starting import untrained
@@ -29,7 +30,7 @@ class MixtureState(parts.ExactBuffers):
     @classmethod
     def from_fit(
         cls,
-        fit: Fit,
+        fit: ModelSpec,
         parameters: Parameters,
         transform: Transform,
         equal_weights: bool = False,
@@ -42,7 +43,7 @@ class MixtureState(parts.ExactBuffers):
         return module.eval()
 
     def _build(
-        self, fit: Fit, p: Parameters, transform: Transform, equal_weights: bool, classes: np.ndarray | None
+        self, fit: ModelSpec, p: Parameters, transform: Transform, equal_weights: bool, classes: np.ndarray | None
     ) -> None:
         self.fit_spec, self.equal_weights, self.classes = fit, bool(equal_weights), classes
         model, p = fit.model, each(Tensor.double, p)
@@ -142,9 +143,11 @@ class MixtureState(parts.ExactBuffers):
                 self.get_submodule(name.removesuffix(".step")).step = earlier[name]
 
 
-def _blank(tensors: Mapping[str, Tensor], header: Header) -> tuple[Fit, Parameters, Transform, bool, np.ndarray | None]:
+def _blank(
+    tensors: Mapping[str, Tensor], header: Header
+) -> tuple[ModelSpec, Parameters, Transform, bool, np.ndarray | None]:
     """The arguments of `from_fit` for a module that has room for `tensors`."""
-    fit = Fit(get_model(header["model"]), header["n_components"], tuple(header["dims"]))
+    fit = ModelSpec(get_model(header["model"]), header["n_components"], tuple(header["dims"]))
     transform = unpack_transform(archive.unnest("preprocessing", tensors), header["preprocessing"])
     classes = None if header["classes"] is None else np.array(header["classes"]["values"], header["classes"]["dtype"])
     return fit, untrained(fit, transform.d), transform, header["equal_weights"], classes

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.linalg import spectrum, variances_along
-from torchgmm.core.tensors import Parameters
 from torchgmm.data.transform import Transform
+from torchgmm.families.gaussian.parameters import Parameters
 
 
 def column_units(transform: Transform) -> Tensor:

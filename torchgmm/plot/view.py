@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torchgmm.assess.marginals import covariances_along, overall
 from torchgmm.assess.rows import as_mixture, completed, coordinate_names, generator, parameters_of, thinned
-from torchgmm.core.tensors import Parameters
 from torchgmm.data.arrays import listed
+from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import GaussianMixture, units
 
 Columns = str | int | Sequence[str | int] | None

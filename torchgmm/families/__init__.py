@@ -1,0 +1,1 @@
+"""The distributions that a mixture's components can have."""

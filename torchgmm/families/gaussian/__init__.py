@@ -1,0 +1,1 @@
+"""Gaussian components: the 14 covariance models and the subspace models."""

@@ -1,0 +1,89 @@
+"""The fit when the groups are known: the exact MLE wherever it exists."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.linalg import is_ill_scaled
+from torchgmm.core.models import Model, ModelSpec, for_width
+from torchgmm.data.ranks import Ranks
+from torchgmm.data.source import Source
+from torchgmm.em.batch import FitBatch
+from torchgmm.em.loop import Settings, run_em
+from torchgmm.families.gaussian.dims import Dims, dims_of_partition
+from torchgmm.families.gaussian.floored_step import StepRules, floored_step
+from torchgmm.families.gaussian.m_step import orthonormalise
+from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.families.gaussian.starts import from_partitions
+
+
+def _factorized(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each value's place among the sorted distinct values, or -1 if it is missing; and those values."""
+    if values.dtype.kind in "iu" and len(values) and values.min() >= 0 and values.max() < len(values):
+        numbers = values.astype(np.intp, copy=False)
+        present = np.bincount(numbers) > 0
+        return (present.cumsum() - 1)[numbers], present.nonzero()[0].astype(values.dtype)
+    import pandas as pd
+
+    return pd.factorize(values, sort=True)
+
+
+def label_codes(labels: Any, n_rows: int, ranks: Ranks | None = None) -> tuple[Tensor, np.ndarray]:
+    """Each row's place among the sorted distinct labels of all ranks, and those labels."""
+    ranks = ranks or Ranks()
+    with ranks.together():
+        values = labels.numpy(force=True) if isinstance(labels, Tensor) else np.asarray(labels)
+        if values.shape != (n_rows,):
+            raise ValueError(
+                f"The labels have shape {values.shape}, and the data has {n_rows} rows. Give one label for each row."
+            )
+        codes, classes = _factorized(values)
+        if codes.min(initial=0) < 0:
+            raise ValueError(
+                f"{int((codes < 0).sum())} labels are missing (first in row {int(codes.argmin())}). "
+                "Label every row, or leave those rows out."
+            )
+    if ranks.size > 1:
+        parts = ranks.collect(classes)
+        places, classes = _factorized(np.concatenate([part for part in parts if len(part)]))
+        codes = places[sum(map(len, parts[: ranks.rank])) + codes]
+    return torch.from_numpy(codes).long(), classes
+
+
+def labelled_fit(source: Source, codes: Tensor, model: Model, dims: Dims) -> ModelSpec:
+    model, k = for_width(model, source.d), int(codes.max()) + 1
+    return ModelSpec(model, k, dims_of_partition(source, codes, model, k, dims))
+
+
+def labelled_start(source: Source, codes: Tensor, fit: ModelSpec) -> FitBatch:
+    fits = from_partitions(source, [fit], codes[None], [fit.k])
+    source.check_order()
+    if not (fits.statistics.n_k > 0).all():
+        raise ValueError("A group has no rows with positive weight. Drop its label, or give its rows weight.")
+    return fits
+
+
+@torch.inference_mode()
+def fit_labelled(
+    source: Source, codes: Tensor, fit: ModelSpec, equal_weights: bool = False, reg_covar: float | None = None
+) -> Parameters:
+    fits = labelled_start(source, codes, fit)
+    fits.labels = codes[None]
+    # These have no closed form, and rounds of the M-step are cheaper than passes.
+    iterative = fit.model.name in ("VEI", "VEE", "EVE", "VVE", "VEV")
+    rules = StepRules(equal_weights, reg_covar, may_floor=reg_covar != 0, rounds=10 if iterative else 1)
+    if iterative or fit.model.kind == "subspace" or source.has_missing:
+        fits = run_em(source, fits, Settings(1e-11, step=rules))
+        usable = fits.usable[0]
+    else:
+        step = floored_step(source, fits, fits.statistics, rules, is_ill_scaled(source.variance), np.ones(1, bool))
+        fits.parameters, usable = step.parameters, not step.degenerate[0]
+    if not usable or fits.parameters is None:
+        raise ValueError(
+            f"Model {fit.model.name} has a singular covariance for these labels: the smallest group has "
+            f"{int(codes.bincount().min())} rows for {source.d} columns, or a column is constant within a group. "
+            'Use a model with fewer parameters (EEE, VVI, a subspace model), reduce=, or reg_covar="auto".'
+        )
+    return orthonormalise(fits.layout, fits.parameters)

@@ -1,0 +1,78 @@
+"""Rows sorted by how many cells they lack, with zeros in those cells, and cut into pieces that fit the cache."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.data.source import Chunk, Source
+from torchgmm.em.tiles import Tile, tile_cells
+from torchgmm.families.gaussian.missing.patterns import Patterns
+
+_KEPT_TILES = 16  # what is derived from the rows is kept between passes if it fits in this many
+
+
+class Piece:
+    """Some sorted rows. The first `whole` are complete, and `missing` is the mask of the rest."""
+
+    def __init__(self, rows: "SortedRows", start: int, stop: int) -> None:
+        self._tile, self._span = rows.tile, slice(start, stop)
+        self.size, self.whole = stop - start, int((rows.counts[start:stop] == 0).sum())
+        self._places = rows.places[start:stop]
+        self.missing, self._counts = rows.missing[start + self.whole : stop], rows.counts[start + self.whole : stop]
+
+    def tile(self, dtype: torch.dtype) -> Tile:
+        rows, span = self._tile.to(dtype), self._span
+        return Tile(rows.x[span], None if rows.weight is None else rows.weight[span], span.start, rows)
+
+    def of(self, values: Tensor) -> Tensor:
+        """These rows' share of `values` (F, the source's rows)."""
+        return values[:, self._places.to(values.device)].to(self._places.device)
+
+    @cached_property
+    def patterns(self) -> Patterns:
+        return Patterns(self.missing, self._counts)
+
+
+class SortedRows:
+    def __init__(self, chunk: Chunk) -> None:
+        missing = chunk.x.isnan()
+        missing &= ~missing.all(1, keepdim=True)  # a row with nothing observed weighs 0, so any values will do
+        counts, order = missing.sum(1).sort(stable=True)
+        self.counts, self.missing, self.places = counts.cpu().numpy(), missing[order], order + chunk.start
+        self.tile = Tile(chunk.x[order].nan_to_num_(), None if chunk.weight is None else chunk.weight[order])
+        self.squares = np.concatenate([[0], np.square(self.counts).cumsum()])
+        self._pieces: dict[tuple[int, int], Piece] = {}
+        self._indices = 0  # about how many the kept pieces' patterns hold
+
+    def pieces(self, rows: int, squares: float) -> Iterator[Piece]:
+        """Pieces of at most `rows` rows, whose counts of missing cells have squares that add up to at most `squares`.
+
+        Halving gives few distinct pieces, so their patterns and buffers serve again as a batch of fits shrinks.
+        """
+        spans = [(0, len(self.counts))]
+        while spans:
+            start, stop = span = spans.pop()
+            if stop - start > (1 if self.squares[stop] - self.squares[start] > squares else rows):
+                spans += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
+            else:
+                yield self._pieces.get(span) or self._new_piece(start, stop)
+
+    def _new_piece(self, start: int, stop: int) -> Piece:
+        if self._indices > _KEPT_TILES // 2 * tile_cells(self.missing.device):
+            self._pieces, self._indices = {}, 0
+        self._indices += self.squares[stop] - self.squares[start] + 3 * (stop - start)
+        return self._pieces.setdefault((start, stop), Piece(self, start, stop))
+
+
+def sorted_chunks(source: Source, width: int, dtype: torch.dtype) -> Iterator[SortedRows]:
+    """One pass, for routes that make up to `width` numbers of each row."""
+    rows = max(_KEPT_TILES * tile_cells(source.device) // width, 256)
+    if not (source.resident and source.local_rows <= rows):
+        yield from map(SortedRows, source.chunks(max(rows // 8, 256), dtype))  # sorting holds several copies
+        return
+    if (SortedRows, dtype) not in source.cache:
+        source.cache[SortedRows, dtype] = SortedRows(next(source.chunks(rows, dtype)))
+    yield source.cache[SortedRows, dtype]

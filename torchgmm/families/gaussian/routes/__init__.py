@@ -1,0 +1,1 @@
+"""Fast ways to the densities and moments of complete rows."""

@@ -1,1 +1,0 @@
-"""The pass: rows and parameters in, log-likelihoods and additive statistics out."""

@@ -1,0 +1,1 @@
+"""From no start to the best fit of every model and K."""

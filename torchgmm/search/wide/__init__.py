@@ -1,0 +1,1 @@
+"""What the search does only for subspace models."""
