@@ -204,3 +204,17 @@ def test_rows_reach_a_gpu_intact(x):
     source = make_source(x, device="cuda")
     source.keeps_copy = False
     assert_allclose(all_rows(source)[0].cpu(), make_source(X).rows().x, atol=1e-12)
+
+
+def test_raw_rows_are_as_they_came() -> None:
+    counts = np.random.default_rng(0).poisson(3.0, 60).astype(float)
+    frame = pd.DataFrame({"id": np.arange(60.0), "count": counts, "copy": counts, "yes": counts % 2, "one": 1.0})
+    frame.loc[7, "count"] = -9999
+    source = make_source(frame, missing=-9999, raw=True)
+    want = frame.replace(-9999, np.nan)
+    np.testing.assert_array_equal(source.rows().x, want)
+    np.testing.assert_allclose(source.variance, want.var(ddof=0))
+    assert (source.transform.names, source.transform.missing) == (tuple(frame), (-9999,))
+    assert source.has_missing and source.log_offset == 0 and not source.left_out and not source.notes
+    with pytest.raises(ValueError, match="values as they are"):
+        make_source(frame, raw=True, standardize=True)

@@ -122,6 +122,7 @@ def make_source(
     reduce: float | None = None,
     keep_columns: Callable[[int], bool] | bool = False,
     drop_wild_rows: bool = False,
+    raw: bool = False,
     seed: int = 0,
     device: Device = None,
     process_group: Any = None,
@@ -131,11 +132,14 @@ def make_source(
 
     `keep_columns` (a callable gets the input's width) waives the rules on unusable columns, as `reduce` does.
     `drop_wild_rows` is for callers that show the source's notes, which name those rows.
+    `raw` gives every column as it is, neither centred nor scaled, for families that are not Gaussian.
     `work` is the rough number of components to be fitted, which decides whether a GPU would gain.
     """
     ranks = Ranks(process_group)
     with ranks.together():
         check_reduce(reduce)
+        if raw and (standardize or reduce is not None):
+            raise ValueError("This family needs the values as they are. Leave out standardize and reduce.")
         check_weight_type(weight_type)
         codes = checked_codes(missing)
         reader = open_reader(x, sample_weight, codes=codes or ())
@@ -146,6 +150,11 @@ def make_source(
     _check_size(found, weight_type)
     if not isinstance(reader, Table):  # only now are its size and device known
         found.device = _place(x, reader, ranks, device, work)
+
+    if raw:
+        transform = replace(Transform.identity(found.width), names=found.names, missing=codes or ()).to(found.device)
+        found = _weighed(found, weight_type)
+        return replace(_source(found, weight_type, transform, torch.from_numpy(found.moments.variance), 0.0), raw=True)
 
     keep = reduce is not None or (keep_columns(found.width) if callable(keep_columns) else keep_columns)
     reasons = unusable_columns(found, keep, standardize)

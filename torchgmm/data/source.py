@@ -47,6 +47,7 @@ class Source:
     empty_rows: int  # those with nothing observed
     keeps_copy: bool  # of this rank's working rows, on the device
     streamed: bool  # on any rank
+    raw: bool = False  # the rows are as they came, for a family that is not Gaussian
     left_out: dict[str, str] = field(default_factory=dict)
     cache: dict[Any, Any] = field(default_factory=dict, init=False)  # for what readers derive from the rows
     _copies: dict[torch.dtype, Block] = field(default_factory=dict, init=False)
@@ -84,7 +85,8 @@ class Source:
                 f"Kish's effective sample size, {self.n:,.1f}, and the cluster sizes are shares of it. "
                 'For counts, pass weight_type="frequency".'
             )
-        if transform.projection is None and len(tied := tied_columns(self.pool, transform.columns.cpu().numpy())):
+        ties_matter = not self.raw and transform.projection is None
+        if ties_matter and len(tied := tied_columns(self.pool, transform.columns.cpu().numpy())):
             names = listed([column_label(transform.names, column) for column in tied])
             notes.append(
                 f"Many rows share the same values in {names}, so clusters may follow those ties and not real groups."
