@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import torchgmm
+from tests.saved_files import contents
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected_v1.json").read_text())  # what that commit reported for each
@@ -59,3 +60,13 @@ def test_a_result_opens(name):
     columns = ["model", "n_components", "bic", "status"]
     pd.testing.assert_frame_equal(result.table[columns], pd.DataFrame(expected["table"], columns=columns), rtol=1e-12)
     assert result.best.model in result.summary()
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*_v1.safetensors")), ids=lambda path: path.stem)
+def test_a_file_is_written_again_under_the_same_keys(path, tmp_path):
+    torchgmm.load(path).save(tmp_path / "again")
+    old, new = contents(path), contents(tmp_path / "again")
+    torch.testing.assert_close(new.tensors, old.tensors, rtol=0, atol=0, equal_nan=True)
+    assert new.metadata == old.metadata
+    assert {key: new.header[key] for key in old.header} == old.header
+    assert new.header.keys() - old.header.keys() <= {"n_rows", "weight_type"}  # which are optional

@@ -5,12 +5,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import safetensors
 import torch
 
 import torchgmm
 from tests.oracles import clusters, log_likelihood
-from torchgmm.io import archive
+from tests.saved_files import altering, contents
 
 X = pd.DataFrame(clusters(120, 3, 2)[0] * [1, 10, 0.1], columns=["a", "<b>", "=c"]).assign(constant=1.0)
 FIXTURES = Path(__file__).parent / "fixtures"  # fitted to `clusters(60, 2, 2, seed=5)`; never write them again
@@ -42,15 +41,14 @@ def test_tensor_labels_stay_tensors_and_axes_are_stored_once(tmp_path):
     result = torchgmm.fit_select(torch.tensor(X.to_numpy()), 2, ["VVI", "EEE", "VVV"], init="kmeans++")
     result.save(tmp_path / "result")
     assert torch.equal(torchgmm.load(tmp_path / "result").labels, result.labels)
-    with safetensors.safe_open(tmp_path / "result", "pt") as file:
-        assert file.get_tensor("cells.parameters.axes").numel() == (0 + 1 + 2) * 3 * 3
+    assert contents(tmp_path / "result").tensors["cells.parameters.axes"].numel() == (0 + 1 + 2) * 3 * 3
 
 
 @pytest.mark.parametrize("name", ["cells.parameters.mean", "cells.log_likelihood", "cells.history"])
 def test_a_damaged_result_is_refused(name, tmp_path):
     torchgmm.fit_select(X, 1, "EII").save(tmp_path / "result")
-    kind, tensors, header = archive.read(tmp_path / "result")
-    archive.write(tmp_path / "result", kind, tensors | {name: tensors[name][1:]}, header)
+    with altering(tmp_path / "result") as file:
+        file.tensors[name] = file.tensors[name][1:]
     with pytest.raises(ValueError, match="damaged"):
         torchgmm.load(tmp_path / "result")
 
@@ -103,7 +101,7 @@ def test_a_mixture_that_was_only_used_is_not_stored_twice(tmp_path):
     result = torchgmm.fit_select(X, 2, "VVV")
     result.best.predict(X)
     result.save(tmp_path / "result")
-    assert "trained" not in archive.read(tmp_path / "result").header
+    assert "trained" not in contents(tmp_path / "result").header
 
 
 @pytest.mark.parametrize(
@@ -121,8 +119,7 @@ def test_a_mixture_that_was_only_used_is_not_stored_twice(tmp_path):
 )
 def test_a_result_with_impossible_values_is_refused(name, value, tmp_path):
     torchgmm.fit_select(X, [1, 2], "VVV").save(tmp_path / "result")
-    kind, tensors, header = archive.read(tmp_path / "result")
-    tensors[name][0] = value
-    archive.write(tmp_path / "result", kind, tensors, header)
+    with altering(tmp_path / "result") as file:
+        file.tensors[name][0] = value
     with pytest.raises(ValueError, match="damaged"):
         torchgmm.load(tmp_path / "result")

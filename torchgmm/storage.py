@@ -1,22 +1,36 @@
 """Opening a saved file, whatever it holds."""
 
 import os
-from collections.abc import Callable
-from typing import Any
 
-from torchgmm.io.archive import Header, Tensors, read
+from torchgmm.io.archive import read
 from torchgmm.nn import GaussianMixture
 from torchgmm.result import Result
 
-_UNPACK: dict[str, Callable[[Tensors, Header], Any]] = {"mixture": GaussianMixture.unpack, "result": Result.unpack}
+_KINDS: dict[str, type[GaussianMixture | Result]] = {"mixture": GaussianMixture, "result": Result}
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """What `save` wrote to `path`, on the CPU. No code from the file is run."""
+def load(path: str | os.PathLike[str]) -> GaussianMixture | Result:
+    """Open a saved mixture or result. No code from the file is run.
+
+    Args:
+        path: A file that `GaussianMixture.save`, `Result.save` or `torchgmm fit --out` wrote.
+
+    Returns:
+        The `GaussianMixture` or `Result`, on the CPU.
+
+    Raises:
+        ValueError: The file is damaged, is not torchgmm's, or has a newer format.
+
+    Example:
+        >>> import torchgmm
+        >>> torchgmm.GaussianMixture(3, 4, "VVI").save("model.safetensors")
+        >>> torchgmm.load("model.safetensors").model
+        'VVI'
+    """
     kind, tensors, header = read(path)
-    if kind not in _UNPACK:
+    if kind not in _KINDS:
         raise ValueError(f"{path} holds a {kind!r}, which this torchgmm cannot open. Upgrade torchgmm.")
     try:
-        return _UNPACK[kind](tensors, header)
+        return _KINDS[kind].unpack(tensors, header)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Copy it again, or save the model again.") from error

@@ -2,21 +2,19 @@
 
 from collections import Counter
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchgmm.core.fit_result import REGULARIZED, FitResult
 from torchgmm.core.models import get_model
 from torchgmm.data.arrays import as_tensor
 from torchgmm.em.batch import Status
-
-if TYPE_CHECKING:
-    from torchgmm.result import Result
+from torchgmm.ranking import RankedFits
 
 _CLOSE = 2.0  # in BIC: the data hardly tell such fits apart
 _RUNNERS_UP = 3
 _FITTED = (Status.OK.text, Status.MAX_ITER.text, REGULARIZED)
-_TINY = 3  # rows
-_POOR_SHORTFALL = 1.0  # nats
+_TINY = 3  # rows: a cluster of so few is more often a typing error than a group
+_POOR_SHORTFALL = 1.0  # nats between the ELBO and the log evidence that importance sampling estimates
 
 
 def _name(row: dict[str, Any]) -> str:
@@ -33,6 +31,7 @@ def _counted(reasons: Counter[str]) -> str:
 
 
 def firmer_floor(method: str) -> str:
+    """The remedy for a singular covariance under this method."""
     remedy = "a Prior with a higher rate" if method in ("map", "vi") else 'reg_covar="auto"'
     return f"{remedy}, which keeps every covariance positive"
 
@@ -45,8 +44,11 @@ def no_fit(reasons: Counter[str], n: float, d: int, method: str) -> str:
     )
 
 
-def pull_of_prior(result: "Result", optima: list[FitResult]) -> list[str]:
-    """Half a nat per parameter is a move of about a standard error in each."""
+def pull_of_prior(result: RankedFits, optima: list[FitResult]) -> list[str]:
+    """A note if the prior moved the winner far from its MLE, which is among `optima`.
+
+    A loss of half a nat per parameter is a move of about a standard error in each.
+    """
     best, mle = result.rows[0], next(cell for cell in optima if cell.spec == result.winner.spec)
     if not (loss := mle.log_likelihood - best["log_likelihood"]) > 1 + best["n_parameters"] / 2:
         return []
@@ -57,9 +59,10 @@ def pull_of_prior(result: "Result", optima: list[FitResult]) -> list[str]:
     ]
 
 
-def _passed_over(result: "Result") -> list[str]:
+def _passed_over(result: RankedFits) -> list[str]:
     criterion, best = result.criterion.upper(), result.rows[0]
-    if better := [row for row in _fitted(result) if result.loss(row) < result.loss(best) - _CLOSE]:
+    fitted = [row for row in result.rows if row["status"] in _FITTED]
+    if better := [row for row in fitted if result.loss(row) < result.loss(best) - _CLOSE]:
         cells = "1 cell" if len(better) == 1 else f"{len(better)} cells"
         return [
             f"The choice passed over {cells} with a lower {criterion}, such as {_name(better[0])}: with so few rows "
@@ -68,19 +71,19 @@ def _passed_over(result: "Result") -> list[str]:
     return []
 
 
-def _floored(result: "Result") -> list[str]:
+def _floored(result: RankedFits) -> list[str]:
     if not (reason := result.winner.floor):
         return []
     return [f"The best fit is regularized, with a floor under its variances, because {reason}."]
 
 
-def _unused_clusters(result: "Result") -> list[str]:
+def _unused_clusters(result: RankedFits) -> list[str]:
     if not (unused := result.sizes.count(0)):
         return []
     return [f"No row has {unused} of the {len(result.sizes)} components as its likeliest. Try fewer components."]
 
 
-def _approximation(result: "Result") -> list[str]:
+def _approximation(result: RankedFits) -> list[str]:
     if result.method != "vi" or (shortfall := float(result.winner.guide["importance_gap"])) <= _POOR_SHORTFALL:
         return []
     return [
@@ -90,11 +93,7 @@ def _approximation(result: "Result") -> list[str]:
     ]
 
 
-def _fitted(result: "Result") -> list[dict[str, Any]]:
-    return [row for row in result.rows if row["status"] in _FITTED]
-
-
-def _runners_up(result: "Result") -> list[dict[str, Any]]:
+def _runners_up(result: RankedFits) -> list[dict[str, Any]]:
     """Cells after the winner, without those that are the same fit under another name."""
     distinct: dict[tuple[Any, ...], dict[str, Any]] = {}
     for row in result.trusted_rows:
@@ -102,7 +101,7 @@ def _runners_up(result: "Result") -> list[dict[str, Any]]:
     return list(distinct.values())[1 : _RUNNERS_UP + 1]
 
 
-def _edge(result: "Result") -> list[str]:
+def _edge_of_range(result: RankedFits) -> list[str]:
     best, ks = result.rows[0]["n_components"], {row["n_components"] for row in result.rows}
     if len(ks) > 1 and best == max(ks):
         return [f"K = {best} is at the edge of the range, the largest tried: more may fit better. Raise n_components."]
@@ -113,12 +112,12 @@ def _edge(result: "Result") -> list[str]:
     return []
 
 
-def _tiny_clusters(result: "Result") -> list[str]:
+def _tiny_clusters(result: RankedFits) -> list[str]:
     notes = []
     for cluster, size in enumerate(result.sizes):
         if 0 < size <= min(_TINY, sum(result.sizes) / 20):
             rows = (as_tensor(result.labels) == cluster).nonzero()[:, 0].tolist()
-            # A rank knows only its own rows' places, and light rows may be many.
+            # Rows are not listed if other processes hold some of them, or if small weights make them many.
             if len(result.labels) < result.n_rows or len(rows) > _TINY:
                 held = f"{amount(size)} {'row' if size == 1 else 'rows'}"
             else:
@@ -127,9 +126,9 @@ def _tiny_clusters(result: "Result") -> list[str]:
     return notes
 
 
-def remarks(result: "Result") -> list[str]:
+def remarks(result: RankedFits) -> list[str]:
     """Everything that the user should know, a sentence or two each."""
-    best, notes = result.rows[0], _floored(result) + _edge(result)
+    best, notes = result.rows[0], _floored(result) + _edge_of_range(result)
     if close := [_name(row) for row in _runners_up(result) if result.loss(row) - result.loss(best) <= _CLOSE]:
         margin = "1 nat of ELBO" if result.criterion == "elbo" else f"2 {result.criterion.upper()}"
         notes.append(
@@ -144,7 +143,7 @@ def remarks(result: "Result") -> list[str]:
     return notes + _tiny_clusters(result) + result.notes
 
 
-def _lines(result: "Result") -> list[str]:
+def _lines(result: RankedFits) -> list[str]:
     best, criterion = result.rows[0], result.criterion
     figures = [f"{name.upper()} {best[name]:,.2f}" for name in dict.fromkeys([criterion, "bic", "icl"])]
     if criterion == "elbo":
@@ -166,11 +165,11 @@ def _lines(result: "Result") -> list[str]:
     return lines
 
 
-def as_text(result: "Result") -> str:
+def as_text(result: RankedFits) -> str:
     return "\n".join([*_lines(result), *(f"- {note}" for note in remarks(result))])
 
 
-def as_html(result: "Result") -> str:
+def as_html(result: RankedFits) -> str:
     headline, *lines = map(escape, _lines(result))
     notes = "".join(f"<li>{escape(note)}</li>" for note in remarks(result))
     table = result.table.head(5).to_html(index=False, float_format="{:,.2f}".format)

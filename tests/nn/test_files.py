@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,8 @@ from numpy.testing import assert_array_equal
 
 import torchgmm
 from tests.nn.cases import NAMES, blank, groups, random_rows, shaken
+from tests.saved_files import altering
 from torchgmm import GaussianMixture
-from torchgmm.io import archive
-from torchgmm.io.atomic import atomic_path
 
 
 @pytest.fixture
@@ -26,7 +26,8 @@ def test_a_loaded_module_gives_the_same_bits(name, dtype, path):
     gmm.save(path)
     loaded, x = torchgmm.load(path), random_rows(50, gmm.n_features).to(dtype)
     assert torch.equal(loaded(x), gmm(x)) and torch.equal(loaded.predict_proba(x), gmm.predict_proba(x))
-    assert (loaded.fit_spec, loaded.training) == (gmm.fit_spec, False)
+    assert (loaded.model, loaded.n_components, loaded.dims) == (gmm.model, gmm.n_components, gmm.dims)
+    assert not loaded.training
 
 
 @pytest.mark.parametrize(
@@ -68,30 +69,52 @@ def test_foreign_files_are_refused(path):
         torchgmm.load(path)
 
 
-def test_a_newer_file_is_refused(path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(archive, "VERSION", archive.VERSION + 1)
-        blank("VVV").save(path)
+@pytest.mark.parametrize("version", ["2", "3"])
+def test_a_newer_file_is_refused(version, path):
+    blank("VVV").save(path)
+    with altering(path) as file:
+        file.metadata["version"] = version
     with pytest.raises(ValueError, match=r"newer.*Upgrade"):
         torchgmm.load(path)
 
 
-def test_a_file_that_contradicts_itself_is_refused(path):
-    tensors, header = blank("VVV").pack()
-    partial = dict(tensors)
-    del partial["shape_part.base"]
-    for contents in ((partial, header), (tensors, header | {"n_components": 2}), (tensors, {})):
-        archive.write(path, "mixture", *contents)
-        with pytest.raises(ValueError, match="damaged"):
-            torchgmm.load(path)
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda file: file.tensors.pop("shape_part.base"),
+        lambda file: file.tensors.update(unknown=torch.ones(1)),
+        lambda file: file.header.update(n_components=2),
+        lambda file: file.header.clear(),
+    ],
+)
+def test_a_file_that_contradicts_itself_is_refused(damage, path):
+    blank("VVV").save(path)
+    with altering(path) as file:
+        damage(file)
+    with pytest.raises(ValueError, match="damaged"):
+        torchgmm.load(path)
+
+
+def test_a_tensor_that_the_format_lacks_stops_save_but_travels_in_a_state_dict(path):
+    gmm, other = shaken(blank("VVV")), blank("VVV")
+    gmm.register_buffer("extra", torch.ones(1))
+    other.register_buffer("extra", torch.zeros(1))
+    with pytest.raises(ValueError, match="no place for extra"):
+        gmm.save(path)
+    other.load_state_dict(gmm.state_dict())
+    assert other.extra == 1 and not path.exists()
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
-def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(failure, path):
-    path.write_text("earlier")
-    with pytest.raises(failure), atomic_path(path) as draft:
-        draft.write_text("half")
+def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(failure, path, monkeypatch):
+    def write_half(file, _):
+        file.write_text("half")
         raise failure
+
+    path.write_text("earlier")
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    with pytest.raises(failure):
+        blank("EII").save(path)
     assert path.read_text() == "earlier" and list(path.parent.iterdir()) == [path]
 
 
@@ -112,8 +135,8 @@ def test_a_missing_folder_is_named(path):
     [("mean_part.step", np.nan), ("volume_part.base", -1), ("preprocessing.scale", 0), ("preprocessing.columns", 9)],
 )
 def test_impossible_values_are_refused(name, value, path):
-    tensors, header = blank("VVV").pack()
-    tensors[name][-1] = value
-    archive.write(path, "mixture", tensors, header)
+    blank("VVV").save(path)
+    with altering(path) as file:
+        file.tensors[name][-1] = value
     with pytest.raises(ValueError, match=f"damaged.*{name}"):
         torchgmm.load(path)

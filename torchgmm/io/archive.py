@@ -1,4 +1,4 @@
-"""The saved file: safetensors, with a format version, a kind and a JSON header. See docs/format.md."""
+"""The container of a saved model: safetensors, with a version, a kind and a JSON header. `format_1` has the keys."""
 
 import json
 import math
@@ -14,8 +14,7 @@ from torch import Tensor
 from torchgmm.io.atomic import atomic_path
 
 FORMAT = "torchgmm"
-VERSION = 1
-_VERSION_WITH_CODES = 2
+_LATEST_VERSION = 2
 
 Tensors = dict[str, Tensor]
 Header = dict[str, Any]
@@ -56,7 +55,7 @@ def check_values(tensors: Mapping[str, Tensor], positive: Container[str] = ()) -
 
 def _version(header: Header) -> int:
     """The oldest version that can hold the contents, so that as many readers as possible open the file."""
-    return _VERSION_WITH_CODES if "missing" in header.get("preprocessing", ()) else VERSION
+    return 2 if "missing" in header.get("preprocessing", ()) else 1
 
 
 def write(path: str | os.PathLike[str], kind: str, tensors: Mapping[str, Tensor], header: Header) -> None:
@@ -90,6 +89,6 @@ def _checked_header(path: str | os.PathLike[str], metadata: dict[str, str]) -> H
         raise ValueError(f"{path} is a safetensors file, but not a torchgmm one. Give a file written by save().")
     # A file has no higher version than its contents need, so a higher one holds something that is unknown here.
     version = int(metadata["version"])
-    if version > _VERSION_WITH_CODES or version > _version(header := json.loads(metadata["header"])):
+    if version > _LATEST_VERSION or version > _version(header := json.loads(metadata["header"])):
         raise ValueError(f"{path} has format version {version}, which is newer than this torchgmm. Upgrade torchgmm.")
     return header

@@ -1,6 +1,5 @@
 """What a mixture module holds, and how that travels through `state_dict` and files."""
 
-import json
 import os
 from collections.abc import Mapping
 from typing import Any, Self
@@ -9,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchgmm.core.models import ModelSpec, SubspaceModel, for_width, get_model
+from torchgmm.core.models import ModelSpec, SubspaceModel, for_width
 from torchgmm.core.tensors import each
 from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.io import archive
 from torchgmm.io.archive import Header, Tensors
+from torchgmm.io.format_1 import mixture as format_1
 from torchgmm.nn import parts
-from torchgmm.nn.preprocessing import Preprocessing, check_transform, unpack_transform
+from torchgmm.nn.preprocessing import Preprocessing
 from torchgmm.nn.starting import untrained
 
 
@@ -61,7 +61,8 @@ class MixtureState(parts.ExactBuffers):
                 self.volume_part = parts.Volume(model.volume, volume)
                 self.shape_part = parts.Shape(model.shape, p.variance / volume[:, None])
                 self.orientation_part = parts.Orientation(model.orientation, p.axes)
-            self.keep("description", _as_bytes(self._header()).to(p.mean.device))
+            structure = format_1.Structure(fit, transform, self.equal_weights, classes)
+            self.keep("description", format_1.description(structure).to(p.mean.device))
 
     @property
     def transform(self) -> Transform:
@@ -89,43 +90,47 @@ class MixtureState(parts.ExactBuffers):
         archive.write(path, "mixture", *self.pack())
 
     def pack(self) -> tuple[Tensors, Header]:
-        tensors = dict(self.state_dict())
-        del tensors["description"]
-        return tensors, self._header()
+        """The mixture as the contents of a file, for `save`.
+
+        Returns:
+            The tensors and the header that docs/format.md describes.
+        """
+        return format_1.pack_state(self.state_dict())
 
     @classmethod
     def unpack(cls, tensors: Mapping[str, Tensor], header: Header) -> Self:
-        module = cls.from_fit(*_blank(tensors, header))
-        if (dtype := tensors["mean_part.step"].dtype) != torch.float64:
-            module.to(dtype)
-        module.load_state_dict({**tensors, "description": module.description})
-        _check_values(tensors, module.transform)
-        return module
+        """The inverse of `pack`, for `torchgmm.load`.
 
-    def _header(self) -> Header:
-        return {
-            "model": self.fit_spec.model.name,
-            "n_components": int(self.fit_spec.k),
-            "dims": [int(size) for size in self.fit_spec.dims],
-            "equal_weights": self.equal_weights,
-            "classes": None if self.classes is None else _pack_classes(self.classes),
-            "preprocessing": self.preprocessing.settings,
-        }
+        Args:
+            tensors: A file's tensors.
+            header: Its header.
+
+        Returns:
+            A module in eval mode, with the precision that it was saved in.
+        """
+        (spec, transform, equal_weights, classes), state = format_1.read_state(tensors, header)
+        module = cls.from_fit(spec, untrained(spec, transform.d), transform, equal_weights, classes)
+        module.to(state["mean_part.step"].dtype).load_state_dict(state)
+        return module
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Take on the saved structure before torch copies the tensors in, which it does for the parts after this."""
+        for key, name in format_1.STATE_NAMES.items():
+            if prefix + key in state_dict:
+                state_dict[prefix + name] = state_dict.pop(prefix + key)
         own = {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}
         if "description" in own:
             self._make_room(own)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _make_room(self, tensors: Mapping[str, Tensor]) -> None:
-        header = json.loads(tensors["description"].cpu().numpy().tobytes())
-        if header != json.loads(json.dumps(self._header())) or _sizes(tensors) != _sizes(self.state_dict()):
-            self._restructure(tensors, header)
+        """Rebuild the parts if the state has other preprocessing, subspace sizes or classes than this module."""
+        same_description = torch.equal(tensors["description"].cpu(), self.description.cpu())
+        if not same_description or _sizes(tensors) != _sizes(self.state_dict()):
+            self._restructure(format_1.structure_of(tensors))
 
-    def _restructure(self, tensors: Mapping[str, Tensor], header: Header) -> None:
-        fit, p, transform, equal_weights, classes = _blank(tensors, header)
+    def _restructure(self, structure: format_1.Structure) -> None:
+        fit, transform, equal_weights, classes = structure
         model, k, _ = self.fit_spec
         same_model = fit.model is (for_width(model, 1) if transform.d == 1 and model.kind != "subspace" else model)
         if not (same_model and fit.k == k and _widths(transform) & _widths(self.transform)):
@@ -135,29 +140,12 @@ class MixtureState(parts.ExactBuffers):
                 f"Load it into GaussianMixture({fit.k}, {transform.d}, {fit.model.name!r})."
             )
         earlier, like = dict(self.named_parameters()), self.mean_part.step
-        self._build(fit, p, transform, equal_weights, classes)
+        self._build(fit, untrained(fit, transform.d), transform, equal_weights, classes)
         self.to(like.device, like.dtype).train(self.training)
         for name, parameter in list(self.named_parameters()):
             if name in earlier:  # an optimiser may hold it already
                 earlier[name].data, earlier[name].grad = parameter.data, None
                 self.get_submodule(name.removesuffix(".step")).step = earlier[name]
-
-
-def _blank(
-    tensors: Mapping[str, Tensor], header: Header
-) -> tuple[ModelSpec, Parameters, Transform, bool, np.ndarray | None]:
-    """The arguments of `from_fit` for a module that has room for `tensors`."""
-    fit = ModelSpec(get_model(header["model"]), header["n_components"], tuple(header["dims"]))
-    transform = unpack_transform(archive.unnest("preprocessing", tensors), header["preprocessing"])
-    classes = None if header["classes"] is None else np.array(header["classes"]["values"], header["classes"]["dtype"])
-    return fit, untrained(fit, transform.d), transform, header["equal_weights"], classes
-
-
-def _check_values(tensors: Mapping[str, Tensor], transform: Transform) -> None:
-    """Such a mixture would put every row in the first cluster without a word."""
-    parameters = {name: tensor for name, tensor in tensors.items() if "_part." in name}
-    archive.check_values(parameters, ("weight_part.base", "volume_part.base", "shape_part.base"))
-    check_transform(transform)
 
 
 def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
@@ -167,14 +155,3 @@ def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
 def _widths(transform: Transform) -> set[int]:
     """What a user may have given as `n_features`."""
     return {transform.width, len(transform.columns), transform.d}
-
-
-def _pack_classes(classes: np.ndarray) -> Header:
-    values = classes.astype(str) if classes.dtype.kind == "S" else classes
-    values = classes.astype(np.int64) if classes.dtype.kind in "mM" else values
-    plain = [value.item() if isinstance(value, np.generic) else value for value in values.tolist()]
-    return {"dtype": classes.dtype.str, "values": [v if isinstance(v, int | float) else str(v) for v in plain]}
-
-
-def _as_bytes(header: Header) -> Tensor:
-    return torch.frombuffer(bytearray(json.dumps(header), "ascii"), dtype=torch.uint8)

@@ -54,7 +54,7 @@ def read_table(
     missing: str | float | Iterable[str | float] | None = None,
     encoding: str | None = None,
 ) -> Table:
-    """Read a table for clustering: CSV or other text, Excel, Parquet, .npy, ARFF, SPSS, Stata, .h5ad or .fcs.
+    r"""Read a table for clustering: CSV or other text, Excel, Parquet, .npy, ARFF, SPSS, Stata, .h5ad or .fcs.
 
     The options from `sheet` on are rarely needed: where a file leaves something open, an error names the one to give.
 
@@ -75,6 +75,14 @@ def read_table(
 
     Returns:
         The features, labels and weights, and what was left out and why.
+
+    Example:
+        >>> import torchgmm
+        >>> with open("plants.csv", "w") as file:
+        ...     print("plot;height;kind", "A;1,5;oak", "B;2,25;ash", sep="\n", file=file)
+        >>> table = torchgmm.read_table("plants.csv", labels="kind")
+        >>> table.features["height"].tolist(), table.labels.tolist(), table.left_out
+        ([1.5, 2.25], ['oak', 'ash'], {'plot': 'text'})
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal={decimal!r} is not a decimal mark. Use '.' or ','.")
