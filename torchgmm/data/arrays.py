@@ -82,8 +82,8 @@ def _frame_values(frame: Any) -> np.ndarray:
     dtypes = list(frame.dtypes)
     if all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes):
         return frame.to_numpy()
-    single = all(dtype.kind == "f" and getattr(dtype, "subtype", dtype).itemsize <= 4 for dtype in dtypes)
-    values = np.empty(frame.shape, np.float32 if single else np.float64, order="F")
+    float32 = all(dtype.kind == "f" and getattr(dtype, "subtype", dtype).itemsize <= 4 for dtype in dtypes)
+    values = np.empty(frame.shape, np.float32 if float32 else np.float64, order="F")
     for index, (name, column) in enumerate(frame.items()):
         column = column.sparse.to_dense() if hasattr(column.dtype, "fill_value") else column
         if column.dtype.kind in "biuf":
@@ -122,7 +122,7 @@ def as_numbers(x: Any, what: str = "x") -> Tensor | np.ndarray:
 
 
 def as_table(x: Any, names: Names = None, width: int | None = None) -> Tensor | np.ndarray:
-    """`as_rows` short of its last step, so that an array that torch cannot view can be converted piece by piece."""
+    """`as_rows`, except that an array stays an array: one that torch cannot view is then converted block by block."""
     if is_pandas(x := as_pandas(x), "DataFrame") and (places := column_places(x, names)) is not None:
         x = x.iloc[:, places]
     table = as_numbers(x)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import reduce
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -25,10 +26,11 @@ _SPELT = [*_NINES, 99.9, 99.99, 999.9, 999.99, 999.25, 9999.9, 9999.99, 99999.9,
 _ROUND = np.array([*_SPELT, *np.negative(_SPELT), -32768, -32767, 2**31 - 1, 1 - 2**31])
 _ROUND = np.union1d(_ROUND, _ROUND.astype(np.float32))
 ORDINARY = (-97.0, 997.0)  # no value strictly between these is ever taken for a code
-_ENOUGH_OTHERS = 5
+_ENOUGH_OTHERS = 5  # ordinary values that a column needs before a positive code can stand out from them
 
 
 def _near(values: np.ndarray, sizes: np.ndarray, tolerance: float) -> np.ndarray:
+    """A mask of the huge values whose size is within a relative `tolerance` of one of `sizes`."""
     found = np.abs(values) >= _HUGE
     found[found] = (np.abs(np.abs(values[found, None]) / sizes - 1) < tolerance).any(1)
     return found
@@ -44,7 +46,10 @@ def looks_like_code(values: np.ndarray) -> np.ndarray:
 
 
 def evidence(values: np.ndarray) -> np.ndarray:
-    """The few of a column's values that `missing_codes` depends on, so that a column can be judged piece by piece."""
+    """The few of a column's values that `missing_codes` depends on, so that a column can be judged piece by piece.
+
+    They are each code-like value, twice if it repeats, and of the other values the least, the greatest and a few more.
+    """
     values = np.asarray(values, np.float64)
     suspect = looks_like_code(values)
     codes, counts = np.unique(values[suspect], return_counts=True)
@@ -55,12 +60,13 @@ def evidence(values: np.ndarray) -> np.ndarray:
 
 
 def _stands_apart(code: float, repeated: bool, rest: np.ndarray) -> bool:
+    """Whether a code-like value is far enough from the column's other values, `rest`, to be taken for a code."""
     low, high = (float(rest.min()), float(rest.max())) if len(rest) else (0.0, 0.0)
     far = max(low - code, code - high) > (3 if abs(code) < _HUGE else 1000) * (high - low)
     if _near(np.array([code]), _FILLS, _QUOTED)[0]:
         return far
     if abs(code) >= _HUGE:
-        return far and repeated  # a lone power of ten is a wild cell like any other
+        return far and repeated  # a lone power of ten is only an outlier
     if code > 0:
         return far and repeated and len(rest) >= _ENOUGH_OTHERS  # a lone 999 may well be real
     return far or low >= 0 or (repeated and low > code / 2)
@@ -105,26 +111,29 @@ def checked_codes(missing: Any) -> Codes | None:
     return tuple(sorted({float(code) for code in codes if not math.isnan(code)}))
 
 
+def _cast(values: Any, bits: int) -> Any:
+    if isinstance(values, np.ndarray):
+        return values.astype(f"float{bits}")
+    return values.detach().float() if bits == 32 else values.detach().double()
+
+
+def _matches(values: Any, code: float) -> Any:
+    """A mask of the cells of a floating-point array or tensor that hold `code`."""
+    if _HUGE <= abs(code) < math.inf:
+        return abs(_cast(values, 64) / code - 1) < _QUOTED
+    # A fractional code may have been rounded to float32 before the table was widened.
+    return (_cast(values, 32) if code % 1 > 0 and values.dtype.itemsize == 8 else values) == code
+
+
+@np.errstate(over="ignore")
 def is_code(values: np.ndarray, codes: Iterable[float]) -> np.ndarray:
-    """A mask of the floats that `blanked` would blank."""
-    found = np.zeros(values.shape, bool)
-    with np.errstate(over="ignore"):
-        for code in codes:
-            if _HUGE <= abs(code) < math.inf:
-                found |= np.abs(values.astype(np.float64) / code - 1) < _QUOTED
-            else:
-                found |= values.astype(np.float32) == np.float32(code) if code % 1 > 0 else values == code
-    return found
+    """A mask of the floats that hold one of the codes."""
+    return reduce(np.logical_or, (_matches(values, code) for code in codes), np.zeros(values.shape, bool))
 
 
 def blanked(x: "Tensor", codes: Codes) -> "Tensor":
     """x with NaN in place of the codes. Whole numbers become float64, and x itself is never written to."""
     for code in codes:
         x = x if x.is_floating_point() else x.double()
-        if _HUGE <= abs(code) < math.inf:
-            found = (x.detach().double() / code - 1).abs() < _QUOTED
-        else:
-            # A fractional code may have been rounded to float32 before the table was widened.
-            found = (x.float() if x.element_size() == 8 and math.isfinite(code) and code % 1 else x) == code
-        x = x.masked_fill(found, math.nan)
+        x = x.masked_fill(_matches(x, code), math.nan)
     return x

@@ -6,25 +6,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.data.rounding import ARITHMETIC, MOST, noise_variance, relative_noise
+from torchgmm.data.rounding import ARITHMETIC, noise_variance, relative_noise
 from torchgmm.data.sampling import sample_limit
-from torchgmm.data.survey import Survey
-from torchgmm.data.wild import tame_deviation, usual_spread
+from torchgmm.data.summary import DataSummary
+from torchgmm.data.wild import capped_deviation, robust_spread
 
-_GAP = 300.0  # how much wider, in squared distance, a cluster may be than those of the finest partition
-_ROUNDS = 3
+_COARSER = 300.0  # `_partition` takes its coarsest clusters whose squared radius is within this factor of the finest
+_ROUNDS = 3  # of proposing and confirming
 _SLACK = 64.0  # a row breaks a relation when it misses by 8 times the rounding allowed
 
 
 class Relations(NamedTuple):
     """(x - origin) @ coefficients is zero but for rounding; relation i explains column `explained[i]`."""
 
-    explained: Tensor
-    coefficients: Tensor
-    origin: Tensor
-    variance: Tensor
-    noise: Tensor
-    relative: Tensor
+    explained: Tensor  # (r,)
+    coefficients: Tensor  # (d, r)
+    origin: Tensor  # (d,), as are the rest
+    variance: Tensor  # of each column, mostly within clusters
+    noise: Tensor  # the variance that rounding could give a column
+    relative: Tensor  # the same for one cell, over its squared value
 
 
 def _noise(relative: np.ndarray, mean_square: Tensor, covariance: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def _noise(relative: np.ndarray, mean_square: Tensor, covariance: Tensor) -> Ten
 
 
 def _partition(z: Tensor) -> Tensor:
-    """For each row, the nearest of some rows picked farthest first: wild rows and far clusters get their own."""
+    """Farthest-first clustering: for each row, the index of its centre. Outliers and far clusters get their own."""
     m, d = z.shape
     lengths = z.square().sum(1)
     nearest, owner = torch.full_like(lengths, torch.inf), z.new_zeros(m, dtype=torch.long)
@@ -45,11 +45,11 @@ def _partition(z: Tensor) -> Tensor:
         pick = int(nearest.argmax())
         steps.append((max(0.0, float(nearest[pick])), owner))
     # Cutting up one cluster gains little, and would bring its spread down towards the rounding.
-    return next(owner for reach, owner in steps if reach <= _GAP * steps[-1][0])
+    return next(owner for reach, owner in steps if reach <= _COARSER * steps[-1][0])
 
 
 def _redundant(covariance: Tensor, noise: Tensor) -> Tensor:
-    """Mask of one column for each direction with no variance beyond `noise`: the last that has a real part in it."""
+    """Mask of one column for each direction with no variance beyond `noise`: the last with a sizeable loading."""
     varies = covariance.diagonal() > 0
     sd = covariance.diagonal().sqrt().where(varies, 1.0)
     values, vectors = torch.linalg.eigh((covariance - noise.where(varies, 1.0).diag()) / sd / sd[:, None])
@@ -68,26 +68,23 @@ def _propose(x: Tensor) -> Relations | None:
     """The relations that hold among the complete float64 rows x (m, d)."""
     m, d = x.shape
     relative, mean = relative_noise(x.numpy()), x.mean(0)
-    centred = x - x[0]  # first, so that a constant column becomes exactly zero
-    centred -= centred.mean(0)
-    overall = centred.mT @ centred / m
-    spread = overall.diagonal()
-    mean_square = mean.square() + spread
+    overall = torch.cov((x - x[0]).T, correction=0)  # the shift makes a constant column exactly zero
+    variance = overall.diagonal()
+    mean_square = mean.square() + variance
     if not torch.linalg.cholesky_ex(overall - _noise(relative, mean_square, overall).diag())[1]:
         return None
 
-    # Far-apart clusters look collinear too. So shrink the spread between clusters until it hides nothing
-    # within them: that keeps every exact relation, and no other.
-    # A wild cell would set its own column's unit, and then not stand out among many columns.
-    middle, usual = usual_spread(x.numpy())
-    unit = torch.from_numpy(tame_deviation(spread.numpy(), usual))
+    # Far-apart clusters look collinear too. So cluster the rows, in units that an outlier cannot inflate, and shrink
+    # the between-cluster covariance to the size of the within-cluster one. Only exact relations survive that.
+    middle, spread = robust_spread(x.numpy())
+    unit = torch.from_numpy(capped_deviation(variance.numpy(), spread))
     owner = _partition((x - torch.from_numpy(middle)).div_(unit.where(unit > 0, 1.0)))
-    leaders, cluster, sizes = owner.unique(return_inverse=True, return_counts=True)
+    centres, cluster, sizes = owner.unique(return_inverse=True, return_counts=True)
     inside = x - x[owner]
     shifts = x.new_zeros(len(sizes), d).index_add_(0, cluster, inside) / sizes[:, None]
     inside -= shifts[cluster]
     within = inside.mT @ inside / m
-    shrink = float((within.diagonal() / spread).where(within.diagonal() > 0, 1.0).min())
+    shrink = float((within.diagonal() / variance).where(within.diagonal() > 0, 1.0).min())
     covariance = within + shrink * (overall - within)
     mean_square = torch.lerp((1 - 1 / sizes.double())[cluster] @ x.square() / m, mean_square, shrink)
     noise = _noise(relative, mean_square, covariance)
@@ -100,21 +97,21 @@ def _propose(x: Tensor) -> Relations | None:
     coefficients[explained, torch.arange(len(explained), device=x.device)] = 1.0
     factor = torch.linalg.cholesky_ex(covariance[kept][:, kept])[0]
     coefficients[kept] = -torch.cholesky_solve(covariance[kept][:, explained], factor)
-    origin = (x[leaders] + shifts)[sizes.argmax()]
+    origin = (x[centres] + shifts)[sizes.argmax()]
     return Relations(explained, coefficients, origin, covariance.diagonal().clone(), noise, torch.from_numpy(relative))
 
 
-def _counterexamples(found: Survey, columns: Tensor, relations: Relations) -> tuple[Tensor, Tensor]:
+def _counterexamples(summary: DataSummary, columns: Tensor, relations: Relations) -> tuple[Tensor, Tensor]:
     """One pass: which relations some row breaks, and for each of them the row that breaks it most."""
-    _, coefficients, origin, variance, noise, relative = (part.to(found.device) for part in relations)
-    columns, squared = columns.to(found.device), coefficients.square()
+    _, coefficients, origin, variance, noise, relative = (part.to(summary.device) for part in relations)
+    columns, squared = columns.to(summary.device), coefficients.square()
     floor = noise @ squared
-    worst, witnesses = torch.zeros_like(floor), origin.new_zeros(len(floor), len(origin))
-    with found.ranks.together():
-        for block, _ in found.counted_blocks():
-            x = (block if len(columns) == found.width else block[:, columns]).double()
+    worst, worst_rows = torch.zeros_like(floor), origin.new_zeros(len(floor), len(origin))
+    with summary.ranks.together():
+        for block, _ in summary.counted_blocks():
+            x = (block if len(columns) == summary.width else block[:, columns]).double()
             offsets = x - origin
-            if found.tally.has_nan:
+            if summary.counts.has_nan:
                 offsets.nan_to_num_(0.0)
             miss = (offsets @ coefficients).square_()
             if (miss <= _SLACK * floor).all():
@@ -122,45 +119,34 @@ def _counterexamples(found: Survey, columns: Tensor, relations: Relations) -> tu
             # Large values round more coarsely, and a missing cell could have held anything.
             allowed = (relative * x.square() + ARITHMETIC * offsets.square()).where(~x.isnan(), 1e4 * variance)
             ratio, row = (miss / (allowed @ squared + floor)).nan_to_num_(0.0).max(0)
-            witnesses = torch.where((ratio > worst)[:, None], x[row], witnesses)
+            worst_rows = torch.where((ratio > worst)[:, None], x[row], worst_rows)
             worst = torch.maximum(worst, ratio)
     broken = worst > _SLACK
-    return found.ranks.total(broken.double()).cpu() > 0, found.ranks.gather(witnesses[broken]).cpu()
-
-
-def _plainly_independent(rows: np.ndarray) -> bool:
-    """Whether every direction has twice the variance that rounding could. A relation would hold on any rows."""
-    centred = torch.from_numpy(rows - rows[0])  # first, so that a constant column becomes exactly zero
-    centred -= centred.mean(0)
-    scatter = centred.mT @ centred
-    scatter.diagonal().mul_(1 - 2 * MOST)
-    return not torch.linalg.cholesky_ex(scatter)[1]
+    return summary.ranks.total(broken.double()).cpu() > 0, summary.ranks.gather(worst_rows[broken]).cpu()
 
 
 def _complete(x: Tensor) -> Tensor:
     return x[~x.sum(1).isnan()]
 
 
-def dependent_columns(found: Survey, usable: np.ndarray) -> dict[int, list[int]]:
+def dependent_columns(summary: DataSummary, usable: np.ndarray) -> dict[int, list[int]]:
     """Each of the `usable` input columns that the others determine, with the columns that do."""
     d, columns = len(usable), torch.from_numpy(usable)
-    if d < 2 or min(found.tally.counted_rows, sample_limit(found.width)) <= d:
-        return {}
-    if not found.tally.has_nan and found.ranks.agree(_plainly_independent(found.glance.take(usable, 1))):
+    if d < 2 or min(summary.counts.counted_rows, sample_limit(summary.width)) <= d:
         return {}
     rows = max(1024, 4 * d)
-    x = found.pool.draw(min(rows * (16 if found.tally.has_nan else 1), sample_limit(found.width)))[0].cpu()
-    x = (x if d == found.width else x[:, columns]).double().contiguous()
-    if found.tally.has_nan:
+    x = summary.pool.draw(min(rows * (16 if summary.counts.has_nan else 1), sample_limit(summary.width)))[0].cpu()
+    x = (x if d == summary.width else x[:, columns]).double().contiguous()
+    if summary.counts.has_nan:
         x = _complete(x)
     if len(x) <= d:
         return {}
     confirmed: dict[int, list[int]] = {}
     for _ in range(_ROUNDS):
-        relations = found.ranks.agree(_propose(x))
+        relations = summary.ranks.agree(_propose(x))
         if relations is None:
             return {}
-        broken, witnesses = _counterexamples(found, columns, relations)
+        broken, worst_rows = _counterexamples(summary, columns, relations)
         shares = relations.coefficients.abs() * relations.variance.sqrt()[:, None]
         involved = (shares.square() > relations.noise @ relations.coefficients.square()).numpy()
         confirmed = {
@@ -169,8 +155,8 @@ def dependent_columns(found: Survey, usable: np.ndarray) -> dict[int, list[int]]
             if not broken[index]
         }
         # The sample may have missed a rare term of a true relation: try again with the rows that showed it.
-        witnesses = _complete(witnesses)
-        if not len(witnesses):
+        worst_rows = _complete(worst_rows)
+        if not len(worst_rows):
             break
-        x = torch.cat([x, witnesses])
+        x = torch.cat([x, worst_rows])
     return confirmed

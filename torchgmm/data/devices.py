@@ -42,7 +42,7 @@ def best_device(work: float) -> torch.device:
     return checked_device("cuda") if work >= _GPU_WORK and torch.cuda.is_available() else CPU
 
 
-def spare_bytes(device: torch.device) -> int:
+def copy_budget(device: torch.device) -> int:
     """The size of the largest copy of the data worth keeping on `device`."""
     if device.type != "cuda":
         return RESIDENT_BYTES

@@ -9,11 +9,11 @@ from torchgmm.data.sampling import Pool
 from torchgmm.data.source import Source
 
 _MOST = 4000  # distinct rows; more would be searched on a sample, which could miss the heaviest
-_PROBES = 512  # among so many rows of a table with no more distinct ones, some are all but sure to repeat
+_PROBES = 512  # if a table has at most _MOST distinct rows, a sample of this size all but surely has a repeat
 
 
 def _groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The place of one row of each kind, and each row's kind. Compared as bytes, missing cells are equal too."""
+    """The index of one row in each group of equal rows, and each row's group. Missing cells count as equal."""
     packed = np.ascontiguousarray(rows + 0.0).view(np.dtype((np.void, rows.shape[1] * rows.itemsize)))[:, 0]
     return np.unique(packed, return_index=True, return_inverse=True)[1:]
 
@@ -26,15 +26,15 @@ def distinct_rows(source: Source) -> Source:
     pool, columns = source.pool, source.transform.columns.cpu().numpy()
     if not source.resident or source.n_rows > source.sample_limit or source.weight_type == "sampling":
         return source
-    if len(pool.keys) > _MOST and len(_groups(pool.spaced(_PROBES)[:, columns])[0]) == _PROBES:
+    if len(pool.keys) > _MOST and len(_groups(pool.probe(_PROBES)[:, columns])[0]) == _PROBES:
         return source
     x, weight = pool.draw(len(pool.keys))
     rows = x.cpu().double().numpy()[:, columns]
-    first, kinds = _groups(rows)
+    first, groups = _groups(rows)
     if len(first) > _MOST or (len(first) == source.n_rows and (weight is None or bool((weight == 1).all()))):
         return source
     order = np.lexsort(rows[first].T[::-1])
-    counts = np.bincount(kinds, None if weight is None else weight.cpu().numpy())[order].astype(float)
+    counts = np.bincount(groups, None if weight is None else weight.cpu().numpy())[order].astype(float)
     block = x[torch.from_numpy(first[order]).to(x.device)], torch.from_numpy(counts)
     keys = np.random.default_rng(0).permutation(len(first))
     distinct = Pool.of(block, keys)

@@ -26,12 +26,12 @@ _MOST_DRAWS = 100  # for each row, beyond which a sampler is taken to have no en
 _GATHERED_ROWS = 4096
 
 
-class _Rising(list):
+class _SortedIndices(list):
     """Indices into a dataset, each once and in order."""
 
 
 def _shard(sampler: DistributedSampler, n: int) -> list[int]:
-    """Its rows, without the repeats that even the shards out, and with those that `drop_last` would drop."""
+    """This rank's indices, without the repeats that pad the shards, and with those that `drop_last` would drop."""
     if type(sampler) is DistributedSampler and sampler.drop_last:
         epoch = sampler.epoch
         sampler = DistributedSampler(sampler.dataset, sampler.num_replicas, sampler.rank, sampler.shuffle, sampler.seed)
@@ -49,11 +49,11 @@ def _one_pass(sampler: Iterable[Any], n: int) -> tuple[set[Any], int]:
     return set(drawn), 0
 
 
-def _reach(sampler: Any, n: int) -> tuple[Iterable[Any], int]:
+def _drawable(sampler: Any, n: int) -> tuple[Iterable[Any], int]:
     """The indices that a sampler can give for a dataset of n items, and its batch size, or 0 if it has no batches."""
     kind = type(sampler)
     if kind is data.BatchSampler:
-        return _reach(sampler.sampler, n)[0], sampler.batch_size
+        return _drawable(sampler.sampler, n)[0], sampler.batch_size
     if kind in (SequentialSampler, data.RandomSampler):
         return range(len(sampler.data_source)), 0
     if kind is data.WeightedRandomSampler:
@@ -76,8 +76,8 @@ def in_dataset_order(x: Any) -> Any:
         return x
     if isinstance(x.dataset, data.IterableDataset) or not isinstance(x.dataset, Sized) or _is_ordered(x):
         return x
-    reach, size = _reach(x.sampler if x.batch_sampler is None else x.batch_sampler, n := len(x.dataset))
-    indices = SequentialSampler(x.dataset) if reach == range(n) else _Rising(sorted(reach))
+    drawable, size = _drawable(x.sampler if x.batch_sampler is None else x.batch_sampler, n := len(x.dataset))
+    indices = SequentialSampler(x.dataset) if drawable == range(n) else _SortedIndices(sorted(drawable))
     options = {option: getattr(x, option) for option in _OPTIONS}
     if x.batch_sampler is not None:
         return DataLoader(x.dataset, max(size, 1), sampler=indices, **options)
@@ -87,7 +87,7 @@ def in_dataset_order(x: Any) -> Any:
 
 def _is_ordered(x: Any) -> bool:
     plain = type(x) is DataLoader and x.batch_size is not None and getattr(x, "in_order", True)
-    return plain and type(x.sampler) in (SequentialSampler, _Rising)
+    return plain and type(x.sampler) in (SequentialSampler, _SortedIndices)
 
 
 def has_fixed_length(x: Any) -> bool:
@@ -96,10 +96,10 @@ def has_fixed_length(x: Any) -> bool:
 
 
 def unsplit(x: Any) -> Iterable[Any]:
-    """Such a loader over tensors, in long batches: fetching and stacking them row by row costs more than a fit."""
+    """An ordered loader over tensors as a few long batches, since stacking them row by row costs more than a fit."""
     if not has_fixed_length(x) or type(x.dataset) not in (data.TensorDataset, Tensor):
         return x
-    if isinstance(x.sampler, _Rising):
+    if isinstance(x.sampler, _SortedIndices):
         return (x.dataset[part] for part in data.BatchSampler(x.sampler, _GATHERED_ROWS, False))
     rows = len(x.sampler) - (len(x.sampler) % x.batch_size if x.drop_last else 0)
     return [x.dataset[:rows]] if rows else []

@@ -25,12 +25,12 @@ def is_id_name(name: str) -> bool:
 
 
 def is_serial_name(name: str) -> bool:
-    """Such a name means an id only if no value repeats."""
+    """Whether the name is one like "index" or "case", which marks an id only if no value repeats."""
     return bool(_SERIAL.fullmatch(name))
 
 
 def is_annotation_name(name: str) -> bool:
-    """Such an item of a batch says something about the rows, as their label does."""
+    """Whether an item of a batch with this name is about the rows, as labels are, and so is not the rows."""
     return bool(_ANNOTATION.fullmatch(name)) or is_id_name(name) or name.lower() in ("index", "idx")
 
 

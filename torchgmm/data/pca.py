@@ -1,6 +1,6 @@
 """Exact principal axes of the scaled rows, for `reduce=`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -11,12 +11,11 @@ from torch import Tensor
 from torchgmm.core.counts import is_count
 from torchgmm.core.linalg import spectrum
 from torchgmm.data.rounding import noise_variance, relative_noise
-from torchgmm.data.survey import Survey
+from torchgmm.data.summary import DataSummary
 from torchgmm.data.transform import Transform
 
 _DIRECT = 2048  # up to this many rows or columns, a full decomposition is the quickest
-_LARGEST = 16384
-_PANEL = 64  # columns of a symmetric product formed at once
+_LARGEST = 16384  # and beyond this many it is refused
 
 
 def check_reduce(reduce: Any) -> None:
@@ -27,100 +26,84 @@ def check_reduce(reduce: Any) -> None:
         )
 
 
-def _rows(found: Survey, transform: Transform) -> Iterator[Tensor]:
-    """One pass of blocks Z such that the sum of Z'Z / n is the covariance."""
-    for x, weight in found.counted_blocks():
-        yield transform.scaled(x) if weight is None else transform.scaled(x).mul_(weight.sqrt()[:, None])
+def _rows(summary: DataSummary, transform: Transform) -> Iterator[Tensor]:
+    """One pass of blocks Z such that the sum of Z'Z is the covariance."""
+    for x, weight in summary.counted_blocks():
+        share = (1.0 if weight is None else weight[:, None]) / summary.counts.weights.total
+        yield transform.scaled(x).mul_(share**0.5)
 
 
-def _gram(blocks: Iterable[Tensor], total: Tensor) -> Tensor:
-    """Σ z'z over the blocks, added up in the zeros `total`. Only panels on and above the diagonal are multiplied."""
-    for z in blocks:
-        # Two halves side by side are quicker than one long, thin product.
-        halves = z.unflatten(0, (2, -1)) if len(z) >= 2 * len(total) and len(z) % 2 == 0 else None
-        for first in range(0, len(total), _PANEL):
-            panel = slice(first, first + _PANEL)
-            if halves is None:
-                total[panel, first:].addmm_(z[:, panel].mT, z[:, first:])
-            else:
-                total[panel, first:] += (halves[..., panel].mT @ halves[..., first:]).sum(0)
-    return total.triu_().add_(total.triu(1).mT)
+def _leading_eigenpairs(matrix: Tensor, count: int | None) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(matrix)
+    return values.flip(0)[:count], vectors.flip(1)[:, :count]
 
 
-def _from_covariance(found: Survey, transform: Transform) -> tuple[Tensor, Tensor]:
-    with found.ranks.together():
-        scatter = _gram(_rows(found, transform), transform.centre.new_zeros(transform.d, transform.d))
-    values, axes = spectrum(found.ranks.total(scatter)[None] / found.n)
+def _from_covariance(summary: DataSummary, transform: Transform) -> tuple[Tensor, Tensor]:
+    scatter = transform.centre.new_zeros(transform.d, transform.d)
+    with summary.ranks.together():
+        for z in _rows(summary, transform):
+            scatter.addmm_(z.mT, z)
+    values, axes = spectrum(summary.ranks.total(scatter)[None])
     return values[0], axes[0]
 
 
-def _from_rows(found: Survey, transform: Transform, count: int | None) -> tuple[Tensor, Tensor]:
+def _from_rows(summary: DataSummary, transform: Transform, count: int | None) -> tuple[Tensor, Tensor]:
     """With fewer rows than columns, the rows' inner products are the smaller matrix."""
-    with found.ranks.together():
-        z = torch.cat([transform.centre.new_zeros(0, transform.d), *_rows(found, transform)])
-    z = found.ranks.gather(z)
-    values, vectors = torch.linalg.eigh(_gram([z.mT], z.new_zeros(len(z), len(z))))
-    rank = int((values > 1e-13 * values[-1]).sum())
-    values, vectors = values.flip(0)[:rank][:count], vectors.flip(1)[:, :rank][:, :count]
-    return values / found.n, torch.linalg.qr((vectors.mT @ z).mT)[0]
+    with summary.ranks.together():
+        z = torch.cat([transform.centre.new_zeros(0, transform.d), *_rows(summary, transform)])
+    z = summary.ranks.gather(z)
+    values, vectors = _leading_eigenpairs(z @ z.mT, count)
+    nonzero = values > 1e-13 * values[0]
+    return values[nonzero], torch.linalg.qr(z.mT @ vectors[:, nonzero])[0]
 
 
-def _from_passes(found: Survey, transform: Transform, count: int) -> tuple[Tensor, Tensor]:
+def _from_passes(summary: DataSummary, transform: Transform, count: int) -> tuple[Tensor, Tensor]:
     """The leading axes by block Lanczos iteration, one pass a step, with no matrix as large as the covariance."""
     d = transform.d
     generator = torch.Generator("cpu").manual_seed(0)
-    block = torch.randn(d, count + 16, dtype=torch.float64, device="cpu", generator=generator).to(found.device)
+    block = torch.randn(d, count + 16, dtype=torch.float64, device="cpu", generator=generator).to(summary.device)
     basis = images = block[:, :0]
     while True:
         for _ in range(2):  # once is not enough when little of the block is new
             block = torch.linalg.qr(block - basis @ (basis.mT @ block))[0]
         image = torch.zeros_like(block)
-        with found.ranks.together():
-            for z in _rows(found, transform):
+        with summary.ranks.together():
+            for z in _rows(summary, transform):
                 image.addmm_(z.mT, z @ block)
-        image = found.ranks.total(image) / found.n
+        image = summary.ranks.total(image)
         basis, images = torch.cat([basis, block], 1), torch.cat([images, image], 1)
-        values, vectors = (part.flip(-1)[..., :count] for part in torch.linalg.eigh(basis.mT @ images))
+        values, vectors = _leading_eigenpairs(basis.mT @ images, count)
         axes = basis @ vectors
         errors = torch.linalg.vector_norm(images @ vectors - axes * values, dim=0)
-        if found.ranks.agree(bool((errors <= 1e-9 * values + 1e-13 * values[0]).all())) or basis.shape[1] == d:
+        if summary.ranks.agree(bool((errors <= 1e-9 * values + 1e-13 * values[0]).all())) or basis.shape[1] == d:
             return values.where(values > 1e-13 * values[0], 0.0), axes
         block = image[:, : d - basis.shape[1]]
 
 
-def _spectrum(found: Survey, transform: Transform, count: int | None) -> tuple[Tensor, Tensor]:
+def _spectrum(summary: DataSummary, transform: Transform, count: int | None) -> tuple[Tensor, Tensor]:
     """Falling variances and their axes: all of them, or at least the first `count`."""
-    size = min(found.tally.counted_rows, transform.d)
+    size = min(summary.counts.counted_rows, transform.d)
     if count is not None and 32 * count <= size and (size > _DIRECT or size * transform.d > 16 * _DIRECT**2):
-        return _from_passes(found, transform, count)
+        return _from_passes(summary, transform, count)
     if size > _LARGEST:
         raise ValueError(
             f"This reduce= needs all {size:,} principal axes, at about {32 * size * transform.d / 1e9:.0f} GB. "
             f"Pass a number of components up to {size // 32} instead."
         )
-    return _from_rows(found, transform, count) if size < transform.d else _from_covariance(found, transform)
+    return _from_rows(summary, transform, count) if size < transform.d else _from_covariance(summary, transform)
 
 
-def _measured_residual(found: Survey, transform: Transform) -> Tensor:
-    """(1,) the rows' mean squared distance from the projection's subspace."""
-    total = transform.centre.new_zeros(1)
-    with found.ranks.together():
-        for x, weight in found.counted_blocks():
-            distances = transform.split(x)[1]
-            total += distances.sum() if weight is None else weight @ distances
-    return found.ranks.total(total) / found.n
-
-
-def reduced(found: Survey, transform: Transform, reduce: float) -> tuple[Transform, Tensor, float]:
+def reduced(summary: DataSummary, transform: Transform, reduce: float) -> tuple[Transform, Tensor, float]:
     """`transform` with its projection; the variances along the axes; and the weighted sum of the rows' log offsets."""
-    columns, n = transform.columns.cpu().numpy(), found.n
-    mean, variance = found.moments.mean[columns], found.moments.variance[columns]
+    columns, n = transform.columns.cpu().numpy(), summary.counts.weights.total
+    mean, variance = summary.moments.mean[columns], summary.moments.variance[columns]
     count = int(reduce) if reduce >= 1 else None
-    values, axes = _spectrum(found, transform, count)
+    values, axes = _spectrum(summary, transform, count)
 
-    relative = relative_noise(found.pool.draw(128)[0].cpu().double().numpy().take(columns, 1))
-    spread, noise = (
-        torch.from_numpy(part).to(found.device) / transform.scale.square()
+    # An axis is real only if it has more variance than the rounding of the input could give it.
+    relative = relative_noise(summary.pool.probe(128).take(columns, 1))
+    column_variance, noise = (
+        torch.from_numpy(part).to(summary.device) / transform.scale.square()
         for part in (variance, noise_variance(relative, mean**2 + variance, variance))
     )
     axis_noise = noise @ axes.square()
@@ -128,23 +111,24 @@ def reduced(found: Survey, transform: Transform, reduce: float) -> tuple[Transfo
     real = values > axis_noise + rounding
     values, axes, axis_noise = values[real], axes[:, real], axis_noise[real]
     if count is None:
-        count = min(len(values), 1 + int((values.cumsum(0) < reduce * spread.sum()).sum()))
-    rank, count = found.ranks.agree((len(values), count))
+        count = min(len(values), 1 + int((values.cumsum(0) < reduce * column_variance.sum()).sum()))
+    rank, count = summary.ranks.agree((len(values), count))
     if count > rank:
         raise ValueError(
             f"reduce={count} asks for more components than the {rank} directions in which x varies "
-            f"({found.tally.counted_rows} rows, {transform.d} columns). Pass reduce={rank} or less."
+            f"({summary.counts.counted_rows} rows, {transform.d} columns). Pass reduce={rank} or less."
         )
     axes = axes[:, :count]
     axes = axes * axes.take_along_dim(axes.abs().argmax(0, keepdim=True), 0).sign()
-    transform = replace(transform, projection=found.ranks.agree(axes.cpu().contiguous()).to(found.device))
+    transform = replace(transform, projection=summary.ranks.agree(axes.cpu().contiguous()).to(summary.device))
 
-    residual = spread.new_zeros(1)
+    # As in probabilistic PCA, what is left off the axes is isotropic noise, unless it is only rounding.
+    residual = column_variance.new_zeros(1)
     if count < len(columns):
-        residual += spread.sum() - values[:count].sum()
-        if found.ranks.agree(bool(residual < 1e-3 * spread.sum())):  # the difference has lost digits
-            residual = _measured_residual(found, transform)
-        residual = found.ranks.agree(residual.cpu()).to(found.device)
-        if found.ranks.agree(bool(residual > noise.sum() - axis_noise[:count].sum() + rounding)):
+        residual += column_variance.sum() - values[:count].sum()
+        if summary.ranks.agree(bool(residual < 1e-3 * column_variance.sum())):  # the difference has lost digits
+            residual = summary.weighted_sum(lambda x: transform.split(x)[1])[None] / n
+        residual = summary.ranks.agree(residual.cpu()).to(summary.device)
+        if summary.ranks.agree(bool(residual > noise.sum() - axis_noise[:count].sum() + rounding)):
             transform = replace(transform, residual_variance=float(residual) / (len(columns) - count))
     return transform, values[:count], n * float(transform.projected_offset(residual))

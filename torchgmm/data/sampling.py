@@ -1,6 +1,5 @@
 """Nested random samples: each row gets a key from its position and the seed, and a sample is the smallest keys."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from torchgmm.data.devices import CPU, Block
 from torchgmm.data.ranks import Ranks
-from torchgmm.data.reader import Reader, Table, joined
+from torchgmm.data.reader import Reader, TableReader, joined
 
 _STEP, _MIX_1, _MIX_2 = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
 
@@ -19,13 +18,8 @@ def sample_limit(width: int) -> int:
     return max(4096, min(2**17, 2**23 // max(width, 1)))
 
 
-@lru_cache(maxsize=16)
-def _salt(seed: int) -> int:
-    return int(np.random.SeedSequence(seed % 2**64).generate_state(1, np.uint64)[0]) >> 2
-
-
 def _keys(first: int, rows: int) -> np.ndarray:
-    """SplitMix64's multiply-and-shift rounds. They are one-to-one, so no two rows tie."""
+    """Pseudo-random keys for `rows` consecutive integers, by SplitMix64's rounds. They are one-to-one, so none tie."""
     keys = np.arange(first, first + rows, dtype=np.uint64)
     keys *= _STEP
     for shift, factor in ((30, _MIX_1), (27, _MIX_2)):
@@ -38,32 +32,27 @@ def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
     """Rising indices of the `count` smallest keys."""
     if count >= len(keys):
         return np.arange(len(keys))
-    if 0 < 64 * count < len(keys):
-        # The first few keys give a bound that rules out most others.
-        near = np.flatnonzero(keys <= np.partition(keys[: 16 * count], count)[count])
-        return near[keys[near] < np.partition(keys[near], count)[count]]
     return np.flatnonzero(keys < np.partition(keys, count)[count])
 
 
 class Pool(NamedTuple):
-    """The rows of `table` from which samples are drawn."""
+    """The rows from which samples are drawn: their positions in `table`, and their keys."""
 
-    table: Table
+    table: TableReader
     positions: np.ndarray
     keys: np.ndarray
 
     @classmethod
     def of(cls, block: Block, keys: np.ndarray) -> "Pool":
-        return cls(Table(*block), np.arange(len(keys)), keys)
+        return cls(TableReader(*block), np.arange(len(keys)), keys)
 
     def draw(self, rows: int) -> Block:
         """At most `rows` input rows, in the input's order."""
         return self.table.take(self.positions[_smallest(self.keys, rows)])
 
-    def spaced(self, rows: int) -> np.ndarray:
-        """That many input rows, evenly spaced, in float64: quicker than a draw, where any rows will do."""
-        positions = self.positions[:: max(len(self.positions) // rows, 1)][:rows]
-        return self.table.take(positions)[0].cpu().double().numpy()
+    def probe(self, rows: int) -> np.ndarray:
+        """The same rows as a float64 array, without their weights."""
+        return self.draw(rows)[0].cpu().double().numpy()
 
     def narrowed(self, rows: int) -> "Pool":
         """The pool that holds just that draw."""
@@ -75,8 +64,9 @@ class Reservoir:
     """Collects a pool during a pass. Of a table it keeps only positions; of a stream, the rows."""
 
     def __init__(self, reader: Reader, seed: int, offset: int) -> None:
+        """`offset` is the position of this rank's first row among all ranks' rows."""
         self.reader = reader
-        self.salt = _salt(seed) + offset
+        self.salt = (int(np.random.SeedSequence(seed % 2**64).generate_state(1, np.uint64)[0]) >> 2) + offset
         self.bound: int | None = None  # keys above it can no longer be among the smallest
         self.keys: list[np.ndarray] = []
         self.positions: list[np.ndarray] = []
@@ -84,15 +74,15 @@ class Reservoir:
         self.held = 0
 
     def add(self, x: Tensor, weight: Tensor | None, counted: np.ndarray | None, start: int) -> None:
-        """Offer the rows of x, or those that `counted` marks."""
+        """Consider the rows of x, which begin at position `start`; or only those that `counted` marks."""
         keys = _keys(self.salt + start, len(x))
         if self.bound is not None:
             counted = keys < self.bound if counted is None else counted & (keys < self.bound)
         index = np.arange(len(x)) if counted is None else np.flatnonzero(counted)
-        self.keys.append(keys if counted is None else keys[index])
+        self.keys.append(keys[index])
         self.positions.append(index + start)
-        if not isinstance(self.reader, Table):
-            x, weight = (x, weight) if counted is None else Table(x, weight).take(index)
+        if not isinstance(self.reader, TableReader):
+            x, weight = TableReader(x, weight).take(index)
             self.blocks.append((x.cpu(), None if weight is None else weight.cpu()))
         self.held += len(index)
         if self.held > 2 * sample_limit(x.shape[1]):
@@ -104,7 +94,7 @@ class Reservoir:
         self.keys, self.positions = [keys[chosen]], [np.concatenate(self.positions)[chosen]]
         self.bound, self.held = int(self.keys[0].max()), limit
         if self.blocks:
-            self.blocks = [Table(*joined(self.blocks)).take(chosen)]
+            self.blocks = [TableReader(*joined(self.blocks)).take(chosen)]
 
     def _local(self) -> Pool | None:
         if not self.held:
@@ -114,7 +104,7 @@ class Reservoir:
         return Pool.of(joined(self.blocks), np.concatenate(self.keys))
 
     def pool(self, ranks: Ranks, width: int) -> Pool:
-        """The same pool on every rank. Some rank must have offered a row."""
+        """The same pool on every rank. Some rank must have a row that counts."""
         local = self._local()
         if ranks.size == 1:
             assert local is not None
@@ -127,8 +117,6 @@ class Reservoir:
         share = None
         if local is not None and (count := int((own <= keys.max()).sum())):
             x, weight = local.draw(count)
-            share = (
-                x.to(CPU, None if x.is_floating_point() else torch.float64),
-                None if weight is None else weight.cpu(),
-            )
+            x = x.to(CPU, None if x.is_floating_point() else torch.float64)
+            share = x, None if weight is None else weight.cpu()
         return Pool.of(joined([block for block in ranks.collect(share) if block is not None]), keys)

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.memory import buffer
-from torchgmm.data.arrays import as_tensor, column_label, listed
-from torchgmm.data.columns import tied_columns
+from torchgmm.data.arrays import as_tensor
 from torchgmm.data.devices import CPU, Block, block_rows
 from torchgmm.data.ranks import Ranks
 from torchgmm.data.reader import Reader
@@ -29,7 +28,7 @@ class Chunk(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Source:
-    """The rows to fit. Counts and moments are over all ranks, except `local_rows`."""
+    """The rows to fit. A rank is one process of a distributed fit; counts are over all ranks, except `local_rows`."""
 
     reader: Reader
     ranks: Ranks
@@ -39,7 +38,8 @@ class Source:
     dtype: torch.dtype  # float32 where the input has no more precision than that
     n: float  # total weight; a row with nothing observed weighs 0
     weight_type: str | None  # "frequency", "sampling" (scaled to sum to Kish's effective n), or None without weights
-    whole_weights: bool  # as they were given
+    weight_scale: float  # from the weights as they were given to those of the chunks, which sum to n
+    whole_weights: bool  # whether those given are whole numbers
     n_rows: int
     variance: Tensor  # (d,) float64, in working coordinates; a sample keeps that of all rows
     log_offset: float  # weighted sum of transform.log_offset
@@ -47,9 +47,9 @@ class Source:
     empty_rows: int  # those with nothing observed
     keeps_copy: bool  # of this rank's working rows, on the device
     streamed: bool  # on any rank
-    raw: bool = False  # the rows are as they came, for a family that is not Gaussian
-    left_out: dict[str, str] = field(default_factory=dict)
-    cache: dict[Any, Any] = field(default_factory=dict, init=False)  # for what readers derive from the rows
+    left_out: dict[str, str] = field(default_factory=dict)  # the reason for each column that is not used
+    notes: list[str] = field(default_factory=list)  # what a summary should say about the rows
+    cache: dict[Any, Any] = field(default_factory=dict, init=False)  # for anything derived from the rows
     _copies: dict[torch.dtype, Block] = field(default_factory=dict, init=False)
     _samples: dict[int, "Source"] = field(default_factory=dict, init=False)
 
@@ -70,31 +70,6 @@ class Source:
     def sample_limit(self) -> int:
         return sample_limit(self.transform.width)
 
-    @property
-    def notes(self) -> list[str]:
-        """What a summary should say about the rows."""
-        notes, transform = [*self.reader.notes], self.transform
-        if self.weight_type == "frequency":
-            notes.append(
-                f"The weights of the {self.n_rows:,} rows are frequencies, so n is their sum, {self.n:,.10g}. "
-                'For survey weights, pass weight_type="sampling".'
-            )
-        elif self.weight_type == "sampling":
-            notes.append(
-                f"The weights of the {self.n_rows:,} rows are sampling weights, whose total does not matter, so n is "
-                f"Kish's effective sample size, {self.n:,.1f}, and the cluster sizes are shares of it. "
-                'For counts, pass weight_type="frequency".'
-            )
-        ties_matter = not self.raw and transform.projection is None
-        if ties_matter and len(tied := tied_columns(self.pool, transform.columns.cpu().numpy())):
-            names = listed([column_label(transform.names, column) for column in tied])
-            notes.append(
-                f"Many rows share the same values in {names}, so clusters may follow those ties and not real groups."
-            )
-        if self.empty_rows:
-            notes.append(f"Rows with nothing observed do not count in n: {self.empty_rows:,} of {self.n_rows:,}.")
-        return notes
-
     def total(self, t: Tensor) -> Tensor:
         """The sum over ranks."""
         return self.ranks.total(t)
@@ -108,7 +83,7 @@ class Source:
         return self.streamed and any(self.ranks.collect(self.reader.reordered))
 
     def check_order(self) -> None:
-        """Call it after a pass that has matched labels to rows."""
+        """Refuse a stream that shuffles its rows. Call it after a pass that has matched labels to rows by position."""
         with self.ranks.together() if self.streamed else nullcontext():
             self.reader.confirm_order()
         if self.reordered():
@@ -118,7 +93,7 @@ class Source:
             )
 
     def home(self, x: Any) -> torch.device:
-        """Where the input `x` was, and so where results go. An array that was copied to a GPU is still the CPU's."""
+        """The device that the input `x` came from, to which results return."""
         if isinstance(x, Tensor):
             return x.device
         return CPU if self.reader.indexed is self.reader else self.reader.device
@@ -140,7 +115,7 @@ class Source:
             for rows, weight in self.reader.blocks(CPU):
                 labels[start : start + len(rows)] = own = predict([rows])
                 sizes, start = sizes + torch.from_numpy(own).bincount(weight, k), start + len(rows)
-        total = self.total(sizes.cpu().double()).tolist()
+        total = self.total(sizes.cpu().double() * self.weight_scale).tolist()
         return labels, [
             round(size) for size in total
         ] if self.whole_weights and self.weight_type != "sampling" else total
@@ -162,20 +137,20 @@ class Source:
         return Chunk(*self._copy(torch.float64), 0)
 
     def sample(self, rows: int) -> "Source":
-        """A resident, seeded, uniform sample of the rows that count. It lies within every larger one, on every rank."""
+        """A seeded, uniform sample of rows of positive weight: the same on all ranks, and within any larger one."""
         if self.resident and self.n_rows <= rows:
             return self
         rows = min(rows, self.sample_limit, len(self.pool.keys))
         if rows not in self._samples:
             pool = self.pool.narrowed(rows)
-            x, weight = pool.table.table, pool.table.weight
+            x, weight = pool.table.table, pool.table.weights
             assert isinstance(x, Tensor)
             self._samples[rows] = replace(
                 self,
                 reader=pool.table,
                 ranks=Ranks(),
                 pool=pool,
-                n=float(rows if weight is None else weight.sum()),
+                n=float(rows if weight is None else weight.sum()) * self.weight_scale,
                 n_rows=rows,
                 log_offset=0.0,
                 has_missing=self.has_missing and bool(x.isnan().any(0)[self.transform.columns.to(x.device)].any()),
@@ -186,23 +161,25 @@ class Source:
         return self._samples[rows]
 
     def _working(self, dtype: torch.dtype, multiple: int = 1) -> Iterator[Block]:
+        """One pass over the input, in working coordinates. Blocks but the last have a multiple of `multiple` rows."""
         rows = multiple * max(1, block_rows(self.transform.width, self.device) // multiple)
         for raw, weight in self.reader.blocks(self.device, rows):
             x = self.transform.apply(raw, dtype)
+            if self.weight_scale != 1:  # a shard without weights may lie beside shards that have them
+                weight = self.weight_scale * (x.new_ones(len(x), dtype=torch.float64) if weight is None else weight)
             if self.empty_rows:
                 observed = ~x.isnan().all(1)
                 weight = observed if weight is None else weight * observed
             yield x, None if weight is None else weight.to(dtype).contiguous()
 
     def _copy(self, dtype: torch.dtype) -> Block:
+        """All of this rank's working rows, made once for each dtype."""
         if dtype in self._copies:
             return self._copies[dtype]
         if self.streamed and dtype != torch.float64:
             # A stream is copied once, so that a shuffled one has the same order in both precisions.
             x, weight = self._copy(torch.float64)
             x, weight = x.to(dtype), None if weight is None else weight.to(dtype)
-        elif self.reader.indexed is not None and 0 < self.local_rows <= block_rows(self.transform.width, self.device):
-            [(x, weight)] = self._working(dtype)
         else:
             x, weight, start = buffer((self.local_rows, self.d), dtype, self.device), None, 0
             for block, block_weight in self._working(dtype):

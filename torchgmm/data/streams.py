@@ -28,7 +28,7 @@ def is_stream(x: Any) -> bool:
 
 
 def _shape(item: Any) -> tuple[int, ...]:
-    """That of an item of numbers; () for text and other things."""
+    """The shape of a batch's item of numbers; () for text and other things."""
     if not isinstance(item, list | tuple):
         is_text = isinstance(item, np.ndarray) and item.dtype.kind in "SUT"
         return () if is_text else tuple(getattr(item, "shape", ()))

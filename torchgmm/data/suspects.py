@@ -1,31 +1,26 @@
-"""Refusing rows that seem to hold no-data codes, when nobody has said whether they do."""
-
-from typing import TYPE_CHECKING
+"""Refusing data that seem to hold no-data codes such as -9999, when the user has not passed `missing=`."""
 
 import numpy as np
 import torch
 
 from torchgmm.data.arrays import cell_label
 from torchgmm.data.codes import evidence, looks_like_code, may_have_codes, missing_codes, spelt
-
-if TYPE_CHECKING:
-    from torchgmm.data.survey import Survey
+from torchgmm.data.summary import DataSummary
 
 _BLOCK_CELLS = 2**22  # columns are judged one at a time, so blocks are long
 
 
-def _suspects(found: "Survey") -> list[int]:
-    """Columns with an extreme that looks like a code, and which a few rows do not suffice to clear."""
-    if (extremes := found.tally.extremes) is None:
-        return []
+def _suspects(summary: DataSummary) -> list[int]:
+    """Columns whose least or greatest value looks like a code, unless the probe rows show it to be ordinary."""
+    extremes = summary.extremes
     columns = np.flatnonzero(looks_like_code(extremes).any(0)).tolist()
-    return [column for column in columns if may_have_codes(found.glance[:, column], extremes[:, column])]
+    return [column for column in columns if may_have_codes(summary.probe_rows[:, column], extremes[:, column])]
 
 
-def _read(found: "Survey", columns: list[int]) -> tuple[list[np.ndarray], dict[tuple[int, float], int]]:
-    """One pass: each column's evidence on this rank, and the first row of each (column, value like a code)."""
+def _read_columns(summary: DataSummary, columns: list[int]) -> tuple[list[np.ndarray], dict[tuple[int, float], int]]:
+    """One pass: each column's `evidence` on this rank, and the first row of each (column, code-like value)."""
     seen, first, start = [np.empty(0)] * len(columns), dict[tuple[int, float], int](), 0
-    for x, weight in found.reader.blocks(found.device, max(_BLOCK_CELLS // found.width, 16)):
+    for x, weight in summary.reader.blocks(summary.device, max(_BLOCK_CELLS // summary.width, 16)):
         block = x[:, columns].double()
         if weight is not None:
             block = block.where(weight[:, None] > 0, torch.nan)
@@ -38,13 +33,13 @@ def _read(found: "Survey", columns: list[int]) -> tuple[list[np.ndarray], dict[t
     return seen, first
 
 
-def refuse_codes(found: "Survey") -> None:
+def refuse_codes(summary: DataSummary) -> None:
     """Raise on every rank if some column holds a code. Only a column under suspicion is read again."""
-    if not (columns := _suspects(found)):
+    if not (columns := _suspects(summary)):
         return
-    with found.ranks.together():
-        own = _read(found, columns)
-    seen, firsts = zip(*found.ranks.collect(own), strict=True)
+    with summary.ranks.together():
+        own = _read_columns(summary, columns)
+    seen, firsts = zip(*summary.ranks.collect(own), strict=True)
     codes = [
         (column, code)
         for column, parts in zip(columns, zip(*seen, strict=True), strict=True)
@@ -56,7 +51,7 @@ def refuse_codes(found: "Survey") -> None:
         (r, first[key], key) for r, first in enumerate(firsts) for key in codes if key in first
     )
     raise ValueError(
-        f"{f'On rank {rank}: ' if found.ranks.size > 1 else ''}x has {spelt([code])} at "
-        f"{cell_label(found.names, row, column)}, far from that column's other values. If that marks a missing cell, "
+        f"{f'On rank {rank}: ' if summary.ranks.size > 1 else ''}x has {spelt([code])} at "
+        f"{cell_label(summary.names, row, column)}, far from that column's other values. If that marks a missing cell, "
         f"pass missing={spelt(sorted(code for _, code in codes))}; if it is a measurement, pass missing=()."
     )

@@ -14,8 +14,8 @@ TIE_ROWS = 4096  # a pile that a sample of this size misses is too small to matt
 def local_steps(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """For each of the rising, distinct `values`, the spacing of its neighbours; 0 for a value that occurs only once.
 
-    On a grid that is the grid's step, and beside continuous values it is their mean gap. It is measured on the nearest
-    rows that are a quarter as many as the value's own, so that a few imputed values cannot hide a grid.
+    On a grid that is the grid's step, and beside continuous values it is their mean gap. It is measured over enough
+    neighbours to hold a quarter of the value's own count, so that a few imputed values cannot hide a grid.
     """
     wanted = np.minimum(counts, counts.sum() - counts) / 4
 
@@ -41,7 +41,7 @@ class Ties(NamedTuple):
     def step_at(self, mean: Tensor, variance: Tensor | None = None) -> Tensor:
         """(C, d) the step at the value nearest to each mean.
 
-        A component whose `variance` covers many values sits on none of them: a gap near its mean is only chance.
+        A component that is wider than that step is not collapsing onto the value, and gets the column's finest step.
         """
         step = self.steps.gather(1, torch.searchsorted(self.borders, mean.T.contiguous())).T
         return step if variance is None else step.where(variance < step.square(), step.minimum(self.finest))

@@ -54,17 +54,14 @@ class Transform:
         return self._centred(x).div_(self.scale)
 
     def _centred(self, x: Tensor) -> Tensor:
-        x = self.select(x)
-        if x.dtype == torch.float64 and x.is_contiguous():
-            return x - self.centre
-        return x.to(torch.float64, memory_format=torch.contiguous_format, copy=True).sub_(self.centre)
+        return self.select(x).to(torch.float64, memory_format=torch.contiguous_format, copy=True).sub_(self.centre)
 
     def apply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """(m, width) -> (m, d). Differentiable; NaN stays NaN, and under a projection fills its row."""
         if self.projection is not None:
             return (self._centred(x) @ (self.projection / self.scale[:, None])).to(dtype)
         if x.dtype == dtype == torch.float32:
-            # The centre goes in two parts, which is as accurate as a detour through float64.
+            # Subtracting the rounded centre and then its rounding error is as accurate as working in float64.
             head = self.centre.float()
             rows = (self.select(x) - head).contiguous()
             return rows.sub_((self.centre - head).float()).div_(self.scale.float())

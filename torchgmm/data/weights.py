@@ -34,8 +34,8 @@ class WeightSums:
 
     total: float = 0.0
     norm: float = 0.0  # √Σw², which unlike Σw² stays in range whatever the weights' unit
-    whole: bool = True
-    given: bool = False  # or every row weighs 1
+    whole: bool = True  # whether all are whole numbers
+    given: bool = False  # False if the user gave no weights
 
     @classmethod
     def of(cls, weight: Tensor, given: bool = True) -> "WeightSums":
@@ -63,3 +63,19 @@ class WeightSums:
     def scale(self, weight_type: str) -> float:
         """The factor that makes the weights sum to n. For sampling weights that is Kish's (Σw)² / Σw²."""
         return self.total / self.norm / self.norm if self.type(weight_type) == "sampling" and self.norm else 1.0
+
+    def notes(self, weight_type: str, rows: int) -> list[str]:
+        """What a summary should say about how the weights were read."""
+        n, meaning = self.total * self.scale(weight_type), self.type(weight_type)
+        if meaning == "frequency":
+            return [
+                f"The weights of the {rows:,} rows are frequencies, so n is their sum, {n:,.10g}. "
+                'For survey weights, pass weight_type="sampling".'
+            ]
+        if meaning == "sampling":
+            return [
+                f"The weights of the {rows:,} rows are sampling weights, whose total does not matter, so n is "
+                f"Kish's effective sample size, {n:,.1f}, and the cluster sizes are shares of it. "
+                'For counts, pass weight_type="frequency".'
+            ]
+        return []

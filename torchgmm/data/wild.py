@@ -1,17 +1,18 @@
-"""Wild cells: a column's usual spread in spite of them, and the rows that cannot be fitted beside the others."""
+"""Wild cells: values so huge that the rest of their column would be lost in rounding once it is centred."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchgmm.data.arrays import cell_label
-from torchgmm.data.survey import Survey, survey
+from torchgmm.data.summary import DataSummary, summarise
 
-_ROWS = 64
-_ROOM = 1e3  # usual spreads that a standard deviation may well span, as that of far-apart clusters does
-_DROWNING = 1e11  # usual spreads in a standard deviation, beside which the other values are lost in rounding
-_LARGE = 1e6  # and no nearer value is wild: among probabilities of 1e-20, the few near 1 are what matters
-_FEW_ROWS, _FEW_SHARE = 3, 0.01  # more such rows than either are part of the distribution, and no accident
+_PROBE_ROWS = 64
+# A robust spread is the unit of the next two.
+_PLAUSIBLE = 1e3  # the largest standard deviation that real structure, such as far-apart clusters, would explain
+_WILD = 1e11  # the distance from the median at which a cell is wild
+_LARGE = 1e6  # but never at a smaller distance than this: among probabilities of 1e-20, those near 1 are real
+_FEW_ROWS, _FEW_SHARE = 3, 0.01  # with more wild rows than both of these, they are part of the distribution
 
 
 def _median(values: np.ndarray) -> np.ndarray:
@@ -21,8 +22,8 @@ def _median(values: np.ndarray) -> np.ndarray:
     return np.where(count > 1, middle, np.nan)
 
 
-def usual_spread(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's median, and the median distance from it of the values that differ.
+def robust_spread(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's median, and the median absolute deviation of the values that differ from it.
 
     A column in which hardly any differ borrows the widest of the others' spreads; infinity if there is none.
     """
@@ -32,43 +33,42 @@ def usual_spread(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centre, np.nan_to_num(np.where(np.isnan(spread), np.fmax.reduce(spread), spread), nan=np.inf)
 
 
-def tame_deviation(variance: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """Standard deviations, held to what the usual spreads could explain."""
-    return np.minimum(np.sqrt(variance), _ROOM * spread)
+def capped_deviation(variance: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """Standard deviations, capped so that a wild cell cannot take them far beyond the robust spreads."""
+    return np.minimum(np.sqrt(variance), _PLAUSIBLE * spread)
 
 
-def _wild_rows(found: Survey, centre: Tensor, reach: Tensor) -> tuple[int, str]:
-    """One pass: how many rows of positive weight have a cell out of reach, and the first such cell in words."""
+def _wild_rows(summary: DataSummary, centre: Tensor, radius: Tensor) -> tuple[int, str]:
+    """One pass: how many rows of positive weight have a cell beyond `radius`, and the first such cell in words."""
     count, first, start = 0, "", 0
-    with found.ranks.together():
-        for x, weight in found.reader.blocks(found.device):
-            wild = (x - centre).abs() > reach
+    with summary.ranks.together():
+        for x, weight in summary.reader.blocks(summary.device):
+            wild = (x - centre).abs() > radius
             wild = wild if weight is None else wild & (weight[:, None] > 0)
             if not first and wild.any():
                 row, column = wild.nonzero()[0].tolist()
-                first = f"{float(x[row, column]):.3g} at {cell_label(found.names, start + row, column)}"
-                first += f" of rank {found.ranks.rank}" if found.ranks.size > 1 else ""
+                first = f"{float(x[row, column]):.3g} at {cell_label(summary.names, start + row, column)}"
+                first += f" of rank {summary.ranks.rank}" if summary.ranks.size > 1 else ""
             count, start = count + int(wild.any(1).sum()), start + len(x)
-    counts, firsts = zip(*found.ranks.collect((count, first)), strict=True)
+    counts, firsts = zip(*summary.ranks.collect((count, first)), strict=True)
     return sum(counts), next(filter(None, firsts), "")
 
 
-def without_wild_rows(found: Survey, seed: int) -> Survey:
-    """`found`, unless a few cells would drown their columns. Then their rows weigh nothing, and a note says so."""
-    centre, spread = usual_spread(found.pool.spaced(_ROWS))
-    if not (drowned := np.sqrt(found.moments.variance) > _DROWNING * spread).any():
-        return found
-    limit = np.where(drowned, np.maximum(_DROWNING * spread, _LARGE), np.inf)
-    middle, reach = (torch.from_numpy(part).to(found.device) for part in (centre, limit))
-    count, first = _wild_rows(found, middle, reach)
-    rows = found.tally.counted_rows
+def without_wild_rows(summary: DataSummary, seed: int) -> tuple[DataSummary, list[str]]:
+    """If a few rows have wild cells, give them weight 0 in all later passes. Returns the new summary, and notes."""
+    centre, spread = robust_spread(summary.pool.probe(_PROBE_ROWS))
+    if not (affected := np.sqrt(summary.moments.variance) > _WILD * spread).any():
+        return summary, []
+    limit = np.where(affected, np.maximum(_WILD * spread, _LARGE), np.inf)
+    middle, radius = (torch.from_numpy(part).to(summary.device) for part in (centre, limit))
+    count, first = _wild_rows(summary, middle, radius)
+    rows = summary.counts.counted_rows
     if not 0 < count <= min(max(_FEW_ROWS, _FEW_SHARE * rows), rows / 4):
-        return found
-    found.reader.bounds = middle, reach
-    found.reader.notes = [
-        *found.reader.notes,
+        return summary, []
+    summary.reader.bounds = middle, radius
+    note = (
         f"The fit leaves out {f'{count:,} rows' if count > 1 else 'a row'} with a value so large that the rest of its "
         f"column would be lost in rounding: {first}{', for one' if count > 1 else ''}. Correct it, or if it marks a "
-        "missing cell, pass it as missing=.",
-    ]
-    return survey(found.reader, found.ranks, found.device, seed)
+        "missing cell, pass it as missing=."
+    )
+    return summarise(summary.reader, summary.ranks, summary.device, seed), [note]
