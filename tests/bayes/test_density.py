@@ -13,43 +13,50 @@ from tests.bayes.evidence import sampled_evidence, separated_evidence, simulate
 from tests.oracles import MODELS, clusters, log_joint
 from torchgmm.bayes.density import log_axes_density
 from torchgmm.bayes.target import Target
+from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import each
 from torchgmm.data.prepare import make_source
 
 X, LABELS = clusters(50, 3, 2, spread=3)
 
 
-def chart_of(model, x, weight=None):
+def parameterised(model, x, weight=None):
     mixture = torchgmm.GaussianMixture.from_labels(X, LABELS, model)
     target = Target.of(make_source(x, sample_weight=weight), torchgmm.Prior(), [mixture.fit_spec])
-    return target, target.chart([mixture.fit_spec], [each(torch.Tensor.detach, mixture.working_parameters())])
+    origin = each(torch.Tensor.detach, mixture.working_parameters())
+    return target, target.around(Layout([mixture.fit_spec], target.source.device), origin)
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_the_gradient_from_the_statistics_is_the_derivative(model):
     rng = np.random.default_rng(0)
     x = np.where(rng.random(X.shape) < 0.1 * (model[0] == "V"), np.nan, X)
-    target, chart = chart_of(model, x, rng.uniform(0.5, 2, len(X)))
-    assert chart.width == chart.layout.specs[0].n_parameters(3)
+    target, parameterisation = parameterised(model, x, rng.uniform(0.5, 2, len(X)))
+    assert parameterisation.width == parameterisation.layout.specs[0].n_parameters(3)
 
-    def density(chart, z):
-        return sum(target.terms(chart, z, integrate=True).values())
+    def density(parameterisation, z):
+        return sum(target.terms(parameterisation, z, integrate=True).values())
 
-    z = torch.tensor(rng.standard_normal((1, chart.width)), requires_grad=True)
-    steps, many = 1e-5 * torch.eye(chart.width, dtype=z.dtype), chart.repeat(chart.width)
+    z = torch.tensor(rng.standard_normal((1, parameterisation.width)), requires_grad=True)
+    steps, many = (
+        1e-5 * torch.eye(parameterisation.width, dtype=z.dtype),
+        parameterisation.repeat(parameterisation.width),
+    )
     differences = (density(many, z.detach() + steps) - density(many, z.detach() - steps)) / 2e-5
-    torch.testing.assert_close(torch.autograd.grad(density(chart, z), z)[0][0], differences, atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(
+        torch.autograd.grad(density(parameterisation, z), z)[0][0], differences, atol=1e-6, rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize("model", ["VVI", "VEE", "VVE", "EEV"])
-def test_the_likelihood_off_the_anchor_is_scipys(model):
-    target, chart = chart_of(model, X)
-    point = chart(torch.tensor(np.random.default_rng(1).normal(0, 3, (1, chart.width))))
+def test_the_likelihood_off_the_origin_is_scipys(model):
+    target, parameterisation = parameterised(model, X)
+    point = parameterisation(torch.tensor(np.random.default_rng(1).normal(0, 3, (1, parameterisation.width))))
     p = point.parameters()
     axes = torch.eye(3).double() if p.axes is None else p.axes
     covariances = torch.linalg.inv(axes / p.variance[:, None] @ axes.mT)
     want = logsumexp(log_joint(p.weight, p.mean, covariances, target.source.rows().x), 1).sum()
-    assert float(target.log_likelihood(chart.layout, point)) == pytest.approx(want, abs=1e-8)
+    assert float(target.log_likelihood(parameterisation.layout, point)) == pytest.approx(want, abs=1e-8)
 
 
 def test_the_density_of_axes_integrates_to_one():

@@ -47,7 +47,7 @@ def test_a_loose_tol_stops_even_the_winner():
 
 
 def test_svi_alone_climbs_to_the_mle_and_a_failed_cell_spoils_no_other(monkeypatch):
-    monkeypatch.setattr(Target, "log_prior", lambda self, chart, point: torch.zeros_like(chart.k))
+    monkeypatch.setattr(Target, "log_prior", lambda self, parameterisation, point: torch.zeros_like(parameterisation.k))
     mixtures = [GaussianMixture.from_labels(X, LABELS, model) for model in MODELS]
     cells = [FitResult(m.fit_spec, "ok", each(torch.Tensor.detach, m.working_parameters())) for m in mixtures]
     broken = {"VVI", "VEE", "EEV"}

@@ -34,14 +34,14 @@ def test_scores_match_scikit_learn(shape, reduce, streamed):
 
 @pytest.mark.parametrize("shape", [(400, 150), (100, 300)])
 def test_iteration_on_large_tables_finds_the_same_axes(shape, monkeypatch):
-    monkeypatch.setattr(pca, "_DIRECT", 8)
+    monkeypatch.setattr(pca, "DIRECT_SIZE", 8)
     for x in (table(*shape), np.random.default_rng(2).normal(size=shape)):
         assert_allclose(
             make_source(x, reduce=3).transform.projection.T, PCA(3, svd_solver="full").fit(x).components_, atol=1e-7
         )
     with pytest.raises(ValueError, match="reduce=2 or less"):
         make_source(x[:, :2] @ x[:2], reduce=3)
-    monkeypatch.setattr(pca, "_LARGEST", 50)
+    monkeypatch.setattr(pca, "LARGEST_SIZE", 50)
     with pytest.raises(ValueError, match="Pass a number of components"):
         make_source(x, reduce=0.9)
 

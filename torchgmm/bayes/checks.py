@@ -8,8 +8,9 @@ from torchgmm.core.memory import require_memory
 from torchgmm.core.models import Model, ModelSpec
 from torchgmm.data.source import Source
 
-MOST_PARAMETERS = 5000  # in one cell under VI
-_COPIES, _COPIES_IN_A_STEP = 12, 64  # of every cell's covariances while starts are chosen, and of one cell's
+MOST_PARAMETERS = 5000  # in one fit under VI
+_COPIES = 12  # of all fits' covariances, held while starts are chosen
+_COPIES_IN_A_STEP = 64  # of one fit's covariances, held by autograd
 
 
 def require_pyro(what: str) -> None:
@@ -41,8 +42,8 @@ def check_models(models: Iterable[Model]) -> None:
         )
 
 
-def check_width(cells: Sequence[ModelSpec], d: int, equal_weights: bool) -> None:
-    size, name, k = max((cell.n_parameters(d, equal_weights), cell.model.name, cell.k) for cell in cells)
+def check_width(specs: Sequence[ModelSpec], d: int, equal_weights: bool) -> None:
+    size, name, k = max((spec.n_parameters(d, equal_weights), spec.model.name, spec.k) for spec in specs)
     if size > MOST_PARAMETERS:
         raise ValueError(
             f"The grid is too wide for VI: on {d:,} columns, {name} with K = {k} has {size:,} parameters, and the "
@@ -51,9 +52,9 @@ def check_width(cells: Sequence[ModelSpec], d: int, equal_weights: bool) -> None
         )
 
 
-def check_memory(cells: Sequence[ModelSpec], source: Source) -> None:
-    """Unlike EM, a prior fits every cell, however many parameters it has."""
+def check_memory(specs: Sequence[ModelSpec], source: Source) -> None:
+    """Unlike EM, a prior fits every model and K, however many parameters that takes."""
     d = source.d
-    sizes = [cell.k * d * (d if cell.model.kind == "full" else 2) for cell in cells]
+    sizes = [spec.k * d * (d if spec.model.kind == "full" else 2) for spec in specs]
     needed = 8 * (_COPIES * sum(sizes) + _COPIES_IN_A_STEP * max(sizes))
     require_memory(needed, source.device, d, 'models="diagonal"')

@@ -1,6 +1,7 @@
-"""The prior's log density, against the invariant measure: log-ratios, log scales and Haar.
+"""The prior's log density. See docs/bayes.md for the formulas.
 
-It is a function of the mixture alone, so the mode does not depend on the chart. See docs/bayes.md for the formulas.
+Its base measure is uniform in log-ratios of weights, log variances and rotations (Haar measure). So it is a function of
+the mixture alone, and the posterior mode does not depend on the coordinates used to find it.
 """
 
 import math
@@ -8,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchgmm.bayes.chart import Chart, Point
+from torchgmm.bayes.parameterisation import Parameterisation, Point
 from torchgmm.bayes.prior import Prior
 from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import spectrum
@@ -18,59 +19,60 @@ def _own_volume(layout: Layout) -> Tensor:
     return layout.mask(lambda model: model.volume == "V")[:, 0]
 
 
-def log_prior(prior: Prior, scale: Tensor, correlated: Tensor | None, chart: Chart, point: Point) -> Tensor:
-    """(F,), where `scale` is the diagonal of S. Under a symmetry of the likelihood, it does not change."""
-    layout, d, k = chart.layout, chart.d, chart.k
+def log_prior(
+    prior: Prior, scale: Tensor, correlated: Tensor | None, parameterisation: Parameterisation, point: Point
+) -> Tensor:
+    """(F,) for F fits, where `scale` is the diagonal of S. It is invariant to the order of components and of axes."""
+    layout, d, k = parameterisation.layout, parameterisation.d, parameterisation.k
     along = scale if point.axes is None else (point.axes.square() * scale[:, None]).sum(1)
     trace = (along * (-point.log_variance).exp()).sum(1)  # tr(S Σ⁻¹)
     u = prior.rate / d * trace
     u = u.where(layout.derived(_own_volume), layout.spread(layout.total(u) / k))
-    variance = prior.mean_sd**2 * chart.spread
-    each = chart.shares[0] * (u.log() - u) - (point.mean.square() @ (0.5 / variance))
+    variance = prior.mean_sd**2 * parameterisation.mean_scale
+    by_component = parameterisation.shares[0] * (u.log() - u) - (point.mean.square() @ (0.5 / variance))
     constant = -0.5 * k * (2 * math.pi * variance).log().sum()
-    if not chart.equal_weights:
-        each = each + prior.concentration * point.log_weight
+    if not parameterisation.equal_weights:
+        by_component = by_component + prior.concentration * point.log_weight
         constant = constant + (prior.concentration * k).lgamma() - k * math.lgamma(prior.concentration)
-    if chart.family == "rotated":
-        return layout.total(each) + constant + _shapes_and_axes(prior, scale.log(), chart, point)
+    if parameterisation.axes_form == "rotated":
+        return layout.total(by_component) + constant + _shapes_and_axes(prior, scale.log(), parameterisation, point)
 
     # An inverse Wishart matrix about S, or its diagonal counterpart, scaled to determinant 1.
-    rank = d if chart.family == "triangular" else 1
+    rank = d if parameterisation.axes_form == "triangular" else 1
     dof = prior.shape_dof + rank - 1
-    gamma = (
-        d / rank * (rank * (rank - 1) / 4 * math.log(math.pi) + sum(math.lgamma((dof - j) / 2) for j in range(rank)))
-    )
+    log_gamma = rank * (rank - 1) / 4 * math.log(math.pi) + sum(math.lgamma((dof - j) / 2) for j in range(rank))
     shape = -dof * d / 2 * (trace.log() + point.log_variance.mean(1) - scale.log().mean())
     if point.axes is not None and correlated is not None:
-        # Or, as likely, about S with its correlations: S alone would widen the thin directions of collinear columns.
+        # An equal mixture with one about the correlated S: the diagonal S alone would inflate small eigenvalues.
         along = (correlated @ point.axes * point.axes).sum(1)
         shape = shape.logaddexp(-dof * d / 2 * (along * (-point.log_shape).exp()).sum(1).log()) - math.log(2)
-    shape = shape + math.log(d) / 2 + math.lgamma(dof * d / 2) - gamma
-    return layout.total(each + chart.shares[1] * shape) + constant
+    shape = shape + math.log(d) / 2 + math.lgamma(dof * d / 2) - d / rank * log_gamma
+    return layout.total(by_component + parameterisation.shares[1] * shape) + constant
 
 
-def _shapes_and_axes(prior: Prior, log_scale: Tensor, chart: Chart, point: Point) -> Tensor:
+def _shapes_and_axes(prior: Prior, log_scale: Tensor, parameterisation: Parameterisation, point: Point) -> Tensor:
     """For EVE, VVE, EEV and VEV. Log shapes are Normal about a common one, which is as uneven as S may be."""
     assert point.axes is not None
-    layout, k = chart.layout, chart.k
+    layout, k = parameterisation.layout, parameterisation.k
     within = torch.special.polygamma(1, k.new_tensor(prior.shape_dof / 2))  # as for the diagonal models
-    copies = layout.total(chart.shares[1])
+    copies = layout.total(parameterisation.shares[1])
     between = within + copies * (within + log_scale.var(correction=0))
     log_shape = point.log_shape
     common = layout.total(log_shape) / k[:, None]
     centres = layout.spread(common)
     squares = layout.total((log_shape - centres).square().sum(1)) / within + copies * common.square().sum(1) / between
     normaliser = copies * math.log(2 * math.pi) + (copies - 1) * within.log() + between.log()
-    leaders = chart.frames.offsets[:-1]
-    axes = chart.frames.spread(log_axes_density(point.axes[leaders], centres[leaders], log_scale))
-    return layout.total(chart.shares[2] * axes) - (squares + (chart.d - 1) * normaliser) / 2
+    firsts = parameterisation.orientations.offsets[:-1]
+    axes = parameterisation.orientations.spread(log_axes_density(point.axes[firsts], centres[firsts], log_scale))
+    return layout.total(parameterisation.shares[2] * axes) - (squares + (parameterisation.d - 1) * normaliser) / 2
 
 
 def log_axes_density(axes: Tensor, log_shape: Tensor, log_scale: Tensor) -> Tensor:
-    """Against Haar measure, of D = polar(S^½ U A) with U uniform: long axes lie along the columns that vary most.
+    """The log density, against Haar measure, of the axes D = polar(S^½ U A), where U is a uniform rotation.
 
-    The inverse map is U = polar(Y) with Y = S^-½ D A. Its Jacobian is the product over pairs of
-    (q_i + q_j) / (h_i + h_j), where h are the eigenvalues of H = (Y'Y)^½ and q those of A⁻¹ H A⁻¹.
+    This puts the long axes of the shape A along the columns that vary most. The inverse map is U = polar(Y), with
+    Y = S^-½ D A. Its Jacobian is the product over pairs of (q_i + q_j) / (h_i + h_j), where h are the eigenvalues
+    of H = (Y'Y)^½ and q those of A⁻¹ H A⁻¹.
     """
     shape = log_shape.exp()
     y = axes * shape[:, None] * (log_scale / -2).exp()[:, None]

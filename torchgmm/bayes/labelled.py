@@ -22,24 +22,27 @@ _TOLERANCE = 1e-9  # nats
 _ALTERNATIONS = 50
 
 
-def _mode(target: Target, fit: ModelSpec, start: Parameters) -> Parameters:
-    cell = FitResult(fit, Status.OK.text, start)
-    mode.find_modes(target, [cell], Options(tol=_TOLERANCE))
-    if cell.parameters is None:
-        raise ValueError(f"Model {fit.model.name} has a singular covariance under {target.prior}. Raise its rate.")
-    return cell.parameters
+def _mode(target: Target, spec: ModelSpec, start: Parameters) -> Parameters:
+    result = FitResult(spec, Status.OK.text, start)
+    mode.find_modes(target, [result], Options(tol=_TOLERANCE))
+    if result.parameters is None:
+        raise ValueError(f"Model {spec.model.name} has a singular covariance under {target.prior}. Raise its rate.")
+    return result.parameters
 
 
 def _means(target: Target, s: Statistics, covariance: Tensor) -> Tensor:
     """The groups' means at their mode, given one covariance (d, d)."""
-    sd = target.prior.mean_sd * target.spread.sqrt()
+    sd = target.prior.mean_sd * target.mean_scale.sqrt()
     values, vectors = torch.linalg.eigh(covariance / sd / sd[:, None])
     return ((s.mean / sd) @ vectors / (1 + values / s.n_k[:, None])) @ vectors.T * sd
 
 
-def _shared_mode(target: Target, fit: ModelSpec, s: Statistics) -> Parameters:
-    """For EEE. Given the means, the covariance is that of one component, which spares K - 1 matrices in each step."""
-    single, within, mean, p = ModelSpec(fit.model, 1), s.scatter.sum(0), s.mean, None
+def _shared_mode(target: Target, spec: ModelSpec, s: Statistics) -> Parameters:
+    """The mode of EEE, alternating between the means and the covariance.
+
+    Given the means, the covariance is that of a one-component fit, so one d × d matrix does the work of K.
+    """
+    single, within, mean, p = ModelSpec(spec.model, 1), s.scatter.sum(0), s.mean, None
     for _ in range(_ALTERNATIONS):
         gap = (s.mean - mean) * s.n_k.sqrt()[:, None]
         pooled = Statistics(s.n_k.sum()[None], torch.zeros_like(mean[:1]), (within + gap.T @ gap)[None])
@@ -53,21 +56,22 @@ def _shared_mode(target: Target, fit: ModelSpec, s: Statistics) -> Parameters:
             break
     assert p is not None and p.axes is not None
     weight = torch.ones_like(s.n_k) if target.equal_weights else s.n_k + target.prior.concentration
-    return Parameters(weight / weight.sum(), mean, p.variance.expand(fit.k, -1), p.axes.expand(fit.k, -1, -1))
+    return Parameters(weight / weight.sum(), mean, p.variance.expand(spec.k, -1), p.axes.expand(spec.k, -1, -1))
 
 
 def fit_labelled_mode(
-    source: Source, codes: Tensor, fit: ModelSpec, prior: Prior, equal_weights: bool, reg_covar: float | None = None
+    source: Source, codes: Tensor, spec: ModelSpec, prior: Prior, equal_weights: bool, reg_covar: float | None = None
 ) -> Parameters:
+    """`codes` has each row's group, from 0 to K - 1."""
     with torch.inference_mode(False), torch.enable_grad():
-        fit = canonical(fit)
-        start = labelled_start(source, codes, fit)
-        target = replace(Target.of(source, prior, [fit], equal_weights), reg_covar=reg_covar)
+        spec = canonical(spec)
+        start = labelled_start(source, codes, spec)
+        target = replace(Target.of(source, prior, [spec], equal_weights), reg_covar=reg_covar)
         if source.has_missing:
             target = replace(target, labels=codes.to(source.device))
-        elif fit.model.name == "EEE":
-            return _shared_mode(target, fit, start.statistics)
+        elif spec.model.name == "EEE":
+            return _shared_mode(target, spec, start.statistics)
         else:
             target = replace(target, statistics=start.statistics)
         [(_, p)] = starts.from_statistics(target, start, steps=1)
-        return _mode(target, fit, p)
+        return _mode(target, spec, p)

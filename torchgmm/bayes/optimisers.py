@@ -1,4 +1,6 @@
-"""Optimisers for SVI that treat each row, which is one fit, on its own. Stock ones would tie the fits together."""
+"""Optimisers for SVI that treat each row, which is one fit, on its own. Pyro's would share a step size or a line
+search.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -8,9 +10,9 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-_MEMORY = 10
+_MEMORY = 10  # pairs of steps and gradient changes that L-BFGS keeps
 _LAG = 4  # steps over which the recent gain is taken
-_CAUTION = 10  # that gain, and the gain that the next step promises, understate what is left
+_CAUTION = 10  # a safety factor: the recent gain and the next step's predicted gain understate what is left
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -18,14 +20,14 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 class RowLBFGS(PyroOptim):
-    """Climbs `heights()` (F,) with one evaluation a step. A step that fails is taken back, and a shorter one follows.
+    """Maximises `objective()` (F,) with one evaluation a step. A step that fails is undone, and a shorter one follows.
 
     A row stops at `best` once it seems to have less than its `tolerance` left to gain.
     """
 
-    def __init__(self, heights: Callable[[], Tensor], tolerance: Tensor, shape: torch.Size) -> None:
-        self.heights, self.tolerance = heights, tolerance[:, None]
-        self.best, self.slope = tolerance.new_zeros(shape), tolerance.new_zeros(shape)
+    def __init__(self, objective: Callable[[], Tensor], tolerance: Tensor, shape: torch.Size) -> None:
+        self.objective, self.tolerance = objective, tolerance[:, None]
+        self.best, self.ascent = tolerance.new_zeros(shape), tolerance.new_zeros(shape)
         self.radius = torch.full_like(self.tolerance, torch.inf)
         self.recent = deque([-self.radius], _LAG + 1)
         self.running = self.accepted = torch.ones_like(self.tolerance, dtype=torch.bool)
@@ -35,27 +37,27 @@ class RowLBFGS(PyroOptim):
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
         [z] = params
         assert z.grad is not None
-        height, slope, step = self.heights()[:, None], -z.grad, z - self.best
-        sound = (height + slope.sum(1, keepdim=True)).isfinite()
-        self.accepted = accepted = self.running & sound & (height >= self.recent[-1])
-        change = (self.slope - slope).where(accepted, 0.0)
+        value, ascent, step = self.objective()[:, None], -z.grad, z - self.best
+        finite = (value + ascent.sum(1, keepdim=True)).isfinite()
+        self.accepted = accepted = self.running & finite & (value >= self.recent[-1])
+        change = (self.ascent - ascent).where(accepted, 0.0)
         curvature, length = _dot(step, change), step.norm(dim=1, keepdim=True)
         self.pairs.append((step, change, (1 / curvature).where(curvature > 1e-8 * length.square() + 1e-200, 0.0)))
-        self.best, self.slope = z.where(accepted, self.best), slope.where(accepted, self.slope)
-        self.recent.append(height.where(accepted, self.recent[-1]))
+        self.best, self.ascent = z.where(accepted, self.best), ascent.where(accepted, self.ascent)
+        self.recent.append(value.where(accepted, self.recent[-1]))
         self.radius = torch.where(accepted, self.radius.maximum(4 * length), length / 4)
 
         direction = self._direction()
-        promise = _dot(direction, self.slope) / 2
-        left = torch.minimum(promise + self.recent[-1] - self.recent[0], promise * _CAUTION**3) * _CAUTION
-        stuck = (self.radius < 1e-7) & (self.tolerance > 0)  # heights differ by rounding alone
+        predicted = _dot(direction, self.ascent) / 2
+        left = torch.minimum(predicted + self.recent[-1] - self.recent[0], predicted * _CAUTION**3) * _CAUTION
+        stuck = (self.radius < 1e-7) & (self.tolerance > 0)  # values differ by rounding alone
         self.running = self.running & (left >= self.tolerance.where(self.tolerance > 0, -torch.inf)) & ~stuck
-        reach = (self.radius / direction.norm(dim=1, keepdim=True).clamp_min(1e-200)).clamp_(max=1)
-        z.copy_(self.best + (direction * reach).where(self.running, 0.0))
+        shrink = (self.radius / direction.norm(dim=1, keepdim=True).clamp_min(1e-200)).clamp_(max=1)
+        z.copy_(self.best + (direction * shrink).where(self.running, 0.0))
 
     def _direction(self) -> Tensor:
         """The two-loop recursion. The coordinates are Fisher-scaled, so it starts from the identity, like EM."""
-        direction, amounts = self.slope.clone(), []
+        direction, amounts = self.ascent.clone(), []
         for step, change, rho in reversed(self.pairs):
             amounts.append(rho * _dot(step, direction))
             direction.addcmul_(amounts[-1], change, value=-1)

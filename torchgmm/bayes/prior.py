@@ -8,7 +8,9 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Prior:
-    """A weak prior, scaled to the data: S is diagonal, with the columns' variances less any huge gaps.
+    """A weak prior for `method="map"` or `"vi"`, scaled to the data.
+
+    S below is diagonal, with the columns' variances, reduced where a distant cluster or outlier has inflated them.
 
     Args:
         concentration: The weights are Dirichlet with this concentration. More makes them more nearly equal.
@@ -16,6 +18,17 @@ class Prior:
         rate: tr(S Σ⁻¹) / d is exponential with this rate, which keeps every covariance positive. Lower it for
             clusters that are far narrower than the data as a whole.
         shape_dof: The degrees of freedom of a covariance's shape. More makes shapes more like that of S.
+
+    Raises:
+        ValueError: If a setting is not a positive, finite number.
+
+    Example:
+        >>> import torchgmm
+        >>> x, labels = [0.0, 0.1, 0.3, 0.4, 5.0], [0, 0, 0, 0, 1]
+        >>> prior = torchgmm.Prior(concentration=10)  # ten pseudo-rows for each weight
+        >>> gmm = torchgmm.GaussianMixture.from_labels(x, labels, "V", prior=prior)
+        >>> [round(weight, 2) for weight in gmm.weights.tolist()]
+        [0.56, 0.44]
     """
 
     concentration: float = 1.0
@@ -35,11 +48,16 @@ class Prior:
 
     @staticmethod
     def flat() -> "Prior":
-        """No prior: MAP is then the MLE. It has no evidence, so VI refuses it."""
+        """No prior at all.
+
+        Returns:
+            The improper flat prior, under which MAP gives the MLE. It has no evidence, so VI refuses it.
+        """
         return _Flat()
 
     @property
     def is_flat(self) -> bool:
+        """Whether this is `Prior.flat()`."""
         return isinstance(self, _Flat)
 
 

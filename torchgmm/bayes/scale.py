@@ -1,4 +1,4 @@
-"""What the prior is scaled to: variances for the means, and S and its correlated counterpart for the covariances."""
+"""The scales that the prior takes from the data: one for the means, and the matrix S for the covariances."""
 
 import torch
 from torch import Tensor
@@ -8,22 +8,23 @@ from torchgmm.data.source import Source
 
 _ROWS = 4000
 _WIDEST_GAPS = 20  # at most, and no more than a quarter of a column's gaps
-_ALLOWANCE = 2.0
-_ROUNDING = 1e-12
-_LEAST_EIGENVALUE = 1e-8
+_ALLOWANCE = 2.0  # S is at most this many times the variance with the gaps closed
+_ROUNDING = 1e-12  # a gap below this share of the range is a tie
+_LEAST_EIGENVALUE = 1e-8  # of the correlation matrix
 _FARTHEST = 6.0  # standard deviations
 
 
-def mean_spread(source: Source) -> Tensor:
+def scale_of_means(source: Source) -> Tensor:
     """(d,) the columns' variances, widened where a value lies further out than six standard deviations.
 
-    One stray row in n can lie √n out. Its component would pay n / 8 nats, or stretch to the centre.
+    One outlier in n rows can lie √n standard deviations out. Otherwise, the default prior would charge the mean of its
+    component n / 8 nats, or widen that component until it reached the centre.
     """
-    reach = torch.zeros_like(source.variance)
+    farthest = torch.zeros_like(source.variance)
     for x, weight, _ in source.chunks(block_rows(source.d, source.device), torch.float64):
         sizes = x.abs().nan_to_num_()
-        reach = reach.maximum((sizes if weight is None else sizes * (weight > 0)[:, None]).amax(0))
-    return source.variance.maximum((source.gather(reach[None]).amax(0) / _FARTHEST).square())
+        farthest = farthest.maximum((sizes if weight is None else sizes * (weight > 0)[:, None]).amax(0))
+    return source.variance.maximum((source.gather(farthest[None]).amax(0) / _FARTHEST).square())
 
 
 def covariance_scale(source: Source) -> Tensor:
@@ -41,12 +42,12 @@ def covariance_scale(source: Source) -> Tensor:
     ordinary = (gaps.sort(0, descending=True)[0] * (ranks >= widest)).sum(0)
     closed, share = gaps.minimum(ordinary).cumsum(0), weight[order] * values.isfinite()
     share = share / share.sum(0)
-    left = (share * (closed - (share * closed).sum(0)).square()).sum(0)
-    return source.variance.minimum(_ALLOWANCE * left).where(left > 0, source.variance)
+    closed_variance = (share * (closed - (share * closed).sum(0)).square()).sum(0)
+    return source.variance.minimum(_ALLOWANCE * closed_variance).where(closed_variance > 0, source.variance)
 
 
 def correlated_shape(source: Source, scale: Tensor) -> Tensor:
-    """(d, d) S with the columns' correlations, scaled to determinant 1. Few rows show them poorly, so they fade."""
+    """(d, d) S with the columns' correlations, scaled to determinant 1. With few rows they are shrunk towards 0."""
     x, weight, _ = source.sample(_ROWS).rows()
     moments = torch.cov(x.nan_to_num().T, correction=0, aweights=weight).view(source.d, source.d)
     sd = moments.diagonal().sqrt().clamp_min(1e-150)

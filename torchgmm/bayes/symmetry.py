@@ -1,7 +1,8 @@
-"""The posterior has a copy of each mode for every order of the components, and of the axes. A guide covers one.
+"""The ELBO's correction for label switching.
 
-So the ELBO gains log K! + log f, where f is the share of a point that belongs to the anchor's copy. The shares of a
-point's permutations sum to 1, which keeps the ELBO a lower bound where the copies overlap.
+The posterior has a copy of each mode for every order of the components, and of the axes, but a guide covers only one.
+So the ELBO gains log K! + log f, where f is the probability that a point is assigned to the copy at the origin. Over a
+point's permutations f sums to 1, which keeps the ELBO a lower bound even where the copies overlap.
 """
 
 import math
@@ -10,44 +11,50 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.bayes.chart import Chart, Point
+from torchgmm.bayes.parameterisation import Parameterisation, Point
 
-_SHARPNESS = 4
+_SHARPNESS = 4  # an item is picked with odds (1 + distance) ** -_SHARPNESS
 
 
 def _log_share(distance: Tensor, live: Tensor) -> Tensor:
-    """The log probability that slot j picks item j, slot by slot, from distances (F, item, slot)."""
+    """log f: the probability that each slot j picks item j, as slots pick in turn without replacement.
+
+    `distance` is (F, item, slot), and `live` marks the items that are not padding.
+    """
     score = -_SHARPNESS * distance.clamp_min(0).log1p()
     same = torch.eye(score.shape[1], dtype=torch.bool, device=score.device)
     left = torch.ones_like(same).tril() & live[..., None] | same
     return score.masked_fill(~left, -math.inf).log_softmax(1).diagonal(dim1=1, dim2=2).sum(1)
 
 
-def _divergences(chart: Chart, point: Point, slots: Tensor) -> Tensor:
-    """(F, i, j): the anchor's rows in component j, times KL(that component ‖ the point's component i)."""
-    anchor, precision = chart.anchor, (-point.log_variance).exp()
+def _divergences(parameterisation: Parameterisation, point: Point, slots: Tensor) -> Tensor:
+    """(F, i, j): n_k of the origin's component j, times KL(that component ‖ the point's component i)."""
+    origin, d, precision = parameterisation.origin, parameterisation.d, (-point.log_variance).exp()
     if point.axes is None:
-        linear, moment = precision * point.mean, anchor.variance + anchor.mean.square()
+        linear, moment = precision * point.mean, origin.variance + origin.mean.square()
     else:
         precision = (point.axes * precision[:, None]) @ point.axes.mT
         linear = (precision * point.mean[:, None]).sum(2)
-        moment = anchor.covariance() + anchor.mean[:, :, None] * anchor.mean[:, None]
+        moment = origin.covariance() + origin.mean[:, :, None] * origin.mean[:, None]
     constant = (linear * point.mean + point.log_variance).sum(1, keepdim=True)
     ones = torch.ones_like(constant)
     own = torch.cat([precision.flatten(1), linear, constant, ones], 1)
-    other = torch.cat([moment.flatten(1), -2 * anchor.mean, ones, -chart.d - anchor.log_determinant()[:, None]], 1)
-    return own[slots] @ (other * (chart.n / 2 * anchor.weight[:, None]))[slots].mT
+    other = torch.cat([moment.flatten(1), -2 * origin.mean, ones, -d - origin.log_determinant()[:, None]], 1)
+    return own[slots] @ (other * (parameterisation.n / 2 * origin.weight[:, None]))[slots].mT
 
 
-def log_symmetry(chart: Chart, point: Point) -> Tensor:
-    layout, anchor = chart.layout, chart.anchor
+def log_symmetry(parameterisation: Parameterisation, point: Point) -> Tensor:
+    """(F,) log K! + log f; and for rotated axes, the same for their d! orders."""
+    layout, origin = parameterisation.layout, parameterisation.origin
     places = np.arange(layout.sizes.max())
     live = places < layout.sizes[:, None]
     slots = layout.tensor(layout.bounds[:-1, None] + places * live)
-    labels = (chart.k + 1).lgamma() + _log_share(_divergences(chart, point, slots), layout.tensor(live))
-    if chart.family != "rotated":
+    divergences = _divergences(parameterisation, point, slots)
+    labels = (parameterisation.k + 1).lgamma() + _log_share(divergences, layout.tensor(live))
+    if parameterisation.axes_form != "rotated":
         return labels
-    before = anchor.variance.log()
+    before = origin.variance.log()
     gaps = point.log_shape[:, :, None] - (before - before.mean(1, keepdim=True))[:, None]
-    gaps = layout.total(gaps.square() * (chart.n / 4 * anchor.weight[:, None, None]))
-    return labels + math.lgamma(chart.d + 1) + _log_share(gaps, torch.ones_like(gaps[0, 0], dtype=torch.bool))
+    gaps = layout.total(gaps.square() * (parameterisation.n / 4 * origin.weight[:, None, None]))
+    every_axis = torch.ones_like(gaps[0, 0], dtype=torch.bool)
+    return labels + math.lgamma(parameterisation.d + 1) + _log_share(gaps, every_axis)

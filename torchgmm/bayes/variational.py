@@ -1,7 +1,10 @@
-"""VI: a diagonal Normal guide in whitened coordinates, which starts as Laplace's approximation. SVI runs in rounds."""
+"""VI: a diagonal Normal guide in preconditioned coordinates, which starts as Laplace's approximation.
+
+SVI runs in rounds. After each, the ELBO is estimated on the same fixed draws, so that its gain has little noise.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from itertools import count
 
@@ -10,168 +13,177 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from torchgmm.bayes.chart import Chart, family
 from torchgmm.bayes.effort import share_effort
-from torchgmm.bayes.mode import fail, fitted, move, parameters_of
 from torchgmm.bayes.optimisers import NaturalSteps
+from torchgmm.bayes.parameterisation import axes_form
+from torchgmm.bayes.preconditioner import Preconditioner, inverse_roots
 from torchgmm.bayes.program import Program
+from torchgmm.bayes.results import fail, fitted, in_batches, joined, move
 from torchgmm.bayes.target import Target
-from torchgmm.bayes.whitening import Colouring, whiteners
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import ModelSpec
 from torchgmm.em.batch import Status
 from torchgmm.search.candidates import Options
 
-_TOLERANCE, _PER_NAT_BEHIND = 0.03, 0.03  # the gain in a round below which a cell stops
-_CLOSE, _LEADER_STEPS = 3.0, 70  # a cell within this many nats of the best takes at least this many steps
-_EXACT = 0.01  # variance of the log weights
+# A fit stops once a round gains less than the tolerance, which grows with each nat that it trails the best.
+_TOLERANCE, _PER_NAT_BEHIND = 0.03, 0.03
+_CLOSE, _LEADER_STEPS = 3.0, 70  # a fit within this many nats of the best takes at least this many steps
+_EXACT = 0.01  # the variance of the log importance weights below which a guide counts as exact
+# The standard error wanted of a reported ELBO: for the best fit, its growth for each nat behind, and its limit.
 _STANDARD_ERROR, _ERROR_PER_NAT_BEHIND, _LARGEST_ERROR = 0.04, 0.02, 0.8
-_STEP_DRAWS, _CHECK_DRAWS, _WINNER_DRAWS, _MOST_DRAWS = 4, 16, 128, 1024
+_STEP_DRAWS, _CHECK_DRAWS = 4, 16  # for a gradient, and for the ELBO after a round
+_WINNER_DRAWS, _MOST_DRAWS = 128, 1024  # for a reported ELBO: the least for the best fit, and the most for any
 _FIRST_ROUND, _LONGEST_ROUND = 10, 160  # steps
 _FIRST_RATE = 0.35
-_SINGLE_FROM = 1000  # rows from which the steps' pass runs in float32
-_CHECK, _STEP, _REPORT = range(3)  # streams of noise
-_STRETCH = "log_determinant"  # of the whitener: in a cell's guide only while it is fitted
+_FLOAT32_FROM = 1000  # rows from which gradients come from an E-step in float32
+_CHECK, _STEP, _REPORT = range(3)  # independent streams of random numbers
+_LOG_DETERMINANT = "log_determinant"  # the preconditioner's; a key of `FitResult.guide` only during fitting
 
 
 class _Batch:
-    """Some cells whose parameters are their modes."""
+    """The guides of one batch of results. Each result's parameters are still its mode."""
 
-    def __init__(self, target: Target, cells: Sequence[FitResult]) -> None:
-        self.target, self.cells = target, cells
-        self.chart: Chart = target.chart([cell.spec for cell in cells], parameters_of(cells))
-        self.colouring = Colouring([c.guide.get("whitener") for c in cells], self.chart.sizes, target.source.device)
-        self.state = torch.stack([pad_sequence([c.guide[name] for c in cells], True) for name in ("loc", "log_scale")])
-        self.offset = np.array([[float(c.guide.get(_STRETCH, 0))] for c in cells]) + target.source.log_offset
+    def __init__(self, target: Target, results: Sequence[FitResult]) -> None:
+        self.target, self.results = target, results
+        self.parameterisation, guides = target.around(*joined(target, results)), [result.guide for result in results]
+        triangles = [guide.get("whitener") for guide in guides]
+        self.preconditioner = Preconditioner(triangles, self.parameterisation.sizes, target.source.device)
+        self.state = torch.stack([pad_sequence([g[name] for g in guides], True) for name in ("loc", "log_scale")])
+        self.offset = np.array([[float(g.get(_LOG_DETERMINANT, 0))] for g in guides]) + target.source.log_offset
 
     def log_weights(self, state: Tensor, seed: list[int], draws: int) -> np.ndarray:
         """(F, draws) log p - log q, in the input's units."""
-        room = 1 / sum(self.target.load(cell.spec) for cell in self.cells)
-        # Checks must draw alike in any batch, so only reports take more at a time.
+        room = 1 / sum(self.target.memory_share(result.spec) for result in self.results)
+        # At least _CHECK_DRAWS at a time, so that the fixed draws are the same in any batch.
         size = min(draws, max(_CHECK_DRAWS, 2 ** int(math.log2(room))))
-        program = Program(self.target, self.chart, self.colouring, size)
+        program = Program(self.target, self.parameterisation, self.preconditioner, size)
         parts = [program.log_weights(state, [*seed, part]) for part in range(-(-draws // size))]
         return torch.cat(parts, 1).cpu().numpy() + self.offset
 
     def improve(self, steps: int, rate: float, seed: list[int]) -> Tensor:
-        dtype = torch.float32 if self.target.source.n_rows >= _SINGLE_FROM else torch.float64
-        program = Program(self.target, self.chart, self.colouring, _STEP_DRAWS, dtype)
+        """Run SVI, and return the guides' new `state`."""
+        dtype = torch.float32 if self.target.source.n_rows >= _FLOAT32_FROM else torch.float64
+        program = Program(self.target, self.parameterisation, self.preconditioner, _STEP_DRAWS, dtype)
         optimiser, history = NaturalSteps(self.state, rate, _STEP_DRAWS, steps // 2), []
         with program.svi(program.normal_guide, optimiser) as svi:
             for step in range(steps):
                 svi.step(self.state, [*seed, step])
                 history.append(program.total().mean(1))
-        for cell, own in zip(self.cells, torch.stack(history, 1).cpu().numpy() + self.offset, strict=True):
-            cell.history, cell.n_iter = np.concatenate([cell.history, own]), cell.n_iter + steps
+        for result, own in zip(self.results, torch.stack(history, 1).cpu().numpy() + self.offset, strict=True):
+            result.history, result.n_iter = np.concatenate([result.history, own]), result.n_iter + steps
         return optimiser.average
 
 
-def _batches(target: Target, cells: Sequence[FitResult]) -> list[list[FitResult]]:
-    return [[cells[c] for c in batch] for batch in target.batches([cell.spec for cell in cells], _CHECK_DRAWS)]
+def _batches(target: Target, results: Sequence[FitResult]) -> Iterator[_Batch]:
+    return (_Batch(target, part) for part in in_batches(target, results, _CHECK_DRAWS))
 
 
 def _mean_and_error(values: np.ndarray) -> tuple[float, float]:
+    """The mean of log weights that come in antithetic pairs, and its standard error."""
     pairs = values.reshape(-1, 2).mean(1)
     return (pairs.mean(), pairs.std(ddof=1) / len(pairs) ** 0.5) if np.isfinite(pairs).all() else (-math.inf, math.inf)
 
 
 def _round(
-    batch: _Batch, turn: int, steps: int, seed: int, checks: dict[ModelSpec, np.ndarray]
+    batch: _Batch, round_number: int, steps: int, seed: int, checks: dict[ModelSpec, np.ndarray]
 ) -> dict[ModelSpec, float]:
-    """Some steps of SVI, and each cell's gain on the draws of `checks`. A clearly worse guide is not kept."""
-    fits = [cell.spec for cell in batch.cells]
-    if not turn:
-        checks |= zip(fits, batch.log_weights(batch.state, [seed, _CHECK], _CHECK_DRAWS), strict=True)
-    state, gains = batch.improve(steps, _FIRST_RATE / (turn + 1) ** 0.75, [seed, _STEP, turn]), {}
-    for f, (cell, after) in enumerate(
-        zip(batch.cells, batch.log_weights(state, [seed, _CHECK], _CHECK_DRAWS), strict=True)
-    ):
-        gain, error = _mean_and_error(after - checks[cell.spec])
+    """Some steps of SVI, and each fit's gain in ELBO. A clearly worse guide is not kept.
+
+    `checks` has each fit's log weights on the fixed draws, and is kept up to date.
+    """
+    specs = [result.spec for result in batch.results]
+    if not round_number:
+        checks |= zip(specs, batch.log_weights(batch.state, [seed, _CHECK], _CHECK_DRAWS), strict=True)
+    state, gains = batch.improve(steps, _FIRST_RATE / (round_number + 1) ** 0.75, [seed, _STEP, round_number]), {}
+    checked = batch.log_weights(state, [seed, _CHECK], _CHECK_DRAWS)
+    for f, (result, after) in enumerate(zip(batch.results, checked, strict=True)):
+        gain, error = _mean_and_error(after - checks[result.spec])
         if np.isfinite(after).all() and not gain + 3 * error < 0:
-            checks[cell.spec] = after
-            cell.guide["loc"], cell.guide["log_scale"] = state[:, f, : batch.chart.sizes[f]]
-        gains[cell.spec] = 0.0 if not np.isfinite(after).all() else gain if turn and math.isfinite(gain) else abs(gain)
-        cell.elbo = _mean_and_error(checks[cell.spec])[0]
+            checks[result.spec] = after
+            result.guide["loc"], result.guide["log_scale"] = state[:, f, : batch.parameterisation.sizes[f]]
+        if not np.isfinite(after).all():
+            gain = 0.0
+        # A loss in the first round, whose steps are the largest, is no sign of convergence.
+        gains[result.spec] = gain if round_number and math.isfinite(gain) else abs(gain)
+        result.elbo = _mean_and_error(checks[result.spec])[0]
     return gains
 
 
 @np.errstate(invalid="ignore")
-def _optimise(target: Target, cells: Sequence[FitResult], options: Options) -> None:
-    """Rounds of growing length, until one changes a cell's ELBO by less than its standing calls for."""
+def _optimise(target: Target, results: Sequence[FitResult], options: Options) -> None:
+    """Rounds of growing length, until each fit's ELBO gains less than its tolerance."""
     checks: dict[ModelSpec, np.ndarray] = {}
-    active, done = list(cells), 0
-    for turn in count():
-        steps = min(_FIRST_ROUND * 2**turn, _LONGEST_ROUND, options.max_iter - done)
+    active, done = list(results), 0
+    for round_number in count():
+        steps = min(_FIRST_ROUND * 2**round_number, _LONGEST_ROUND, options.max_iter - done)
         if not (active and steps):
             break
         if options.tick is not None:
             options.tick(len(active))
         gains: dict[ModelSpec, float] = {}
         done += steps
-        for part in _batches(target, active):
-            gains |= _round(_Batch(target, part), turn, steps, options.seed, checks)
-        best, running = max(cell.elbo for cell in cells), []
-        for cell in active:
-            behind = best - cell.elbo
+        for batch in _batches(target, active):
+            gains |= _round(batch, round_number, steps, options.seed, checks)
+        best, running = max(result.elbo for result in results), []
+        for result in active:
+            behind = best - result.elbo
             usual = _TOLERANCE + _PER_NAT_BEHIND * (steps / _FIRST_ROUND) ** 0.5 * behind
             # Intervals settle later than the ELBO does, unless the guide is exact, which makes the weights constant.
-            unsettled = behind < _CLOSE and done < _LEADER_STEPS and checks[cell.spec].var() > _EXACT
-            gain, tol = gains[cell.spec], options.tol
+            unsettled = behind < _CLOSE and done < _LEADER_STEPS and checks[result.spec].var() > _EXACT
+            gain, tol = gains[result.spec], options.tol
             if (unsettled or gain > usual) if tol is None else (tol == 0 or gain > tol):
-                running.append(cell)
+                running.append(result)
         active = running
-    for cell in active:
-        cell.status = Status.MAX_ITER.text
+    for result in active:
+        result.status = Status.MAX_ITER.text
 
 
-def _report(target: Target, cells: Sequence[FitResult], seed: int) -> None:
-    """The ELBO on fresh draws, with more of them for the leaders."""
-    found, active = {cell.spec: np.empty(0) for cell in cells}, list(cells)
+def _report(target: Target, results: Sequence[FitResult], seed: int) -> None:
+    """The ELBO on fresh draws, with more of them for the fits that are close to the best."""
+    log_weights, active = {result.spec: np.empty(0) for result in results}, list(results)
 
-    def imprecise(cell: FitResult, behind: float) -> bool:
-        draws, wanted = len(found[cell.spec]), _STANDARD_ERROR + _ERROR_PER_NAT_BEHIND * behind
-        wanted = min(wanted, _LARGEST_ERROR) if cell.n_iter else wanted
-        return draws < _MOST_DRAWS and (wanted < cell.elbo_se < math.inf or (behind == 0 and draws < _WINNER_DRAWS))
+    def imprecise(result: FitResult, behind: float) -> bool:
+        draws, wanted = len(log_weights[result.spec]), _STANDARD_ERROR + _ERROR_PER_NAT_BEHIND * behind
+        wanted = min(wanted, _LARGEST_ERROR) if result.n_iter else wanted
+        return draws < _MOST_DRAWS and (wanted < result.elbo_se < math.inf or (behind == 0 and draws < _WINNER_DRAWS))
 
-    for turn in count():
-        draws = max(_CHECK_DRAWS, min(len(found[cell.spec]) for cell in active))
-        for batch in (_Batch(target, part) for part in _batches(target, active)):
-            for cell, own in zip(
-                batch.cells, batch.log_weights(batch.state, [seed, _REPORT, turn], draws), strict=True
-            ):
-                found[cell.spec] = np.concatenate([found[cell.spec], own])
-                cell.elbo, cell.elbo_se = map(float, _mean_and_error(found[cell.spec]))
-        best = max(cell.elbo for cell in cells)
-        if not (active := [cell for cell in cells if imprecise(cell, best - cell.elbo)]):
+    for round_number in count():
+        draws = max(_CHECK_DRAWS, min(len(log_weights[result.spec]) for result in active))
+        for batch in _batches(target, active):
+            fresh = batch.log_weights(batch.state, [seed, _REPORT, round_number], draws)
+            for result, own in zip(batch.results, fresh, strict=True):
+                log_weights[result.spec] = np.concatenate([log_weights[result.spec], own])
+                result.elbo, result.elbo_se = map(float, _mean_and_error(log_weights[result.spec]))
+        best = max(result.elbo for result in results)
+        if not (active := [result for result in results if imprecise(result, best - result.elbo)]):
             break
-    for cell in cells:
-        weights = torch.as_tensor(found[cell.spec], device=target.source.device)
-        cell.guide["importance_gap"] = weights.logsumexp(0) - math.log(len(weights)) - cell.elbo
+    for result in results:
+        weights = torch.as_tensor(log_weights[result.spec], device=target.source.device)
+        result.guide["importance_gap"] = weights.logsumexp(0) - math.log(len(weights)) - result.elbo
 
 
-def find_posteriors(target: Target, cells: Sequence[FitResult], options: Options) -> None:
-    """From cells at their modes, to cells at the centres of their guides."""
-    spread, d = target.spread, target.source.d
-    if not (cells := fitted(cells)):
+def find_posteriors(target: Target, results: Sequence[FitResult], options: Options) -> None:
+    """Fit a guide to each result, from its mode, and move it to the guide's centre. docs/format.md has the keys."""
+    mean_scale, d = target.mean_scale, target.source.d
+    if not (results := fitted(results)):
         return
-    for cell in cells:
-        zeros = spread.new_zeros(cell.spec.n_parameters(d, target.equal_weights))
-        cell.guide = {"loc": zeros, "log_scale": zeros, "spread": spread, "scale": target.scale}
-        cell.guide |= {"n": spread.new_tensor(target.source.n), "prior": spread.new_tensor(astuple(target.prior))}
-        if target.correlated is not None and family(cell.spec.model) == "triangular":
-            cell.guide["correlated"] = target.correlated
-        cell.status, cell.n_iter, cell.history = Status.OK.text, 0, np.empty(0)
-    contenders, narrow = share_effort(target, cells, everyone=options.tol is not None)
-    roots = whiteners(target, [cell.spec for cell in narrow], parameters_of(narrow))
-    for cell, (whitener, stretch) in zip(narrow, roots, strict=True):
-        cell.guide |= {"whitener": whitener, _STRETCH: spread.new_tensor(stretch)}
+    for result in results:
+        zeros = mean_scale.new_zeros(result.spec.n_parameters(d, target.equal_weights))
+        result.guide = {"loc": zeros, "log_scale": zeros, "spread": mean_scale, "scale": target.scale}
+        result.guide |= {"n": zeros.new_tensor(target.source.n), "prior": zeros.new_tensor(astuple(target.prior))}
+        if target.correlated is not None and axes_form(result.spec.model) == "triangular":
+            result.guide["correlated"] = target.correlated
+        assert result.parameters is not None
+        result.guide |= {name: field for name, field in result.parameters._asdict().items() if field is not None}
+        result.status, result.n_iter, result.history = Status.OK.text, 0, np.empty(0)
+    contenders, preconditioned = share_effort(target, results, refine_all=options.tol is not None)
+    for result, (triangle, log_determinant) in zip(preconditioned, inverse_roots(target, preconditioned), strict=True):
+        result.guide |= {"whitener": triangle, _LOG_DETERMINANT: mean_scale.new_tensor(log_determinant)}
     _optimise(target, contenders, options)
-    _report(target, cells, options.seed)
-    for batch in (_Batch(target, part) for part in _batches(target, cells)):
-        for cell, mode in zip(batch.cells, parameters_of(batch.cells), strict=True):
-            cell.guide |= {name: field for name, field in mode._asdict().items() if field is not None}
-        move(target, batch.cells, batch.chart, batch.colouring(batch.state[0, :, None])[:, 0])
-    for cell in cells:
-        cell.guide.pop(_STRETCH, None)
-        if not math.isfinite(cell.elbo):
-            fail(cell, "no finite ELBO")
+    _report(target, results, options.seed)
+    for batch in _batches(target, results):
+        move(target, batch.results, batch.parameterisation, batch.preconditioner(batch.state[0, :, None])[:, 0])
+    for result in results:
+        result.guide.pop(_LOG_DETERMINANT, None)
+        if not math.isfinite(result.elbo):
+            fail(result, "no finite ELBO")

@@ -1,7 +1,7 @@
-"""Free coordinates for axes near a stored base. All coordinates at zero give the base itself, exactly.
+"""Unconstrained coordinates for orthonormal axes near a stored base. Zero gives the base itself, exactly.
 
-The frames that are orthonormalised here have full rank at every finite coordinate, so gradients stay finite
-where those of `eigh` do not: at repeated eigenvalues.
+The matrices that are orthonormalised here have full rank at every finite coordinate, so gradients stay finite where
+those of `eigh` do not: at repeated eigenvalues.
 """
 
 import torch
@@ -27,12 +27,12 @@ def positive_qr(frame: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def rotate(base: Tensor, coordinates: Tensor) -> Tensor:
-    """Orthonormal (..., d, d) axes. The chart covers almost every set of unsigned axes, exactly once."""
+    """Orthonormal (..., d, d) axes. Up to their signs, almost every set of axes has exactly one set of coordinates."""
     return base @ positive_qr(unit_lower(coordinates, base.shape[-1]))[0]
 
 
 def tilt(base: Tensor, coordinates: Tensor) -> Tensor:
-    """The same chart for (..., d, q) axes, with no d × d matrix. The coordinates are (..., d, q) too."""
+    """`rotate` for (..., d, q) axes, with no d × d matrix. The coordinates are (..., d, q) too."""
     frame = base + coordinates - base @ (base.mT @ coordinates).triu()
     # Taking the difference cancels QR's rounding, which would swamp the entries of very small columns.
     return base + (positive_qr(frame)[0] - positive_qr(base)[0])

@@ -14,8 +14,8 @@ from torchgmm.data.rounding import noise_variance, relative_noise
 from torchgmm.data.summary import DataSummary
 from torchgmm.data.transform import Transform
 
-_DIRECT = 2048  # up to this many rows or columns, a full decomposition is the quickest
-_LARGEST = 16384  # and beyond this many it is refused
+DIRECT_SIZE = 2048  # up to this many rows or columns, a full decomposition is the quickest
+LARGEST_SIZE = 16384  # and beyond this many it is refused
 
 
 def check_reduce(reduce: Any) -> None:
@@ -83,9 +83,9 @@ def _from_passes(summary: DataSummary, transform: Transform, count: int) -> tupl
 def _spectrum(summary: DataSummary, transform: Transform, count: int | None) -> tuple[Tensor, Tensor]:
     """Falling variances and their axes: all of them, or at least the first `count`."""
     size = min(summary.counts.counted_rows, transform.d)
-    if count is not None and 32 * count <= size and (size > _DIRECT or size * transform.d > 16 * _DIRECT**2):
+    if count is not None and 32 * count <= size and (size > DIRECT_SIZE or size * transform.d > 16 * DIRECT_SIZE**2):
         return _from_passes(summary, transform, count)
-    if size > _LARGEST:
+    if size > LARGEST_SIZE:
         raise ValueError(
             f"This reduce= needs all {size:,} principal axes, at about {32 * size * transform.d / 1e9:.0f} GB. "
             f"Pass a number of components up to {size // 32} instead."

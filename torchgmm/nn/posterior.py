@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.bayes.chart import Chart
 from torchgmm.bayes.checks import require_pyro
+from torchgmm.bayes.parameterisation import Parameterisation
+from torchgmm.bayes.preconditioner import Preconditioner, paired_noise
 from torchgmm.bayes.prior import Prior
 from torchgmm.bayes.target import Target
-from torchgmm.bayes.whitening import Colouring, paired_noise
 from torchgmm.core.counts import whole_number
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import MODELS, ModelSpec
@@ -49,7 +49,7 @@ class Posterior(ExactBuffers):
     def __init__(self, mixture: ScoringState, guide: Mapping[str, Tensor]) -> None:
         """docs/format.md lists the tensors of `guide`."""
         super().__init__()
-        self.fit, self.equal_weights = canonical(mixture.fit_spec), mixture.equal_weights
+        self.spec, self.equal_weights = canonical(mixture.fit_spec), mixture.equal_weights
         # In tuples, since they are the mixture's own submodules.
         self._preprocessing, self._mean_part = (mixture.preprocessing,), (mixture.mean_part,)
         with torch.inference_mode(False):
@@ -92,7 +92,7 @@ class Posterior(ExactBuffers):
         """
         import pandas as pd
 
-        p, transform, k = self._paired_draws(draws, seed)[1], self._transform, self.fit.k
+        p, transform, k = self._paired_draws(draws, seed)[1], self._transform, self.spec.k
         names = np.array(units.coordinate_keys(transform), object)
         if p.axes is None:
             rows = columns = np.arange(transform.d)
@@ -144,7 +144,7 @@ class Posterior(ExactBuffers):
         """
 
         def memberships(measures: Measures, rows: Tensor) -> Tensor:
-            return measures.log_odds(rows, self.fit.k).T.unflatten(0, (-1, self.fit.k)).softmax(1).mean(0).T
+            return measures.log_odds(rows, self.spec.k).T.unflatten(0, (-1, self.spec.k)).softmax(1).mean(0).T
 
         return self._pooled(draws, seed)._evaluate(memberships, x, trains=False)
 
@@ -168,12 +168,14 @@ class Posterior(ExactBuffers):
         require_pyro("to_pyro")
         from torchgmm.bayes.single import new_guide, new_model
 
-        tensors, chart = self._guide, self._chart()
+        tensors = self._guide
         source = source_for(x, self._transform, sample_weight, tensors["loc"].device, weight_type)
         prior = Prior(**dict(zip(vars(Prior()), tensors["prior"].tolist(), strict=True)))
-        target = Target(source, prior, chart.spread, tensors["scale"], tensors.get("correlated"), self.equal_weights)
+        target = Target(
+            source, prior, tensors["spread"], tensors["scale"], tensors.get("correlated"), self.equal_weights
+        )
         return (
-            new_model(target, chart, self._colouring(chart), lambda p: self._reported(self._ordered(p))),
+            new_model(target, *self._maps(), lambda p: self._reported(self._ordered(p))),
             new_guide(tensors["loc"], tensors["log_scale"].exp()),
         )
 
@@ -185,22 +187,24 @@ class Posterior(ExactBuffers):
     def _transform(self) -> Transform:
         return self._preprocessing[0].forward()
 
-    def _chart(self) -> Chart:
+    def _maps(self) -> tuple[Parameterisation, Preconditioner]:
+        """From free coordinates to a mixture, and from the guide's coordinates to those."""
         guide = self._guide
         mode = Parameters(guide["weight"], guide["mean"], guide["variance"], guide.get("axes"))
-        return Chart(Layout([self.fit], mode.mean.device), mode, float(guide["n"]), guide["spread"], self.equal_weights)
-
-    def _colouring(self, chart: Chart) -> Colouring:
-        return Colouring([self._guide.get("whitener")], chart.sizes, chart.layout.device)
+        layout = Layout([self.spec], mode.mean.device)
+        parameterisation = Parameterisation(layout, mode, float(guide["n"]), guide["spread"], self.equal_weights)
+        return parameterisation, Preconditioner([guide.get("whitener")], parameterisation.sizes, layout.device)
 
     def _ordered(self, p: Parameters) -> Parameters:
-        return each(lambda field: field.unflatten(0, (-1, self.fit.k))[:, self._guide["order"]].flatten(0, 1), p)
+        """Draws with their components in the mixture's order, not the mode's."""
+        return each(lambda field: field.unflatten(0, (-1, self.spec.k))[:, self._guide["order"]].flatten(0, 1), p)
 
     def _draws(self, noise: Tensor) -> tuple[Layout, Parameters]:
-        guide, chart = self._guide, self._chart()
-        z = self._colouring(chart)((guide["loc"] + guide["log_scale"].exp() * noise)[None])[0]
-        chart = chart.repeat(len(z))
-        return chart.layout, self._ordered(chart(z).parameters())
+        """The parameters for standard Normal `noise` (m, p), as one batch of m fits."""
+        guide, (parameterisation, preconditioner) = self._guide, self._maps()
+        z = preconditioner((guide["loc"] + guide["log_scale"].exp() * noise)[None])[0]
+        parameterisation = parameterisation.repeat(len(z))
+        return parameterisation.layout, self._ordered(parameterisation(z).parameters())
 
     def _paired_draws(self, draws: int, seed: int) -> tuple[Layout, Parameters]:
         loc = self._guide["loc"]
@@ -208,6 +212,7 @@ class Posterior(ExactBuffers):
         return self._draws(paired_noise([seed], draws, len(loc), loc.device))
 
     def _reported(self, p: Parameters) -> dict[str, Tensor]:
+        """Draws in the input's units, with a leading axis over the draws."""
         # These axes need not be orthonormal, so the covariance has their inverse.
         p, transform = p if p.axes is None else p._replace(axes=torch.linalg.inv_ex(p.axes)[0].mT), self._transform
         values = {
@@ -215,11 +220,11 @@ class Posterior(ExactBuffers):
             "means": units.means(p, transform),
             "covariances": units.covariances(p, transform),
         }
-        return {name: value.unflatten(0, (-1, self.fit.k)) for name, value in values.items()}
+        return {name: value.unflatten(0, (-1, self.spec.k)) for name, value in values.items()}
 
     def _pooled(self, draws: int, seed: int) -> ScoringState:
         """The predictive density is one large mixture, of the components of all draws."""
         layout, p = self._paired_draws(draws, seed)
         p = orthonormalise(layout, p)._replace(weight=p.weight / len(layout))
-        fit = ModelSpec(MODELS["VVI" if p.axes is None else "VVV"], len(p.weight))
-        return ScoringState.from_fit(fit, p, self._transform).requires_grad_(False)
+        spec = ModelSpec(MODELS["VVI" if p.axes is None else "VVV"], len(p.weight))
+        return ScoringState.from_fit(spec, p, self._transform).requires_grad_(False)

@@ -1,19 +1,18 @@
-"""The linear map under which a posterior is about a standard Normal: the inverse root of the Hessian at the mode."""
+"""The linear map from a standard Normal to about the posterior: the inverse square root of the Hessian at the mode."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchgmm.bayes.results import joined
 from torchgmm.bayes.target import Target
+from torchgmm.core.fit_result import FitResult
 from torchgmm.core.linalg import finite
-from torchgmm.core.models import ModelSpec
-from torchgmm.families.gaussian.parameters import Parameters
 
-_STEP = 1e-4
+_STEP = 1e-4  # of the finite differences of the gradient
 _LEAST_CURVATURE = 0.02  # as a share of what known labels would give
 _MOST_CURVATURE = 1e8  # beyond it, rounding the root to float32 would change its determinant
 _PADDED_UP_TO = 127  # parameters; smaller roots of like size share one product
@@ -25,33 +24,32 @@ def paired_noise(seed: list[int], draws: int, width: int, device: torch.device) 
     return torch.stack([noise, -noise], 1).flatten(0, 1)
 
 
-def _gradients(
-    target: Target, fits: Sequence[ModelSpec], modes: Sequence[Parameters], axes: list[np.ndarray]
-) -> list[Tensor]:
-    """For each fit, the gradient after a step along each of its listed `axes`; -1 is no step."""
-    counts, chart = [len(own) for own in axes], target.chart(fits, modes)
-    sizes, chart = chart.sizes, chart.repeat(np.array(counts))
-    moved = chart.layout.tensor(np.concatenate(axes))[:, None] == torch.arange(chart.width, device=chart.layout.device)
+def _gradients(target: Target, modes: Sequence[FitResult], axes: Sequence[np.ndarray]) -> list[Tensor]:
+    """For each mode, the gradient after a small step along each of its listed coordinate `axes`; -1 is no step."""
+    counts, single = [len(own) for own in axes], target.around(*joined(target, modes))
+    repeated = single.repeat(np.array(counts))
+    layout = repeated.layout
+    moved = layout.tensor(np.concatenate(axes))[:, None] == torch.arange(repeated.width, device=layout.device)
     z = (moved.double() * _STEP).requires_grad_()
-    point = chart(z)
-    density = target.log_likelihood(chart.layout, point) + target.log_prior(chart, point) + point.log_jacobian
+    point = repeated(z)
+    density = target.log_likelihood(layout, point) + target.log_prior(repeated, point) + point.log_jacobian
     parts = torch.autograd.grad(density.sum(), z)[0].split(counts)
-    return [part[:, :size] for part, size in zip(parts, sizes.tolist(), strict=True)]
+    return [part[:, :size] for part, size in zip(parts, single.sizes.tolist(), strict=True)]
 
 
-def whiteners(target: Target, fits: Sequence[ModelSpec], modes: Sequence[Parameters]) -> list[tuple[Tensor, float]]:
-    """Each symmetric root's lower triangle, row by row in float32, and its log determinant."""
-    pieces = []
-    for f, fit in enumerate(fits):
-        axes = np.arange(-1, fit.n_parameters(target.source.d, target.equal_weights))
-        pieces += [(f, part) for part in np.array_split(axes, min(int(len(axes) * target.load(fit)) + 1, len(axes)))]
+def inverse_roots(target: Target, modes: Sequence[FitResult]) -> list[tuple[Tensor, float]]:
+    """For each mode, the lower triangle of the symmetric root, row by row in float32, and its log determinant."""
+    pieces = []  # a fit and as many of its coordinates as memory allows at once
+    for f, mode in enumerate(modes):
+        axes = np.arange(-1, mode.spec.n_parameters(target.source.d, target.equal_weights))
+        count = min(int(len(axes) * target.memory_share(mode.spec)) + 1, len(axes))
+        pieces += [(f, part) for part in np.array_split(axes, count)]
     rows = defaultdict(list)
-    for batch in target.batches([fits[f] for f, _ in pieces], np.array([len(axes) for _, axes in pieces])):
+    for batch in target.batches([modes[f].spec for f, _ in pieces], np.array([len(axes) for _, axes in pieces])):
         owners, moves = zip(*(pieces[place] for place in batch), strict=True)
-        found = _gradients(target, [fits[f] for f in owners], [modes[f] for f in owners], list(moves))
-        for f, gradients in zip(owners, found, strict=True):
+        for f, gradients in zip(owners, _gradients(target, [modes[f] for f in owners], moves), strict=True):
             rows[f].append(gradients)
-    return [_inverse_root(torch.cat(rows.pop(f))) for f in range(len(fits))]
+    return [_inverse_root(torch.cat(rows.pop(f))) for f in range(len(modes))]
 
 
 def _lower(size: int, device: torch.device) -> Tensor:
@@ -71,8 +69,8 @@ def _symmetric(triangle: Tensor, size: int) -> Tensor:
     return lower.tril(-1).T + lower
 
 
-class Colouring:
-    """From whitened coordinates u (F, draws, width) to the chart's. A fit without a whitener keeps its own."""
+class Preconditioner:
+    """Maps the guide's coordinates u (F, draws, width) to the parameterisation's. With no triangle, a fit has z = u."""
 
     def __init__(self, triangles: Sequence[Tensor | None], sizes: np.ndarray, device: torch.device) -> None:
         classes: dict[int, dict[int, Tensor]] = defaultdict(dict)
@@ -92,19 +90,7 @@ class Colouring:
         return sum(float(torch.linalg.slogdet(roots)[1].sum()) for _, roots in self.groups)
 
     def __call__(self, u: Tensor) -> Tensor:
-        return _Symmetric.apply(u, self.groups)
-
-
-class _Symmetric(torch.autograd.Function):
-    """A symmetric map is its own adjoint, which spares autograd a copy of u for each group."""
-
-    @staticmethod
-    def forward(ctx: Any, u: Tensor, groups: list[tuple[Tensor, Tensor]]) -> Tensor:
-        ctx.groups, z = groups, u.clone()
-        for fits, roots in groups:
+        z = u.clone()
+        for fits, roots in self.groups:
             z[fits, :, : roots.shape[1]] = u[fits, :, : roots.shape[1]] @ roots
         return z
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return _Symmetric.apply(upstream, ctx.groups), None

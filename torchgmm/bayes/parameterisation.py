@@ -1,4 +1,8 @@
-"""Free coordinates for a batch of fits, around an anchor and scaled by the complete-data Fisher information."""
+"""Unconstrained coordinates for the parameters of a batch of mixtures, for gradient methods to work in.
+
+The coordinates are zero at a given mixture, the origin. They are scaled by the complete-data Fisher information there,
+so that a step of 1 is about one posterior standard deviation.
+"""
 
 import math
 from functools import cached_property
@@ -17,13 +21,21 @@ from torchgmm.families.gaussian.parameters import Parameters
 _PSEUDO_ROWS = 2  # stand for the prior's curvature, where a component has no rows
 
 
-def family(model: Model) -> str:
-    """The fits of one chart are of one family. Where shape and orientation go together, no axes need be found."""
+def axes_form(model: Model) -> str:
+    """How a model's axes are parameterised. All fits in one `Parameterisation` have the same form.
+
+    Where shape and orientation are both shared or both free, a triangular factor describes the two at once. Only EVE,
+    VVE, EEV and VEV need a rotation.
+    """
     return "diagonal" if model.orientation == "I" else "triangular" if model.shape == model.orientation else "rotated"
 
 
 class Point(NamedTuple):
-    """`Parameters` in logs, and each fit's log Jacobian against the invariant measure."""
+    """`Parameters` with weights and variances in logs.
+
+    `log_jacobian` (F,) is that of the coordinates against the prior's base measure: log-ratios of weights, log
+    variances and uniform rotations.
+    """
 
     log_weight: Tensor
     mean: Tensor
@@ -39,13 +51,11 @@ class Point(NamedTuple):
         return Parameters(self.log_weight.exp(), self.mean, self.log_variance.exp(), self.axes)
 
 
-def _places(fit: ModelSpec, d: int, equal_weights: bool) -> np.ndarray:
-    """Where each component reads its logit, mean, volume, shape and angles; -1 for a coordinate held at zero."""
-    model, k = fit.model, fit.k
-    blocks, used = (
-        [np.full((k, 1), -1) if equal_weights else np.arange(-1, k - 1)[:, None]],
-        0 if equal_weights else k - 1,
-    )
+def _coordinate_index(spec: ModelSpec, d: int, equal_weights: bool) -> np.ndarray:
+    """Row k lists the coordinates of component k's logit, mean, volume, shape and angles; -1 for one held at zero."""
+    model, k = spec.model, spec.k
+    blocks = [np.full((k, 1), -1) if equal_weights else np.arange(-1, k - 1)[:, None]]
+    used = 0 if equal_weights else k - 1
     angles = 0 if model.orientation == "I" else n_angles(d)
     for rule, size in zip(("V", model.volume, model.shape, model.orientation), (d, 1, d - 1, angles), strict=True):
         copies = {"I": 0, "E": 1, "V": k}[rule]
@@ -56,37 +66,44 @@ def _places(fit: ModelSpec, d: int, equal_weights: bool) -> np.ndarray:
 
 
 def _summing_to_zero(b: Tensor) -> Tensor:
-    """(C, d - 1) to (C, d), keeping lengths: a reflection, so that no d × d basis is needed."""
+    """An isometry from (C, d - 1) to the (C, d) vectors that sum to zero. As a reflection, it needs no d × d basis."""
     d, total = b.shape[1] + 1, b.sum(1, keepdim=True)
     return total if d == 1 else torch.cat([total / d**0.5, b - total / (d - d**0.5)], 1)
 
 
-class Chart:
-    """Row f of z (F, width) holds the coordinates of fit f, then padding. Zero is the `anchor`, with orthonormal axes.
+class Parameterisation:
+    """The map from coordinates z (F, width) to the C components of F fits.
 
-    Several draws of one fit are so many fits: see `repeat`.
+    Row f of z holds the `sizes[f]` coordinates of fit f, then padding. The `origin` must have orthonormal axes.
     """
 
-    def __init__(self, layout: Layout, anchor: Parameters, n: float, spread: Tensor, equal_weights: bool) -> None:
-        """`n` is the rows' total weight, and `spread` (d,) scales the prior on means."""
-        self.layout, self.anchor, self.n, self.spread, self.equal_weights = layout, anchor, n, spread, equal_weights
-        self.d, self.family = len(spread), family(layout.specs[0].model)
-        distinct = {fit: _places(fit, self.d, equal_weights) for fit in set(layout.specs)}
-        places = np.concatenate([distinct[fit] for fit in layout.specs])
+    def __init__(self, layout: Layout, origin: Parameters, n: float, mean_scale: Tensor, equal_weights: bool) -> None:
+        """`n` is the rows' total weight, and the variances `mean_scale` (d,) scale the prior on means."""
+        self.layout, self.origin, self.n = layout, origin, n
+        self.mean_scale, self.equal_weights = mean_scale, equal_weights
+        self.d, self.axes_form = len(mean_scale), axes_form(layout.specs[0].model)
+        distinct = {spec: _coordinate_index(spec, self.d, equal_weights) for spec in set(layout.specs)}
+        places = np.concatenate([distinct[spec] for spec in layout.specs])
         self.sizes = np.maximum.reduceat(places.max(1), layout.bounds[:-1]) + 1
         self.width = int(self.sizes.max())
         # Each row gets one more column, which stays zero.
         self.index = layout.tensor(places % (self.width + 1) + (self.width + 1) * layout.owner[:, None])
+        # The runs of components that share one orientation.
         own = layout.where(lambda model: model.orientation == "V")
-        self.frames = Segments(np.repeat(np.where(own, 1, layout.sizes), np.where(own, layout.sizes, 1)), layout.device)
+        self.orientations = Segments(
+            np.repeat(np.where(own, 1, layout.sizes), np.where(own, layout.sizes, 1)), layout.device
+        )
 
-    def repeat(self, copies: int | np.ndarray) -> "Chart":
-        """Each fit `copies` times in a row."""
+    def repeat(self, copies: int | np.ndarray) -> "Parameterisation":
+        """Each fit `copies` times in a row: several draws for one fit are treated as so many fits."""
+        if np.all(copies == 1):
+            return self
         layout, components = self.layout.select(np.arange(len(self.layout)).repeat(copies))
-        return Chart(layout, take(self.anchor, components), self.n, self.spread, self.equal_weights)
+        return Parameterisation(layout, take(self.origin, components), self.n, self.mean_scale, self.equal_weights)
 
     @cached_property
     def free(self) -> Tensor:
+        """(F, width) False for padding."""
         return self.layout.tensor(np.arange(self.width) < self.sizes[:, None])
 
     @cached_property
@@ -107,42 +124,42 @@ class Chart:
     @cached_property
     def unit(self) -> Tensor:
         """(F, width) the length of one coordinate: about a posterior standard deviation, if the labels were known."""
-        p, d = self.anchor, self.d
+        p, d = self.origin, self.d
         n = p.weight[:, None] * self.n + _PSEUDO_ROWS
-        vague = 1 / (4 * self.spread)
-        mean = n / p.variance + (vague if p.axes is None else vague @ p.axes.square())
+        prior_precision = 1 / (4 * self.mean_scale)
+        mean = n / p.variance + (prior_precision if p.axes is None else prior_precision @ p.axes.square())
         parts = [n, mean, n * d / 2, n.expand(-1, d - 1) / 2]
         if p.axes is not None:
             rows, columns = torch.tril_indices(d, d, -1, device=n.device)
             ratio = p.variance[:, rows] / p.variance[:, columns]
-            parts.append((n + d) * ratio if self.family == "triangular" else n * (ratio + 1 / ratio - 2) + 2)
+            parts.append((n + d) * ratio if self.axes_form == "triangular" else n * (ratio + 1 / ratio - 2) + 2)
         total = n.new_zeros(len(self.layout) * (self.width + 1))
         total.index_put_((self.index,), torch.cat(parts, 1), accumulate=True)
         return total.view(len(self.layout), -1)[:, :-1].rsqrt().where(self.free, 1.0)
 
     @cached_property
     def _logs(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.anchor.weight.log(), self.anchor.variance.log(), self.unit.log().sum(1)
+        return self.origin.weight.log(), self.origin.variance.log(), self.unit.log().sum(1)
 
     def __call__(self, z: Tensor) -> Point:
-        layout, anchor, d = self.layout, self.anchor, self.d
+        layout, origin, d = self.layout, self.origin, self.d
         log_weight, log_variance, log_jacobian = self._logs
         steps = torch.nn.functional.pad(z * self.unit, (0, 1)).flatten()[self.index]
         logit, shift, volume, shape, angles = steps.split([1, d, 1, d - 1, steps.shape[1] - 2 * d - 1], 1)
         log_weight = log_weight + logit[:, 0]
         log_weight = log_weight - layout.pool(log_weight.exp()).log()
         log_variance = log_variance + volume + _summing_to_zero(shape)
-        if anchor.axes is None:
-            return Point(log_weight, anchor.mean + shift, log_variance, None, log_jacobian)
+        if origin.axes is None:
+            return Point(log_weight, origin.mean + shift, log_variance, None, log_jacobian)
 
-        leaders, powers = self.frames.offsets[:-1], torch.arange(d - 1, -1, -1, dtype=z.dtype, device=z.device)
-        frame = unit_lower(angles[leaders], d)
-        if self.family == "triangular":
-            stretch = log_variance @ (powers.mean() - powers)
+        firsts, powers = self.orientations.offsets[:-1], torch.arange(d - 1, -1, -1, dtype=z.dtype, device=z.device)
+        frame = unit_lower(angles[firsts], d)
+        if self.axes_form == "triangular":
+            axes_jacobian = log_variance @ (powers.mean() - powers)
         else:
             frame, pivots = positive_qr(frame)
-            all_axes = sum(j / 2 * math.log(math.pi) - math.lgamma(j / 2) for j in range(1, d + 1))
-            stretch = self.frames.spread(-2 * pivots.log() @ powers - all_axes)
-        axes = self.frames.spread(anchor.axes[leaders] @ frame)
-        mean = anchor.mean + (anchor.axes * shift[:, None]).sum(2)
-        return Point(log_weight, mean, log_variance, axes, log_jacobian + layout.total(self.shares[2] * stretch))
+            log_total_volume = sum(j / 2 * math.log(math.pi) - math.lgamma(j / 2) for j in range(1, d + 1))
+            axes_jacobian = self.orientations.spread(-2 * pivots.log() @ powers - log_total_volume)
+        axes = self.orientations.spread(origin.axes[firsts] @ frame)
+        mean = origin.mean + (origin.axes * shift[:, None]).sum(2)
+        return Point(log_weight, mean, log_variance, axes, log_jacobian + layout.total(self.shares[2] * axes_jacobian))
