@@ -45,13 +45,14 @@ class Result(RankedFits):
 
     Example:
         >>> import torchgmm
-        >>> result = torchgmm.fit_select([0.9, 1.0, 1.2, 1.3, 4.8, 5.0, 5.3], n_components=[1, 2], models="E")
-        >>> result.best.n_components, result.labels.tolist()
-        (2, [0, 0, 0, 0, 1, 1, 1])
-        >>> result.table["n_components"].tolist()
-        [2, 1]
-        >>> result["E", 1].weights.tolist()
-        [1.0]
+        >>> from sklearn.datasets import load_iris
+        >>> result = torchgmm.fit_select(load_iris().data, n_components=[1, 2], models=["EEE", "VVV"])
+        >>> result.best.model, result.best.n_components, result.sizes
+        ('VVV', 2, [100, 50])
+        >>> result.table["bic"].round().tolist()
+        [574.0, 688.0, 830.0, 830.0]
+        >>> result["EEE", 2].means.shape
+        torch.Size([2, 4])
     """
 
     _device: torch.device = field(default=CPU, init=False)  # of the mixtures
