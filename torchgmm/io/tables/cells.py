@@ -6,8 +6,11 @@ from itertools import zip_longest
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from .strings import SHORT, TEXT, joined, trimmed
+from .strings import TEXT
+
+_PADDING = " \t\n\r\0\u00a0\u200b\u202f\u3000\ufeff"
 
 
 class NoTableError(ValueError):
@@ -23,12 +26,9 @@ class Grid:
     separator: str | None  # None for a sheet
 
     def __post_init__(self) -> None:
-        self.filled = np.empty((len(self.columns), len(self)), bool)
-        if len(self) < SHORT:
-            text = trimmed(joined(self.columns), self.filled.ravel())
-            self.columns = [text.slice(index * len(self), len(self)) for index in range(len(self.columns))]
-        else:
-            self.columns = list(map(trimmed, self.columns, self.filled))
+        self.columns = [pc.utf8_trim(column, _PADDING) for column in self.columns]
+        lengths = [pc.binary_length(column).to_numpy() for column in self.columns]
+        self.filled = np.array(lengths, bool).reshape(len(self.columns), len(self))
         self._rows: dict[int, np.ndarray] = {}
 
     def __len__(self) -> int:

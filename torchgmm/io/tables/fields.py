@@ -1,10 +1,10 @@
 """Delimited UTF-8 as a grid."""
 
 import csv
-import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import zip_longest
 
 import numpy as np
 import pyarrow as pa
@@ -14,85 +14,43 @@ from .cells import Grid, transpose
 from .numbers import looks_numeric
 from .strings import TEXT, joined, matches
 
-_PIECE = 1 << 18  # bytes that stay in the cache
-_MARGIN = 1 << 16  # bytes at either end of a file that hold any titles and footnotes
-
 
 def parse(data: bytes, separator: str, width: int) -> Grid:
     """`width` is the usual number of fields in a row."""
     if width == 1:  # pandas writes a lone missing cell so, to tell it from a blank line
         data = re.sub(b'\n""(?=\r?\n|\r?$)', b"\nNA", data)
     if separator == " ":
-        data = b"".join(_single_spaced(data))
+        data = _single_spaced(_with_newlines(data))
     elif b" " in data and b'"' in data:  # Arrow would take a quote after a space for text
         data = data.replace(f'{separator} "'.encode(), f'{separator}"'.encode())
-    if (table := _read_regular(data, 0, len(data), separator, width)) is not None:
-        return Grid(table.columns, np.full(len(table), width), separator)
-    return _parse_framed(data, separator, width) or _parse_ragged(_with_newlines(data), separator, width)
-
-
-def _read_regular(data: bytes, start: int, stop: int, separator: str, width: int) -> pa.Table | None:
-    """This stretch, if every line of it is a row of `width` fields."""
-    stretch = memoryview(data)[start:stop]
-    with suppress(pa.ArrowInvalid):
-        table = _read(stretch, separator, width, None)
-        if len(table) == _count_lines(stretch):
-            return table
-    return None
-
-
-def _parse_framed(data: bytes, separator: str, width: int) -> Grid | None:
-    """A long file whose odd lines all lie near its ends, if it is one: only those ends need the slow way."""
-    start, stop = data.find(b"\n", _MARGIN) + 1, data.rfind(b"\n", 0, -_MARGIN) + 1
-    head, tail = data[:start], data[stop:]
-    if not 0 < start < stop or head.count(b'"') % 2 or tail.count(b'"') % 2:  # a quote may cross the cut
-        return None
-    columns, widths = _read_ragged(_with_newlines(head + tail), separator, width)
-    if (
-        len(widths) != _count_lines(head + tail)
-        or (middle := _read_regular(data, start, stop, separator, width)) is None
-    ):
-        return None
-    top = _count_lines(head)
-    parts = zip(columns, _padded(middle, len(columns)), strict=True)
-    columns = [joined([outer[:top], inner, outer[top:]]) for outer, inner in parts]
-    return Grid(columns, np.concatenate([widths[:top], np.full(len(middle), width), widths[top:]]), separator)
-
-
-def _parse_ragged(data: bytes, separator: str, width: int) -> Grid:
+    with suppress(pa.ArrowInvalid):  # most files have nothing but rows of `width` fields
+        table = _read(data, separator, width, None)
+        if len(table) == _count_lines(data):
+            return Grid(table.columns, np.full(len(table), width), separator)
+    data = _with_newlines(data)
     grid = Grid(*_read_ragged(data, separator, width), separator)
     if b'"' in data and len(grid) < _count_lines(data):
         _check_quotes(grid, width)
     return grid
 
 
-def _single_spaced(data: bytes) -> Iterator[bytes]:
+def _single_spaced(data: bytes) -> bytes:
     """Runs of spaces and tabs as one space, and none at either end of a line."""
-    stream = io.BytesIO(data)
-    while piece := stream.read(_PIECE) + stream.readline():
-        letters = np.frombuffer(b"\n" + piece.replace(b"\t", b" ") + b"\n", np.uint8)
-        blank, line_end = letters == ord(" "), (letters == ord("\n")) | (letters == ord("\r"))
-        spare = blank[1:] & (blank | line_end)[:-1]
-        kept = letters[1:][~spare] if spare.any() else letters[1:]
-        if (blank[:-1] & line_end[1:]).any():
-            yield kept.tobytes().replace(b" \n", b"\n").replace(b" \r", b"\r")[:-1]
-        else:
-            yield kept[:-1].tobytes()
+    data = data.replace(b"\t", b" ")
+    while b"  " in data:
+        data = data.replace(b"  ", b" ")
+    return data.replace(b" \n", b"\n").replace(b"\n ", b"\n").strip(b" ")
 
 
 def _with_newlines(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
-def _count_lines(data: bytes | memoryview) -> int:
-    letters = np.frombuffer(data, np.uint8)
-    pieces = (letters[start : start + _PIECE] for start in range(0, len(data), _PIECE))
-    return sum(int(np.count_nonzero(piece == ord("\n"))) for piece in pieces) + (data[-1:] != b"\n")
+def _count_lines(data: bytes) -> int:
+    return data.count(b"\n") + (not data.endswith(b"\n"))
 
 
-def _read(
-    data: bytes | memoryview, separator: str, width: int, set_aside: Callable[[arrow_csv.InvalidRow], str] | None
-) -> pa.Table:
+def _read(data: bytes, separator: str, width: int, set_aside: Callable[[arrow_csv.InvalidRow], str] | None) -> pa.Table:
     """On all cores if every line is a row of `width` fields. Arrow numbers the rows only on one."""
     names, regular = [str(index) for index in range(width)], set_aside is None
     # Each block costs some time for every column, so a wide file gets as few as keep the cores busy.
@@ -126,12 +84,8 @@ def _read_ragged(data: bytes, separator: str, width: int) -> tuple[list[pa.Chunk
     widths[list(odd)] = [len(row) for row in odd.values()]
     order = np.argsort(np.concatenate([np.delete(np.arange(len(widths)), list(odd)), list(odd)]), kind="stable")
     extra = transpose([row + [""] * (width - len(row)) for row in odd.values()])
-    return [joined(parts).take(order) for parts in zip(_padded(table, len(extra)), extra, strict=True)], widths
-
-
-def _padded(table: pa.Table, width: int) -> list[pa.ChunkedArray]:
-    empty = (pa.chunked_array([pa.repeat(pa.scalar("", TEXT), len(table))]) for _ in range(table.num_columns, width))
-    return [*table.columns, *empty]
+    blank = pa.chunked_array([pa.repeat(pa.scalar("", TEXT), len(table))])
+    return [joined(parts).take(order) for parts in zip_longest(table.columns, extra, fillvalue=blank)], widths
 
 
 def _check_quotes(grid: Grid, width: int) -> None:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from torchgmm.data.codes import is_code
 
-from .strings import TEXT, as_floats, distinct, is_one_of, joined, letters_of, matches, respelled
+from .strings import TEXT, is_one_of, joined, matches
 
 # In lower case. These never name a class; the rest of MISSING might.
 NO_LABEL = frozenset({"", "na", "n/a", "nan", "#n/a", "<na>", "null", "?"})
@@ -21,7 +21,7 @@ _SYMBOLS = "%$€£¥¢₹₩₽₺₪₫₦₱₴฿"
 _UNGROUPED = re.compile(r"[+-]?([0-9.,]+(e[+-]?[0-9]+)?|inf|infinity|nan)")
 # An accountant's negative, (1.50) or 1.50-. Without a mark, (1) and 5- are more often a footnote and a grade.
 _AMOUNT = rf"[{_SYMBOLS} ]*[0-9][0-9 '’]*[.,][0-9.,]+[{_SYMBOLS} ]*"
-_OWED = rf"^(?:\(({_AMOUNT})\)|({_AMOUNT})-)$"
+_ACCOUNTING = rf"^(?:\(({_AMOUNT})\)|({_AMOUNT})-)$"
 
 
 def _pattern(mark: str, grouping: str) -> str:
@@ -43,15 +43,9 @@ def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.replace_substring_regex(pc.utf8_normalize(text, "NFKC"), "[−–]", "-")
 
 
-def _shapes(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """The patterns do not tell 1 from 9, and with a 1 for each such digit there are few distinct cells to match."""
-    return pa.chunked_array([respelled(text.combine_chunks(), b"23456789", b"11111111")])
-
-
 def _fits(text: pa.ChunkedArray) -> dict[str, np.ndarray]:
     """For each decimal mark, the cells that are numbers under it."""
-    shapes = _shapes(text)
-    return {mark: matches(shapes, pattern) for mark, pattern in _PATTERNS.items()}
+    return {mark: matches(text, pattern) for mark, pattern in _PATTERNS.items()}
 
 
 def _marks_shown(fits: dict[str, np.ndarray]) -> set[str]:
@@ -67,8 +61,8 @@ def _convert(text: pa.ChunkedArray, mark: str) -> np.ndarray:
 
 def looks_numeric(cells: pa.ChunkedArray | np.ndarray | list[str]) -> np.ndarray:
     """Which of these strings are numbers in some spelling."""
-    shapes, places = distinct(_shapes(cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells], TEXT)))
-    return matches(pc.utf8_trim(_tidy(shapes), _SYMBOLS + " \t"), "|".join([*_PATTERNS.values(), _OWED]))[places]
+    text = cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells], TEXT)
+    return matches(pc.utf8_trim(_tidy(text), _SYMBOLS + " \t"), "|".join([*_PATTERNS.values(), _ACCOUNTING]))
 
 
 @dataclass
@@ -79,8 +73,7 @@ class NumberReader:
     shown: set[str]  # the decimal marks that the file's first rows prove
     decimal: str | None
     missing: frozenset[str]
-    place: Callable[[int], str]
-    spelled_out: bool = False  # some column has missing cells such as NA, so the others are searched for them at once
+    place: Callable[[int], str]  # a data row's position in the file, for messages
 
     @staticmethod
     def marks_in(columns: Iterable[pa.ChunkedArray]) -> set[str]:
@@ -104,32 +97,18 @@ class NumberReader:
         return bool(_UNGROUPED.fullmatch(first)) or first in self.missing
 
     def _cast(self, text: pa.ChunkedArray, out: np.ndarray) -> bool:
-        mark, start = self._file_mark(), 0
-        point = mark == "." or (mark is None and self._point_is_safe())
-        for chunk in text.chunks:
-            # Where a point may group thousands, it has to fail the cast.
-            plain = chunk if point else respelled(chunk, b".,", b"?." if mark else b"?,")
-            if self.spelled_out or len(self.missing) > len(MISSING) or (found := as_floats(plain, None)) is None:
-                if (found := as_floats(plain, ~self._absent(chunk))) is None:
-                    return False
-                self.spelled_out = True
-            out[start : start + len(chunk)] = found
-            start += len(chunk)
+        if (absent := is_one_of(text, self.missing)).any():
+            text = pc.if_else(absent, pa.scalar(None, TEXT), text)
+        mark = self._file_mark()
+        if mark == "," or (mark is None and not self._point_is_safe()):
+            if pc.any(pc.match_substring(text, ".")).as_py():  # the point may group thousands
+                return False
+            text = pc.replace_substring(text, ",", ".") if mark else text
+        try:
+            out[:] = text.cast(pa.float64()).to_numpy()
+        except pa.ArrowInvalid:
+            return False
         return True
-
-    def _absent(self, chunk: pa.Array) -> np.ndarray:
-        (ends, letters), text = letters_of(chunk), pa.chunked_array([chunk])
-        if not len(letters) or self._digit_codes:
-            return is_one_of(text, self.missing)
-        # Only cells that do not end in a digit need looking up.
-        last = letters.take(ends[1:] - 1)
-        absent = (last < ord("0")) | (last > ord("9")) | (ends[1:] == ends[:-1])
-        absent[absent] = is_one_of(text.filter(absent), self.missing)
-        return absent
-
-    @cached_property
-    def _digit_codes(self) -> bool:
-        return any(code[-1:].isdigit() for code in self.missing)
 
     def read(
         self, name: str, cells: pa.ChunkedArray | np.ndarray, guess: bool = False
@@ -157,6 +136,7 @@ class NumberReader:
         return codes + [np.inf, -np.inf] * ("inf" in self.missing)
 
     def _file_mark(self) -> str | None:
+        """The decimal mark that the user gave, or the only one that the file shows."""
         if self.decimal:
             return self.decimal
         # A sheet's number cells reach us with a point, whatever its text cells use.
@@ -164,6 +144,7 @@ class NumberReader:
         return next(iter(shown)) if len(shown) == 1 else None
 
     def _point_is_safe(self) -> bool:
+        """Whether nothing suggests decimal commas, beside which a point groups thousands."""
         return self.separator != ";" and "," not in self.shown
 
     def _read_any(self, name: str, text: pa.ChunkedArray, indices: np.ndarray, guess: bool) -> np.ndarray:
@@ -175,8 +156,8 @@ class NumberReader:
                 bare = pc.utf8_trim_whitespace(pc.replace_substring(text, symbol, ""))
                 text = pc.if_else(marked | matches(text, "^0$"), bare, pa.scalar("", TEXT))
         # Brackets throughout, or beside minus signs, mean something else, such as standard errors.
-        if (owed := matches(text, _OWED)).any() and not owed.all() and not matches(text, "^-").any():
-            text = pc.replace_substring_regex(text, _OWED, r"-\1\2")
+        if (negative := matches(text, _ACCOUNTING)).any() and not negative.all() and not matches(text, "^-").any():
+            text = pc.replace_substring_regex(text, _ACCOUNTING, r"-\1\2")
         values = np.full(len(text), np.nan)
         if not matches(text, "(?i)^([-+.,0-9]|inf(inity)?$)").any():
             return values

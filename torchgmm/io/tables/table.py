@@ -20,10 +20,10 @@ from .cells import Body
 from .formats import read_body
 from .numbers import MISSING, NO_LABEL, NumberReader
 from .roles import NoColumnError, find_columns, loose, survey_metadata, unique_names, why_not_measured
-from .strings import distinct, is_one_of, joined
+from .strings import is_one_of, joined
 
 Names = str | int | Iterable[str | int] | None
-_RUN = 1 << 16  # cells that are turned into numbers together
+_RUN = 1 << 16  # cells that are turned into numbers in one call, so that a wide file needs no call per column
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Table:
     ids: pd.DataFrame  # the left-out columns as written, but for empty ones and side notes
     rows: np.ndarray  # each row's number in the file or sheet, from 1
     notes: list[str]  # what else was skipped or assumed
-    missing: tuple[float, ...] = ()  # the numbers read as missing cells; as fit_select's missing=, it settles all codes
+    missing: tuple[float, ...] = ()  # the numbers read as missing cells, to pass on as fit_select's missing=
 
 
 def read_table(
@@ -105,7 +105,7 @@ class _Columns:
         self.cells = dict(zip(self.names, body.columns, strict=True))
         self.unmeasured = survey_metadata(self.names) | body.unmeasured
         self.value_labels = {self.names[index]: labels for index, labels in body.value_labels.items()}
-        self.doubt_codes = codes is None
+        self.detect_codes = codes is None
         self.codes = {str(code).strip().lower() for code in codes or ()}
         first_rows = (cells[:200] for cells in body.columns[:500] if isinstance(cells, pa.ChunkedArray))
         shown = NumberReader.marks_in(first_rows)
@@ -169,7 +169,7 @@ class _Columns:
             reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(left_out.items())[:10])
             raise ValueError(f"No column is left to cluster ({reasons}). Name some with columns=.")
         row_weights = self._weights(weight[0]) if weight else None
-        if self.doubt_codes:
+        if self.detect_codes:
             self._refuse_codes(features | ({} if row_weights is None else {weight[0]: row_weights.to_numpy()}))
         holes = {name: int(count) for name, values in features.items() if (count := np.count_nonzero(np.isnan(values)))}
         if holes:
@@ -260,8 +260,9 @@ class _Columns:
         cells = self.cells[name]
         if isinstance(cells, np.ndarray):
             return self._as_written(name).mask(np.isnan(self._read(name)[0]))
-        written, places = distinct(cells)
-        labels = written.to_pandas().rename(name).str.normalize("NFC").mask(is_one_of(written, NO_LABEL | self.codes))
+        coded = cells.dictionary_encode().combine_chunks()
+        written, places = pa.chunked_array([coded.dictionary]), coded.indices.to_numpy()
+        labels = written.to_pandas().str.normalize("NFC").mask(is_one_of(written, NO_LABEL | self.codes))
         classes = pd.Series(labels.dropna().unique())
         if classes.empty:
             raise ValueError(f"Column {name!r} is empty. Name another column as the labels.")
