@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torchgmm.cli.output import write_csv
+from torchgmm import GaussianMixture
 
 FIRST = "fit blobs.csv --models EII --components 2 --out run"
 SECOND = "fit blobs.csv --models VII --components 3 --out run"
@@ -80,7 +80,12 @@ def test_control_characters_do_not_reach_the_terminal(command, blobs):
     assert "\x1b" not in out
 
 
-def test_a_long_csv_keeps_its_order_and_every_digit(tmp_path):
-    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(100_000, 6)), columns=list("abcdef"))
-    write_csv(frame, tmp_path / "long.csv")
-    assert np.array_equal(np.loadtxt(tmp_path / "long.csv", delimiter=",", skiprows=1), frame)
+def test_a_long_csv_keeps_its_order_and_every_digit(command):
+    x = np.random.default_rng(0).normal(size=(100_000, 2))
+    np.save("long.npy", x)
+    mixture = GaussianMixture(2, 2).double()
+    mixture.save("model")
+    assert command("predict model long.npy --out long.csv").status == 0
+    written = pd.read_csv("long.csv", float_precision="round_trip")
+    assert np.array_equal(written["log_density"], mixture.log_prob(x))
+    assert np.array_equal(written["file_row"], np.arange(1, 100_001))

@@ -1,12 +1,11 @@
 """Messages name the command's flags."""
 
 import re
+import shlex
 from html import unescape
 from pathlib import Path
 
 import pytest
-
-from torchgmm.cli.wording import with_flags
 
 
 @pytest.mark.parametrize(
@@ -43,15 +42,32 @@ def test_notes_in_the_report(command, blobs):
     assert "n_components" not in page
 
 
-def test_values_can_be_pasted_into_a_shell():
-    assert with_flags("Use missing='<0.01', missing=-999 or missing='-x'.") == (
-        "Use --missing '<0.01', --missing -999 or --missing=-x."
-    )
-    assert with_flags("Use missing=[-999, -99] or missing=().") == "Use --missing -999,-99 or --missing ''."
-
-
 @pytest.mark.parametrize(
-    "text", ["runs/seed=3/a.csv: empty", "seed=3.csv: empty", "Column 'max_iter' has 'tol=1'", "Left out max_iter: one"]
+    ("cells", "advice"),
+    [
+        (["<0.01"], "--missing='<0.01'"),
+        (["-x"], "--missing='-x'"),
+        (["not done"], "--missing='not done'"),
+        (["-999"], "--missing -999"),
+        (["-999", "-9999"], "--missing -9999,-999"),
+    ],
 )
-def test_the_users_own_text_stays(text):
-    assert with_flags(text) == text
+def test_advice_can_be_pasted_into_a_shell(command, blobs, cells, advice):
+    for column, cell in zip("ab", cells, strict=False):
+        blobs[column] = [cell, *blobs[column][1:]]
+    blobs.to_csv("blobs.csv", index=False)
+    line = "fit blobs.csv --models EII --components 1"
+    assert command(line).refused(advice)
+    assert "Missing cells: 1 in 'a'" in command(line, *shlex.split(advice)).out
+
+
+@pytest.mark.parametrize("path", ["runs/seed=3/a.csv", "seed=3.csv"])
+def test_a_files_name_stays(command, path):
+    assert command("fit", path).refused(f"torchgmm: {path}: There is no such file")
+
+
+def test_names_and_cells_stay(command, blobs):
+    blobs.assign(max_iter=["tol=1", *blobs["a"][1:]]).to_csv("word.csv", index=False)
+    assert command("fit word.csv").refused("Column 'max_iter' should hold numbers, but has 'tol=1' in")
+    blobs.assign(max_iter=1.5).to_csv("constant.csv", index=False)
+    assert "Left out max_iter: " in command("fit constant.csv --models EEE --components 1").out

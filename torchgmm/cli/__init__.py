@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from .arguments import parse
-from .options import Settings
-from .wording import with_flags
+from .options import Settings, with_flags
 
 __all__ = ["main"]
 

@@ -6,9 +6,8 @@ from pathlib import Path
 import torchgmm
 
 from .inputs import describe, fit_options, read_data
-from .options import Settings
+from .options import Settings, with_flags
 from .output import Writers, check_targets, print_json, say, write_csv, write_files
-from .wording import with_flags
 
 _TABLE_FILE = "comparison.csv"
 

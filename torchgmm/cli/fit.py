@@ -13,10 +13,9 @@ from torchgmm.summary import amount, remarks
 
 from .assignments import assignments
 from .inputs import MODEL_FILE, describe, fit_options, read_data
-from .options import Settings
+from .options import Settings, with_flags
 from .output import check_targets, print_json, say, write_csv, write_files
 from .scores import Scorer, by_model, show_by_model
-from .wording import with_flags
 
 _FILES = (MODEL_FILE, "assignments.csv", "table.csv", "report.html")
 

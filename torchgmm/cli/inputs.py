@@ -9,8 +9,7 @@ from torchgmm.io.tables import Table, read_table
 from torchgmm.io.tables.binary import WORKBOOKS
 from torchgmm.search.strategy import INITS
 
-from .options import COLUMNS, FILE, METHOD, SWEEP, Settings, given
-from .wording import with_flags
+from .options import COLUMNS, FILE, METHOD, SWEEP, Settings, given, with_flags
 
 MODEL_FILE = "model.safetensors"
 
@@ -19,12 +18,12 @@ def read_data(settings: Settings) -> Table:
     options = given(settings, FILE, COLUMNS)
     # One config serves a workbook and the same table saved as text.
     has_sheets = Path(settings["data"]).suffix.lower() in (*WORKBOOKS, ".h5ad")
-    spare_sheet = "sheet" in settings.get("from_config", ()) and not has_sheets
-    if spare_sheet:
+    unused_sheet = "sheet" in settings.get("from_config", ()) and not has_sheets
+    if unused_sheet:
         del options["sheet"]
     table = read_table(settings["data"], **options)
     table.notes = list(map(with_flags, table.notes))
-    if spare_sheet:
+    if unused_sheet:
         table.notes.append(f"The config's sheet {settings['sheet']!r} does not apply: the file is no workbook.")
     return table
 

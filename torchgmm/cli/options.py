@@ -1,4 +1,4 @@
-"""Every option once: it is both a flag and a key of the config."""
+"""Every option once: it is a flag, a key of the config, and the command's name for an argument of the library."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -116,3 +116,51 @@ def flag(name: str) -> str:
 
 def given(settings: Settings, *groups: dict[str, Option]) -> Settings:
     return {name: settings[name] for group in groups for name in group if name in settings}
+
+
+_FLAGS = {name: flag(name) for command in COMMANDS.values() for name in command.options}
+_FLAGS |= {argument: flag(name) for argument, name in LIBRARY_NAMES.items()}
+# What the rule in `with_flags` does not cover.
+_PHRASES = {
+    "missing=()": "--missing ''",
+    "standardize=True": "--standardize",
+    'methods=("em", "vi"), and leave method= out': "--methods em,vi",
+    "prior=torchgmm.Prior(": "a config's [prior] table with (",
+    "torchgmm.Prior.flat()": "--prior flat",
+    "dims is for": "--dims is for",
+    "drop dims": "drop --dims",
+    "drop prior": "drop --prior",
+    "positive tol": "positive --tol",
+    "without reduce ": "without --reduce ",
+    "init has ": "--init has ",
+    "given as init": "given as --init",
+    ", in fit_select,": "",
+    "; a single variable has shape (n,) or (n, 1)": "",
+    "a file written by save()": "a model that 'torchgmm fit --out DIR' wrote",
+    **{f"{words} x ": f"{words} the data " for words in ("column of", "cell of", "in which", "divide")},
+}
+
+
+def with_flags(message: str) -> str:
+    """A message of the library's, with flags in place of Python's arguments.
+
+    A message names an argument as `name=`, as `name=value`, or by a name with an underscore such as `max_iter`.
+    """
+    for python, command in _PHRASES.items():
+        message = message.replace(python, command)
+    if message.startswith("x "):
+        message = "The data" + message[1:]
+    if listed := message.partition("=[")[2].partition("]")[0]:  # a shell needs a list to be one word
+        message = message.replace(f"=[{listed}]", "=" + listed.replace(" ", ""))
+    return "\n".join(" ".join(map(_as_flag, line.split(" "))) for line in message.split("\n"))
+
+
+def _as_flag(word: str) -> str:
+    argument = word.strip("(),.;")
+    name, equals, value = argument.partition("=")
+    if name not in _FLAGS or not (equals or "_" in name) or word.endswith(":"):  # a colon follows a file's name
+        return word
+    # Python's quotes serve in a shell too. With them, the = keeps a value such as '-x' from being read as a flag.
+    if value.startswith(("'", '"')) and not (value[-1] == value[0] and value[1:-1].isalnum()):
+        return word.replace(name, _FLAGS[name], 1)
+    return word.replace(argument, " ".join([_FLAGS[name], value.strip("'\"")]).strip())
