@@ -4,11 +4,12 @@ import numpy as np
 import torch
 from scipy.stats import multivariate_normal
 
+from tests.oracles import MODELS
 from torchgmm import GaussianMixture
-from torchgmm.core.models import FAMILIES, MODELS
 
-NAMES = list(MODELS)
-CLASSIC = [model.name for model in FAMILIES["all"]]
+CLASSIC = MODELS
+SUBSPACE = [a + b + "Qk" + d for d in ("Dk", "D") for a in ("Akj", "Ak", "A") for b in ("Bk", "B")] + ["AjBQD", "ABQD"]
+NAMES = [*CLASSIC, "E", "V", *SUBSPACE]
 KINDS = ["VII", "EVI", "VEE", "VVV", "AkjBkQkDk", "AjBQD"]  # one of each way to store the parts
 
 
@@ -19,7 +20,7 @@ def random_rows(n, d, seed=0):
 def blank(name, k=3, d=4):
     if len(name) == 1:
         return GaussianMixture(k, 1, name).double()
-    if MODELS[name].kind != "subspace":
+    if name not in SUBSPACE:
         return GaussianMixture(k, d, name).double()
     return GaussianMixture(k, d, name, dims=[1 + j % 2 for j in range(k)] if name.endswith("Dk") else 2).double()
 

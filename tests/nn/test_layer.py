@@ -70,10 +70,10 @@ def test_input_gradients_pass_through_preprocessing():
     assert torch.autograd.gradcheck(gmm.log_prob, x) and torch.autograd.gradgradcheck(gmm.log_prob, x)
 
 
-def test_recomputed_chunks_give_the_same_gradients(monkeypatch):
+def test_recomputed_chunks_give_the_same_gradients(use_small_chunks):
     gmm, x = shaken(blank("VVE")), random_rows(700, 4).requires_grad_()
     whole = torch.autograd.grad(gmm.log_prob(x).sum(), [x, *gmm.parameters()])
-    monkeypatch.setattr("torchgmm.nn.evaluation.tile_cells", lambda device: 16)
+    use_small_chunks()
     assert_close(torch.autograd.grad(gmm.log_prob(x).sum(), [x, *gmm.parameters()]), whole)
 
 
@@ -170,7 +170,7 @@ def test_compile_and_export_include_preprocessing(name):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_recomputed_chunks_have_second_derivatives_and_take_missing_cells(name, monkeypatch):
+def test_recomputed_chunks_have_second_derivatives_and_take_missing_cells(name, use_small_chunks):
     gmm, x = shaken(blank(name)).train(), random_rows(300, 4)
     x[7, 1] = torch.nan
     inputs = [x.requires_grad_(), *gmm.parameters()]
@@ -180,7 +180,7 @@ def test_recomputed_chunks_have_second_derivatives_and_take_missing_cells(name, 
         return first, torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
 
     whole = derivatives()
-    monkeypatch.setattr("torchgmm.nn.evaluation._graph_rows", lambda p, rows: 128)
+    use_small_chunks()
     assert_close(derivatives(), whole)
 
 

@@ -7,12 +7,18 @@ import torch
 from numpy.testing import assert_allclose
 from torch.testing import assert_close
 
-from tests.nn.cases import KINDS, NAMES, blank, groups, multiplied_out, random_rows, shaken
+from tests.nn.cases import KINDS, NAMES, SUBSPACE, blank, groups, multiplied_out, random_rows, shaken
 from torchgmm import GaussianMixture, Prior
-from torchgmm.core import rotations as chart
 from torchgmm.core.models import MODELS, ModelSpec
 from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.parameters import Parameters
+
+
+def rules(name):
+    """Whether volume, shape and orientation are Equal, Variable or the Identity. A subspace model has b, a and Q."""
+    if name not in SUBSPACE:
+        return name.ljust(3, "I")
+    return ["V" if part in name else "E" for part in ("Bk", "Ak", "Qk")]
 
 
 def is_shared(values):
@@ -21,25 +27,25 @@ def is_shared(values):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_any_step_keeps_the_constraints(name):
-    gmm, model = shaken(blank(name), 1.0), MODELS[name]
+    gmm, (volume, shape, orientation) = shaken(blank(name), 1.0), rules(name)
     d = gmm.n_features
     eye = torch.eye(d).double().expand(3, d, d)
     assert gmm.weights.sum() == pytest.approx(1)
     assert_close(gmm.shape.prod(1), torch.ones(3).double())
     assert_close(gmm.orientation.mT @ gmm.orientation, eye)
     assert_close(multiplied_out(gmm), gmm.covariances)
-    assert is_shared(gmm.orientation) == (model.orientation != "V")
-    if model.kind != "subspace":
-        assert is_shared(gmm.volume) == (model.volume == "E")
-        assert is_shared(gmm.shape) == (model.shape != "V")
-        assert torch.equal(gmm.shape, gmm.shape[:, :1].expand(3, d)) == (model.shape == "I")
-        assert torch.equal(gmm.orientation, eye) == (model.orientation == "I")
+    assert is_shared(gmm.orientation) == (orientation != "V")
+    if name not in SUBSPACE:
+        assert is_shared(gmm.volume) == (volume == "E")
+        assert is_shared(gmm.shape) == (shape != "V")
+        assert torch.equal(gmm.shape, gmm.shape[:, :1].expand(3, d)) == (shape == "I")
+        assert torch.equal(gmm.orientation, eye) == (orientation == "I")
         return
     variances = gmm.shape * gmm.volume[:, None]
     assert all(is_shared(row[q:]) for row, q in zip(variances, gmm.dims, strict=True))
-    assert is_shared(variances[:, -1]) == (model.volume == "E")
-    assert is_shared(variances[:, 0]) == (model.shape == "E")
-    assert is_shared(variances[1, :2]) != model.per_axis
+    assert is_shared(variances[:, -1]) == (volume == "E")
+    assert is_shared(variances[:, 0]) == (shape == "E")
+    assert is_shared(variances[1, :2]) != ("j" in name)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -48,10 +54,10 @@ def test_the_coordinates_reach_every_free_parameter(name):
     flat = torch.cat([gmm.weights, gmm.means.flatten(), gmm.covariances.flatten()])
     rows = torch.autograd.grad(flat, list(gmm.parameters()), torch.eye(len(flat)).double(), is_grads_batched=True)
     rank = int(torch.linalg.matrix_rank(torch.cat([row.flatten(1) for row in rows], 1), atol=1e-9))
-    model, expected = MODELS[name], gmm.n_parameters
-    if model.kind == "subspace":  # the usual count includes the sizes, and turns inside a round subspace
-        expected -= 3 if model.own_dims else 1
-        expected -= 0 if model.per_axis else sum(q == 2 for q in gmm.dims[: 3 if model.orientation == "V" else 1])
+    expected = gmm.n_parameters
+    if name in SUBSPACE:  # the usual count includes the sizes, and turns inside a round subspace
+        expected -= 3 if name.endswith("Dk") else 1
+        expected -= 0 if "j" in name else sum(q == 2 for q in gmm.dims[: 3 if "Qk" in name else 1])
     assert rank == expected
 
 
@@ -86,10 +92,14 @@ def test_from_fit_keeps_columns_of_very_different_scales(name):
     assert_close(held, p, rtol=1e-14, atol=0)
 
 
-def test_the_chart_is_the_gram_schmidt_of_a_unit_triangle():
+def test_an_orientation_step_is_the_gram_schmidt_of_a_unit_triangle():
     expected = torch.tensor([[1.0, -2.0], [2.0, 1.0]]) / 5**0.5
-    assert_close(chart.rotate(torch.eye(2), torch.tensor([2.0])), expected)
-    assert_close(chart.tilt(torch.eye(2)[:, :1], torch.tensor([[7.0], [2.0]])), expected[:, :1])
+    full, subspace = GaussianMixture(1, 2).eval(), GaussianMixture(1, 2, "ABQD", 1).eval()
+    full.orientation_part.step.data[:] = 2.0
+    subspace.orientation_part.base[:] = torch.eye(2)[:, :1]
+    subspace.orientation_part.step.data[:] = torch.tensor([[7.0], [2.0]])
+    assert_close(full.orientation[0], expected)
+    assert_close(subspace.orientation[0, :, 0], expected[:, 0])
 
 
 @pytest.mark.parametrize("standardize", [False, True])

@@ -59,10 +59,10 @@ def test_reduce_scores_the_residual_too():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_chunks_memmaps_and_streams_agree(method, tmp_path, monkeypatch):
+def test_chunks_memmaps_and_streams_agree(method, tmp_path, use_small_chunks):
     score, x = getattr(shaken(blank("VEV")), method), random_rows(700, 4)
     whole = score(x.numpy())
-    monkeypatch.setattr("torchgmm.nn.snapshot.tile_cells", lambda device: 16)
+    use_small_chunks()
     score = getattr(shaken(blank("VEV")), method)
     np.save(tmp_path / "x.npy", x.numpy())
     for rows in (np.load(tmp_path / "x.npy", mmap_mode="r"), DataLoader(TensorDataset(x, x[:, 0]), batch_size=300)):

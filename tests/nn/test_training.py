@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 from tests.nn.cases import CLASSIC, blank, groups, random_rows, shaken
 from torchgmm import GaussianMixture
-from torchgmm.nn.parts import Volume
 
 FORMS = ["VVI", "VVE", "VVV"]
 
@@ -97,9 +96,10 @@ def test_autocast_changes_no_gradient(name):
     assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("name", FORMS)
-def test_inputs_may_be_written_to_before_the_backward_pass(name):
-    gmm, x = shaken(blank(name)).train(), random_rows(9, 4)
+def test_inputs_may_be_written_to_before_the_backward_pass(name, training):
+    gmm, x = shaken(blank(name)).train(training), random_rows(9, 4)
     steps = list(gmm.parameters())
     expected, loss = torch.autograd.grad(gmm(x).sum(), steps), gmm(x).add_(1).sum()
     x.zero_()
@@ -107,8 +107,9 @@ def test_inputs_may_be_written_to_before_the_backward_pass(name):
     assert_close(torch.autograd.grad(loss, steps), expected)
 
 
-def test_frozen_and_pruned_parts():
-    gmm, x = shaken(blank("VVV")).train(), random_rows(9, 4)
+@pytest.mark.parametrize("training", [True, False])
+def test_frozen_and_pruned_parts(training):
+    gmm, x = shaken(blank("VVV")).train(training), random_rows(9, 4)
     expected = torch.autograd.grad(gmm.log_prob(x).sum(), gmm.shape_part.step)[0]
     gmm.requires_grad_(False).shape_part.requires_grad_()
     gmm.log_prob(x).sum().backward()
@@ -118,7 +119,7 @@ def test_frozen_and_pruned_parts():
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_float32_chunks_have_the_first_and_second_derivatives_of_float64(name, monkeypatch):
+def test_float32_chunks_have_the_first_and_second_derivatives_of_float64(name, use_small_chunks):
     def derivatives(gmm, x):
         inputs = [x.requires_grad_(), *gmm.train().parameters()]
         ordinary = torch.autograd.grad(gmm.log_prob(x).sum(), inputs)
@@ -127,7 +128,7 @@ def test_float32_chunks_have_the_first_and_second_derivatives_of_float64(name, m
 
     expected = derivatives(shaken(blank(name)), random_rows(600, 4))
     assert_near(derivatives(shaken(blank(name)).float(), random_rows(600, 4).float()), expected, 1e-4)
-    monkeypatch.setattr("torchgmm.nn.evaluation.tile_cells", lambda device: 16)
+    use_small_chunks()
     assert_near(derivatives(shaken(blank(name)).float(), random_rows(600, 4).float()), expected, 1e-4)
 
 
@@ -156,11 +157,12 @@ def test_a_subclass_may_hold_modules_of_its_own():
 
 @pytest.mark.parametrize("change", ["hook", "subclass"])
 def test_a_changed_part_is_trained_as_changed(change):
-    class Floored(Volume):
+    gmm, x = shaken(GaussianMixture(3, 4).double()), random_rows(20, 4).requires_grad_()
+
+    class Floored(type(gmm.volume_part)):
         def forward(self):
             return super().forward() + 1
 
-    gmm, x = shaken(GaussianMixture(3, 4).double()), random_rows(20, 4).requires_grad_()
     if change == "hook":
         gmm.volume_part.register_forward_hook(lambda _, __, volume: volume + 1)
     else:
@@ -168,18 +170,57 @@ def test_a_changed_part_is_trained_as_changed(change):
     assert_near(gradients(gmm.log_prob, gmm, x), stock(gmm, x), 1e-9)
 
 
+@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("rows", [200, 5000])
-def test_an_optimiser_may_step_between_two_backward_passes(rows):
+def test_an_optimiser_may_step_between_two_backward_passes(rows, training):
     gmm, x = GaussianMixture(10, 32, "VVI").double(), random_rows(rows, 32)
     [expected] = torch.autograd.grad(gmm.distribution().log_prob(x).sum(), gmm.mean_part.step)
-    first, second = gmm(x).mean(), gmm.log_prob(x).sum()
+    first, second = gmm.train(training)(x).mean(), gmm.log_prob(x).sum()
     first.backward()
     torch.optim.SGD(gmm.parameters(), 0.1).step()
     assert_close(torch.autograd.grad(second, gmm.mean_part.step)[0], expected)
 
 
-def test_grad_mode_inside_inference_mode_only_scores():
-    gmm, x = GaussianMixture(3, 4).double(), random_rows(20, 4)
+@pytest.mark.parametrize("training", [True, False])
+def test_grad_mode_inside_inference_mode_only_scores(training):
+    gmm, x = GaussianMixture(3, 4).double().train(training), random_rows(20, 4)
     expected = gmm.distribution().log_prob(x).detach()
     with torch.inference_mode(), torch.enable_grad():
         assert_close(gmm.log_prob(x), expected)
+
+
+def test_eval_mode_builds_no_graph_until_the_backward_pass(monkeypatch):
+    gmm, x = shaken(blank("VVV")), random_rows(9, 4)
+    with torch.no_grad():
+        expected = gmm.log_prob(x)
+    calls, derive = [], GaussianMixture.working_parameters
+    monkeypatch.setattr(GaussianMixture, "working_parameters", lambda self: calls.append(self) or derive(self))
+    values = gmm.log_prob(x)
+    assert torch.equal(values, expected) and not calls
+    values.sum().backward()
+    assert len(calls) == 1 and all(step.grad.any() for step in gmm.parameters())
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_eval_mode_has_the_batched_and_forward_derivatives_of_training_mode(name):
+    gmm, x = shaken(blank(name)), random_rows(3, 4)
+    x[1, 2] = torch.nan
+
+    def derivatives():
+        batched = torch.autograd.grad(
+            gmm.log_prob(x), [*gmm.parameters()], torch.eye(3).double(), is_grads_batched=True
+        )
+        with forward_ad.dual_level():
+            return batched, forward_ad.unpack_dual(gmm(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+
+    in_eval_mode = derivatives()
+    gmm.train()
+    assert_close(in_eval_mode, derivatives())
+
+
+def test_eval_mode_trains_what_a_hook_brings_in():
+    gmm, x, floor = shaken(blank("VVV")), random_rows(9, 4), torch.tensor(1.0, requires_grad=True)
+    gmm.predict(x)
+    gmm.volume_part.register_forward_hook(lambda _, __, volume: volume + floor)
+    found = [torch.autograd.grad(gmm.train(mode).log_prob(x).sum(), floor) for mode in (False, True)]
+    assert_close(*found)

@@ -1,4 +1,4 @@
-"""Running a measure over the user's rows: in chunks, and with a graph only where a gradient can be asked for."""
+"""Scoring the user's rows in chunks: by the fast routes, or by the plain formula where a gradient is needed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,19 +15,23 @@ from torchgmm.data.transform import Transform
 from torchgmm.em.tiles import tile_cells
 from torchgmm.families.gaussian.missing.conditional import cells_per_row
 from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.nn import deferred
 from torchgmm.nn.measures import Measures, constant_offset
 from torchgmm.nn.snapshot import FEW_ROWS, Snapshot
 from torchgmm.nn.state import MixtureState
 
 Measure = Callable[[Measures, Tensor], Tensor]
 
-# A larger graph is recomputed chunk by chunk in the backward pass. On a CPU, a chunk's tensors must exceed the 32 MiB
-# from which glibc returns freed memory: smaller ones leave holes between the graph's nodes, which grow with the rows.
+# The size of one autograd graph, in multiples of `tile_cells`. More rows are recomputed chunk by chunk in the backward
+# pass. On a CPU a chunk's tensors must exceed 32 MiB: glibc keeps smaller blocks when they are freed, so memory would
+# grow with the rows after all.
 _GRAPH_TILES_CPU, _GRAPH_TILES_GPU = 9, 2
 _FEW_INCOMPLETE_ROWS = 16
 
 
 class ScoringState(MixtureState):
+    """A mixture's parameters, and the choice of how to compute a score from them."""
+
     _snapshot: Snapshot | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -40,26 +44,39 @@ class ScoringState(MixtureState):
         return snapshot
 
     def _learning(self) -> bool:
+        """Whether autograd is on and some parameter requires a gradient."""
         steps = (step for part in filter(None, self._modules.values()) for step in part._parameters.values())
         return torch.is_grad_enabled() and any(step is not None and step.requires_grad for step in steps)
 
     def _evaluate(self, measure: Measure, x: Any, trains: bool | None) -> Any:
-        """`trains`: whether the parameters alone call for a graph; None if nothing does."""
+        """Apply `measure` to the rows x.
+
+        The result is differentiable if x requires a gradient, or if `trains` is true and the parameters do. With
+        `trains=None`, as for labels, it never is.
+        """
         # torch has no public test for being inside torch.func.
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
             return _with_graph(measure, self.working_parameters(), self.transform, x, traced=True)
         if not isinstance(x, Tensor):
-            return like_input(_any_input(self._current(), measure, x), x)
-        if trains is None or not (torch.is_grad_enabled() and (x.requires_grad or (trains and self._learning()))):
-            return _without_graph(self._current(), measure, x)
-        p = self.working_parameters() if self._learning() else self._current().parameters
-        return _with_graph(measure, p, self.transform, x)
+            return like_input(_without_graph(self._current(), measure, x), x)
+        if trains is not None and torch.is_grad_enabled() and x.requires_grad:
+            p = self.working_parameters() if self._learning() else self._current().parameters
+            return _with_graph(measure, p, self.transform, x)
+        differentiable = trains and self._learning()
+        if differentiable and (self.training or not deferred.can_defer(self, x)):
+            return _with_graph(measure, self.working_parameters(), self.transform, x)
+        snapshot = self._current()
+        values = _like_tensor(_without_graph(snapshot, measure, x), x)
+        if not differentiable:
+            return values
+        formula = partial(_with_graph, measure, transform=snapshot.transform, x=x.clone())  # the caller may reuse x
+        return deferred.with_gradient(values, self, formula)
 
 
 def _with_graph(measure: Measure, p: Parameters, transform: Transform, x: Tensor, traced: bool = False) -> Tensor:
     """The plain formula under autograd. It runs in float64, where neither autocast nor TF32 can reach its gradient."""
     rows = as_rows(x, None, transform.width).to(p.mean.device)
-    measures = Measures(p, transform, torch.float64, constant_offset(transform), checked=not traced)
+    measures = Measures(p, transform, torch.float64, constant_offset(transform), traced=traced)
     if traced or len(rows) <= (size := _graph_rows(p, rows)):
         return _like_tensor(measure(measures, rows), x)
     rows = rows.clone() if rows.is_inference() else rows  # which autograd could not keep
@@ -75,18 +92,13 @@ def _graph_rows(p: Parameters, rows: Tensor) -> int:
     return max(cells // p.mean.numel(), FEW_ROWS)
 
 
-def _any_input(snapshot: Snapshot, measure: Measure, x: Any) -> Tensor:
+def _without_graph(snapshot: Snapshot, measure: Measure, x: Any) -> Tensor:
+    names, width = snapshot.transform.names, snapshot.transform.width
     if not is_stream(x):
-        return _without_graph(snapshot, measure, x)
-    stream = batches(x, snapshot.transform.names, snapshot.transform.width)
-    if not (values := [_fast(snapshot, measure, batch).cpu() for batch in stream]):
+        return _fast(snapshot, measure, as_table(x, names, width))
+    if not (values := [_fast(snapshot, measure, batch).cpu() for batch in batches(x, names, width)]):
         raise ValueError("x gave no batches. Check that it has rows, and that it was not used up.")
     return torch.cat(values)
-
-
-def _without_graph(snapshot: Snapshot, measure: Measure, x: Any) -> Tensor:
-    values = _fast(snapshot, measure, as_table(x, snapshot.transform.names, snapshot.transform.width))
-    return _like_tensor(values, x) if isinstance(x, Tensor) else values
 
 
 def _fast(snapshot: Snapshot, measure: Measure, table: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a mixture says about each row of one chunk. The same code serves autograd and the fast routes."""
+"""Densities, posteriors, distances and imputations for one chunk of rows, with autograd or by the fast routes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,7 +29,7 @@ _NO_THRESHOLD = (
 
 
 def constant_offset(transform: Transform) -> Tensor | None:
-    """`log_offset`, where it is the same for all complete rows."""
+    """The log Jacobian from working coordinates to the data's units, if it is the same for all complete rows."""
     if transform.residual_variance is not None:
         return None
     if transform.projection is None:
@@ -38,14 +38,14 @@ def constant_offset(transform: Transform) -> Tensor | None:
 
 
 class Measures(NamedTuple):
-    """Every method takes (m, width) input rows."""
+    """One mixture's scores. The methods take rows x (m, width) in the data's units, with NaN for a missing cell."""
 
     parameters: Parameters
     transform: Transform
     dtype: torch.dtype
     offset: Tensor | None  # from `constant_offset`
     scorer: Callable[[torch.dtype], Scorer] | None = None  # the fast routes for each precision; they have no autograd
-    checked: bool = True  # a traced graph cannot branch on values: there, NaN or infinity gives NaN, and no label
+    traced: bool = False  # compiled code cannot branch on values, so there NaN or infinity gives NaN, and no label
 
     def logits(self, x: Tensor) -> Tensor:
         """(m, K) log weight + log density."""
@@ -53,21 +53,22 @@ class Measures(NamedTuple):
 
     def log_odds(self, x: Tensor, k: int | None = None) -> Tensor:
         """(m, K) `logits` up to a constant for each row, or for each row and each `k` components in turn."""
-        p, (rows, gaps) = self.parameters, self._rows(x)
+        p, (rows, incomplete) = self.parameters, self._rows(x)
         k = k or len(p.weight)
-        if not self.checked:
+        if self.traced:
             return far_rows.log_odds_of_complete(p, rows, k)
-        joint = self._joint(rows, gaps, normalised=False)
+        joint = self._joint(rows, incomplete, normalised=False)
+        # Far from every component, rounding would swallow the differences between the log densities.
         if not len(far := far_rows.are_far(joint, rows.shape[1]).nonzero()[:, 0]):
             return joint
         exact = far_rows.log_odds(p, self.transform.apply(x[far], torch.float64), k)
         return joint.index_put((far,), exact.to(joint.dtype))
 
     def log_prob(self, x: Tensor) -> Tensor:
-        rows, gaps = self._rows(x)
-        density = self._logits(x, rows, gaps).logsumexp(1)
+        rows, incomplete = self._rows(x)
+        density = self._logits(x, rows, incomplete).logsumexp(1)
         # With nothing observed the marginal density is 1, which would pass for the likeliest row of all.
-        return density.masked_fill(rows.isnan().all(1), -torch.inf) if gaps else density
+        return density.masked_fill(rows.isnan().all(1), -torch.inf) if incomplete else density
 
     def complete_log_prob(self, x: Tensor) -> Tensor:
         self._refuse(x, torch.isnan, _MISSING, _NO_THRESHOLD)
@@ -75,7 +76,7 @@ class Measures(NamedTuple):
 
     def labels(self, x: Tensor) -> Tensor:
         odds = self.log_odds(x)
-        return first_largest(odds.T) if self.checked else odds.argmax(1).masked_fill(odds.isnan().any(1), _NO_LABEL)
+        return odds.argmax(1).masked_fill(odds.isnan().any(1), _NO_LABEL) if self.traced else first_largest(odds.T)
 
     def posterior(self, x: Tensor) -> Tensor:
         return self.log_odds(x).T.softmax(0).T  # the components are the slow axis in memory
@@ -84,9 +85,10 @@ class Measures(NamedTuple):
         return 1 - self.posterior(x).amax(1)
 
     def distances(self, x: Tensor) -> Tensor:
-        rows, gaps = self._rows(x)
-        squared = marginals.squared_distances(self.parameters, rows, self._squares) if gaps else self._squares(rows)
-        if not squared.requires_grad and self.checked:
+        rows, incomplete = self._rows(x)
+        p = self.parameters
+        squared = marginals.squared_distances(p, rows, self._squares) if incomplete else self._squares(rows)
+        if not (squared.requires_grad or self.traced):
             return squared.sqrt_()
         at_mean = squared == 0  # where sqrt has no gradient
         return squared.masked_fill(at_mean, 1.0).sqrt().masked_fill(at_mean, 0.0)
@@ -94,28 +96,29 @@ class Measures(NamedTuple):
     def imputed(self, x: Tensor) -> Tensor:
         """x with conditional means in the missing cells of the columns that the mixture describes."""
         x = x.double() if self.transform.missing and not x.is_floating_point() else x  # a mean is no whole number
-        rows, gaps = self._rows(x)
-        if not self.checked:
+        rows, incomplete = self._rows(x)
+        if self.traced:
             raise ValueError("impute cannot be traced: its work depends on which cells are missing. Call it eagerly.")
-        if not gaps:
+        if not incomplete:
             return x.clone()
         transform, cells = self.transform, self.transform.select(x)
         means = marginals.conditional_means(self.parameters, rows, self.posterior(x))
         means = means * transform.scale + transform.centre
         return x.index_copy(1, transform.columns, torch.where(cells.isnan(), means.to(x.dtype), cells))
 
-    def _logits(self, x: Tensor, rows: Tensor, gaps: bool) -> Tensor:
-        offset = self.transform.log_offset(x)[:, None] if gaps or self.offset is None else self.offset
-        return self._joint(rows, gaps, normalised=True) + offset
+    def _logits(self, x: Tensor, rows: Tensor, incomplete: bool) -> Tensor:
+        offset = self.transform.log_offset(x)[:, None] if incomplete or self.offset is None else self.offset
+        return self._joint(rows, incomplete, normalised=True) + offset
 
-    def _joint(self, rows: Tensor, gaps: bool, normalised: bool) -> Tensor:
-        if gaps:
+    def _joint(self, rows: Tensor, incomplete: bool, normalised: bool) -> Tensor:
+        if incomplete:
             return marginals.log_joint(self.parameters, rows, lambda whole: self._joint(whole, False, normalised))
         if self.scorer is None:
             return reference.log_joint(self.parameters, rows)
         return self.scorer(rows.dtype).complete(rows, normalised)
 
     def _squares(self, rows: Tensor) -> Tensor:
+        """(m, K) squared Mahalanobis distances of complete rows."""
         p = self.parameters
         if self.scorer is None:
             return reference.squared_distances(p, rows)
@@ -125,9 +128,9 @@ class Measures(NamedTuple):
         return squared
 
     def _rows(self, x: Tensor) -> tuple[Tensor, bool]:
-        """Working rows, in float64 if they are huge, and whether they are known to have missing cells."""
+        """x in working coordinates, in float64 if its values are huge, and whether it has missing cells."""
         rows = self.transform.apply(x, self.dtype)
-        if not self.checked or torch.linalg.vector_norm(rows.detach()).item() < _LARGEST[self.dtype]:
+        if self.traced or torch.linalg.vector_norm(rows.detach()).item() < _LARGEST[self.dtype]:
             return rows, False
         self._refuse(x, torch.isinf, "infinity", _UNSCORED)
         if self.transform.projection is not None:

@@ -1,4 +1,4 @@
-"""The public module."""
+"""`GaussianMixture`: a mixture as a torch module that scores, samples and trains."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -39,7 +39,8 @@ class GaussianMixture(ScoringState):
     Gradients. `weights`, `means`, `covariances`, `volume`, `shape` and `orientation` are derived from the
     parameters, so writing to them changes nothing. In eval mode, which fitted modules start in, they are detached
     and ready for `.numpy()`; after `.train()` they carry gradients, for use in a loss. `forward` and `log_prob`
-    are differentiable in both modes: to score a tensor without a graph, which is quicker, use `torch.no_grad()`.
+    are differentiable in both modes. Eval mode scores quickly and leaves the graph to the backward pass, which then
+    costs more, so call `.train()` before training.
     `predict_proba`, `uncertainty` and `mahalanobis` carry gradients when their input does.
 
     Missing cells. NaN is a missing cell, and every score is that of the row's observed cells. A row with nothing
@@ -50,8 +51,9 @@ class GaussianMixture(ScoringState):
     `standardize`, the model's constraints hold for the z-scores, not for the reported parameters.
 
     Precision. Rows are centred in float64, and scored in float32 only if both they and the module are float32 or
-    narrower and no graph is built; fitted modules are float64 until `.float()`. A tensor gives a tensor, in float32
-    unless it is float64 or whole numbers. An array, DataFrame, memmap or stream gives a NumPy array.
+    narrower and no graph is built; gradients are always computed in float64. Fitted modules are float64 until
+    `.float()`. A tensor gives a tensor, in float32 unless it is float64 or whole numbers. An array, DataFrame, memmap
+    or stream gives a NumPy array.
 
     Devices. Scores are on the device of their input. MPS has no float64, so there the module is float32 and computes
     on the CPU.

@@ -2,7 +2,7 @@
 
 Each holds a float64 `base` and a trainable `step` away from it. Every value of the step meets the part's
 constraints, and a step of zero gives the base, so casting a fitted module to float32 or half loses nothing.
-A part's leading axis is K for the rule V and 1 for the rule E; under the rule I it holds nothing.
+A part's `rule` is its letter in the model's name: V holds K values, E one shared value, and I nothing.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from torchgmm.core import rotations as chart
+from torchgmm.core import rotations
 from torchgmm.data.devices import returned, workable, working_device
 
 
@@ -92,10 +92,10 @@ class Orientation(Part):
     """D, which is orthonormal."""
 
     def __init__(self, rule: str, axes: Tensor | None) -> None:
-        super().__init__(rule, axes, None if axes is None else chart.n_angles(axes.shape[1]))
+        super().__init__(rule, axes, None if axes is None else rotations.n_angles(axes.shape[1]))
 
     def forward(self) -> Tensor:
-        return chart.rotate(self.base, self.exact_step())
+        return rotations.rotate(self.base, self.exact_step())
 
 
 class SubspaceShape(Part):
@@ -116,4 +116,4 @@ class SubspaceOrientation(Part):
     """Orthonormal (d, q) axes."""
 
     def forward(self) -> Tensor:
-        return chart.tilt(self.base, self.exact_step())
+        return rotations.tilt(self.base, self.exact_step())

@@ -41,8 +41,8 @@ def draw(p: Parameters, transform: Transform, n: int, seed: int | None) -> tuple
         for k, members in enumerate(components.int().argsort(stable=True).split(counts)):
             for tile in members.split(4 * size):
                 white = normal(len(tile), transform.d)
-                coloured = _coloured(white, p.axes[k], sd[k], None if p.noise is None else p.noise[k].sqrt())
-                rows.index_copy_(0, tile, coloured.add_(p.mean[k]))
+                offsets = _with_covariance(white, p.axes[k], sd[k], None if p.noise is None else p.noise[k].sqrt())
+                rows.index_copy_(0, tile, offsets.add_(p.mean[k]))
     if (axes := transform.projection) is not None:
         if transform.residual_variance is None:
             rows = rows @ axes.T
@@ -52,7 +52,7 @@ def draw(p: Parameters, transform: Transform, n: int, seed: int | None) -> tuple
     return rows.mul_(transform.scale).add_(transform.centre), components
 
 
-def _coloured(white: Tensor, axes: Tensor, sd: Tensor, noise_sd: Tensor | None) -> Tensor:
+def _with_covariance(white: Tensor, axes: Tensor, sd: Tensor, noise_sd: Tensor | None) -> Tensor:
     """Standard normal rows, given one component's covariance."""
     if noise_sd is None:
         return white @ (axes * sd).T

@@ -1,4 +1,7 @@
-"""What is derived from a module's tensors, kept for as long as they stay the same."""
+"""A cache of a module's Gaussian parameters and scorers, which holds until one of its tensors changes.
+
+Deriving them takes a QR decomposition for each component, which costs far more than scoring a few rows.
+"""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -14,8 +17,8 @@ from torchgmm.families.gaussian.scoring import Scorer
 from torchgmm.nn.measures import Measures, constant_offset
 from torchgmm.nn.state import MixtureState
 
-FEW_ROWS = 256
-_LONG_STEP = 2**18  # bytes
+FEW_ROWS = 256  # no chunk is smaller
+_LONG_STEP = 2**18  # bytes from which a parameter that is all zeros is checked for that, and not copied
 
 Watcher = Callable[[Tensor], bool]  # whether a tensor is still the one that was watched, as it was then
 
@@ -28,12 +31,12 @@ def _buffer_watcher(buffer: Tensor) -> Watcher:
 
 
 def _step_watcher(step: Tensor) -> Watcher:
-    """By value: `.data` and fused optimisers bump no version."""
+    """Parameters are compared by value, since `.data` and fused optimisers do not raise torch's version counter."""
     if not (step.is_cpu and step.is_contiguous() and step.numel()):
         copy = step.clone()
         return lambda now: now.device == copy.device and torch.equal(now, copy)
     address, raw = step.data_ptr(), step.detach().flatten().view(torch.uint8)
-    if len(raw) > _LONG_STEP and not raw.max():  # as in a fitted module: there is no copy to read
+    if len(raw) > _LONG_STEP and not raw.max():  # as in a fitted module that has not been trained
         return lambda now: now.data_ptr() == address and not raw.max()
     memory = np.from_dlpack(raw).data  # comparing bytes is several times as quick as torch.equal
     saved = bytearray(memory)
@@ -55,7 +58,7 @@ class Snapshot:
             self.parameters, self.transform = state.working_parameters(), state.transform
             self.offset = constant_offset(self.transform)
         self.device, self.dtype = self.parameters.mean.device, state.mean_part.step.dtype
-        self._scorer = cache(partial(Scorer, self.parameters, rows=sys.maxsize))  # it is kept, so any preparation pays
+        self._scorer = cache(partial(Scorer, self.parameters, rows=sys.maxsize))  # it will see many rows
 
     def matches(self, state: MixtureState) -> bool:
         for held, name, unchanged in self.watched:

@@ -13,12 +13,12 @@ from torchgmm.data.devices import workable
 from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.parameters import Parameters
 
-_ROUNDING = 1e-3  # of weights copied from a printout
-_ASYMMETRY = 1e-5  # in correlation; above float32's rounding
+_ROUNDING = 1e-3  # by which weights may miss a sum of 1, as those copied from a printout do
+_ASYMMETRY = 1e-5  # allowed between a correlation and its transpose; more than float32's rounding
 
 
 def untrained(fit: ModelSpec, d: int, seed: int = 0) -> Parameters:
-    """Round components about one unit from the origin. Equal means would get equal gradients, and never part."""
+    """Spherical components about one unit from the origin. Equal means would get equal gradients, and stay equal."""
     generator = torch.Generator("cpu").manual_seed(seed)
 
     def normal(*size: int) -> Tensor:
@@ -41,7 +41,8 @@ def from_arrays(weights: Any, means: Any, covariances: Any) -> tuple[Parameters,
     covariance = _numbers("covariances", covariances).to(mean.device)
     if mean.ndim == 1 and covariance.ndim == 1:
         mean, covariance = mean[:, None], covariance[:, None, None]
-    if mean.ndim != 2 or not mean.numel() or (weight.shape, covariance.shape) != _expected(*mean.shape):
+    expected = mean.shape[:1], mean.shape + mean.shape[1:]
+    if mean.ndim != 2 or not mean.numel() or (weight.shape, covariance.shape) != expected:
         raise ValueError(
             f"weights, means and covariances have shapes {tuple(weight.shape)}, {tuple(mean.shape)} and "
             f"{tuple(covariance.shape)}. Give (K,), (K, d) and (K, d, d)."
@@ -55,10 +56,6 @@ def from_arrays(weights: Any, means: Any, covariances: Any) -> tuple[Parameters,
     centre, unit = weight @ mean, (weight @ variance).mean().sqrt()
     transform = Transform(d, None, torch.arange(d, device=mean.device), centre, unit.repeat(d))
     return Parameters(weight, (mean - centre) / unit, variance / unit**2, axes if d > 1 else None), transform
-
-
-def _expected(k: int, d: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return (k,), (k, d, d)
 
 
 def _numbers(name: str, values: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""From working coordinates back to the units of the data."""
+"""A mixture's parameters in the units of the data, from the centred and scaled "working" coordinates of its fit."""
 
 import torch
 from torch import Tensor
