@@ -1,15 +1,21 @@
-"""The paper's table, and mclust's and HDclassif's values."""
+"""The paper's table, and mclust's and HDclassif's values. Those for iris and wine need no file from outside."""
+
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_iris, load_wine
 from sklearn.metrics import adjusted_rand_score
 
 from tests.oracles import MODELS, log_likelihood
 from torchgmm import GaussianMixture, fit_select
 from torchgmm.search import partitions
 
+MCLUST = json.loads(Path(__file__).with_name("mclust_values.json").read_text())
+BUNDLED = {"iris": load_iris, "wine": load_wine}
 PAPER = {"EEE": (4, 151.57, 31.78), "EEV": (3, 86.87, 30.62), "VEV": (3, 78.24, 31.78), "VVV": (3, 46.47, 31.40)}
 
 
@@ -38,10 +44,22 @@ def test_agglomeration_gives_mclusts_partitions(shared, table, columns):
         assert adjusted_rand_score(labels, theirs) == 1
 
 
-@pytest.mark.parametrize("table", ["iris", "wine", "banknote", "crabs", "ukm"])
-def test_labelled_mle_and_em_from_there_match_mclust(shared, table):
-    x, labels = shared.table(table)
-    reference = shared.reference("from_labels")[table]["models"]
+@pytest.mark.parametrize("table", BUNDLED)
+def test_the_default_call_is_as_good_as_mclusts(table):
+    reference = MCLUST["default_bic"][table]
+    theirs = np.array(reference["bic"], float)
+    ours = fit_select(BUNDLED[table]().data).bic_table(sign="mclust")[reference["models"]].to_numpy()
+    assert_allclose(ours[0], theirs[0], rtol=0, atol=1e-3)  # one component has one optimum
+    assert np.nanmax(ours) > np.nanmax(theirs) - 0.05
+
+
+@pytest.mark.parametrize("table", [*BUNDLED, "banknote", "crabs", "ukm"])
+def test_labelled_mle_and_em_from_there_match_mclust(request, table):
+    if table in BUNDLED:
+        (x, labels), reference = BUNDLED[table](return_X_y=True), MCLUST["from_labels"][table]["models"]
+    else:
+        shared = request.getfixturevalue("shared")
+        (x, labels), reference = shared.table(table), shared.reference("from_labels")[table]["models"]
     rows = fit_select(x, init=labels, tol=1e-8).table.set_index("model")
     for model in MODELS:
         theirs, mixture = reference[model], GaussianMixture.from_labels(x, labels, model)
