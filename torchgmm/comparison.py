@@ -27,13 +27,21 @@ if TYPE_CHECKING:
 _FOLDS = 5
 _ENOUGH_ROWS = 5000  # once this many have been held out, the other folds are skipped
 _BAYESIAN = ("map", "vi")
-_READING = ("sample_weight", "weight_type", "missing", "device", "process_group")
+_INPUT_OPTIONS = ("sample_weight", "weight_type", "missing", "device", "process_group")
 _COLUMNS = ("method", "model", "n_components", "log_likelihood", "bic", "elbo", "held_out", "agreement")
 
 
 @dataclass(eq=False, repr=False)
 class Comparison:
-    """`table` has a row per method, and `results[method]` is what `fit_select` gave."""
+    """Several methods' fits to the same rows.
+
+    Attributes:
+        table: A row for each method, with its `model`, `n_components`, `log_likelihood`, `bic` and `elbo`; `held_out`,
+            the mean log density of rows that the fit has not seen; `agreement`, the adjusted Rand index with the first
+            method's clusters; and the `seconds` that `fit_select` took. A method that has no fit has a row of NaN.
+        results: What `fit_select` returned for each method that has a fit.
+        notes: How to read the table, and why any figure is missing.
+    """
 
     table: "pd.DataFrame"
     results: dict[str, Result]
@@ -48,20 +56,29 @@ class Comparison:
 def compare(
     x: Any, methods: Iterable[str] = ("em", "map", "vi"), *, labels: Any = None, held_out: Any = None, **options: Any
 ) -> Comparison:
-    """Run `fit_select(x, **options)` with each method.
-
-    The table has each method's `model`, `n_components`, `log_likelihood`, `bic` and `elbo`; `held_out`, the mean log
-    density of rows that the fit has not seen; `agreement`, the adjusted Rand index with the first method's clusters;
-    and the `seconds` that `fit_select` took. A method that has no fit gets a row of NaN and a note.
+    """Run `fit_select(x, **options)` with each of several methods, and tabulate their choices.
 
     Args:
+        x: Rows (n, d), in any form that `fit_select` takes.
+        methods: Some of "em", "cem", "map" and "vi". The last two need Pyro.
         labels: Known classes (n,), for the further columns `ari` and `mismatch`. No fit sees them.
         held_out: Rows to score. Without them, each method's chosen model and K are cross-validated in five folds.
         options: Those of `fit_select`. `prior` goes to "map" and "vi" alone, and `criterion="elbo"` to "vi".
+
+    Returns:
+        A `Comparison`, with a row for each method in `table`, and each method's `Result` in `results`.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x, species = load_iris(return_X_y=True)
+        >>> comparison = torchgmm.compare(x, ("em", "cem"), labels=species, n_components=3, models="EEE")
+        >>> comparison.table.mismatch.tolist()
+        [2.0, 2.0]
     """
     import pandas as pd
 
-    plans = _plans(methods, options)
+    plans = _options_by_method(methods, options)
     in_memory = not is_stream(x)
     if labels is not None and in_memory:
         label_codes(labels, len(x))
@@ -97,8 +114,8 @@ def compare(
 
 
 def _rows_with_values(x: Any, held_out: Any, options: dict[str, Any]) -> np.ndarray:
-    """Which held-out rows count. One round Gaussian scores them, so that a mistake shows before the real fits."""
-    own = {name: options[name] for name in _READING if name in options}
+    """Which held-out rows count. A quick spherical fit scores them, so that bad rows are refused at once."""
+    own = {name: options[name] for name in _INPUT_OPTIONS if name in options}
     gaussian = fit_select(x, 1, "EII", init="kmeans++", progress=False, **own).best
     try:
         scored = np.nan_to_num(_log_density(gaussian, held_out), neginf=0) != 0  # not rows with nothing observed
@@ -110,7 +127,7 @@ def _rows_with_values(x: Any, held_out: Any, options: dict[str, Any]) -> np.ndar
 
 
 def _fit_each(x: Any, plans: dict[str, dict[str, Any]]) -> dict[str, tuple[Result | NoFit, float]]:
-    """Each method's result and seconds. The methods that refuse more go first, so that a refusal comes at once."""
+    """Each method's result and seconds. VI and MAP go first: they accept fewer options, so an error comes early."""
     order = sorted(plans, key=request.METHODS.index, reverse=True)
     # A first fit loads libraries, which no method should be timed for.
     fit_select(np.arange(8.0) ** 2, 2, "E", order[0], max_iter=1, device="cpu", progress=False)
@@ -124,7 +141,7 @@ def _fit_each(x: Any, plans: dict[str, dict[str, Any]]) -> dict[str, tuple[Resul
     return {method: outcomes[method] for method in plans}
 
 
-def _plans(methods: Iterable[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _options_by_method(methods: Iterable[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Each method's options, checked before the first fit."""
     names = [
         request.one_of("method", name, request.METHODS) for name in ([methods] if isinstance(methods, str) else methods)
@@ -162,7 +179,7 @@ def _log_density(mixture: GaussianMixture, rows: Any) -> np.ndarray:
 
 
 def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
-    """Each fold searches afresh, since a start from the full fit would have seen the held-out rows."""
+    """The mean held-out log density. Each fold searches afresh: the full fit has seen its held-out rows."""
     best, rows = result.best, as_rows(x)
     rows = result.transform.to(rows.device).select(rows)
     given = options.get("sample_weight")
@@ -173,14 +190,14 @@ def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
         "models": best.model,
         "progress": False,
         "missing": (),  # any codes are NaN by now
+        "init": init if isinstance(init := options.get("init", "search"), str) else "search",
     }
     if given is not None:  # a fold of fractional weights might hold only whole ones
         fixed["weight_type"] = WeightSums.of(torch.from_numpy(weight)).type(result.weight_type)
-    fixed |= {"init": init if isinstance(init := options.get("init", "search"), str) else "search"}
     if not best.dims:
         options = {name: value for name, value in options.items() if name != "dims"}
     folds = np.random.default_rng(options.get("seed", 0)).permutation(len(rows)) % _FOLDS
-    total = mass = 0.0
+    total = n = 0.0
     for fold in range(min(_FOLDS, len(rows), math.ceil(_ENOUGH_ROWS * _FOLDS / len(rows)))):
         out = folds == fold
         train, test = (rows[torch.as_tensor(part, device=rows.device)] for part in (~out, out))
@@ -189,5 +206,5 @@ def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
         if refitted.left_out:
             raise ValueError("Without that fold, a column is constant, two-valued or a combination of others.")
         scores = np.where(weight[out] > 0, _log_density(refitted.best, test), 0.0)
-        total, mass = total + weight[out] @ scores, mass + weight[out].sum()
-    return float(total / mass)
+        total, n = total + weight[out] @ scores, n + weight[out].sum()
+    return float(total / n)

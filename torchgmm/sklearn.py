@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from torchgmm.assess.input_space import input_covariances, input_means, left_out_moments
 from torchgmm.assess.internal import fit_indices
+from torchgmm.bayes.prior import Prior
 from torchgmm.data.arrays import as_table, like_input
 from torchgmm.data.frames import as_pandas, is_pandas
 from torchgmm.em.batch import Status
@@ -22,16 +23,42 @@ from torchgmm.selection import fit_select
 class ModelBasedClustering(ClusterMixin, BaseEstimator):
     """A Gaussian mixture whose covariance model and number of components are chosen from the data.
 
-    The parameters are those of `torchgmm.fit_select`, with `random_state` for its `seed`; None means seed 0.
+    `torchgmm.fit_select` describes each parameter in full.
+
+    Args:
+        n_components: One K or several. The default is 1 to 9, or to 20 for more than 50 columns.
+        models: Names such as "VVV", families such as "diagonal", or "auto".
+        method: "em", "cem" (classification EM), or, with Pyro, "map" or "vi".
+        criterion: "bic", "icl", "aic" or "elbo". The default is "bic", or "elbo" under "vi".
+        init: "search", "hierarchical", "kmeans++", "random", labels (n,) or a `GaussianMixture`.
+        weight_type: How `fit` reads `sample_weight`: "frequency", "sampling" or "auto".
+        missing: No-data codes, such as -9999, to read as missing cells, as NaN always is.
+        dims: The size of subspace models: an int, one per component, "scree" or "bic".
+        equal_weights: Hold every mixing proportion at 1/K.
+        standardize: Fit on z-scores. Parameters and densities are still reported in the original units.
+        reduce: Fit on principal components: this many, or enough for this fraction of the variance.
+        reg_covar: A number to add to every variance, or "auto" to floor only the fits that collapse.
+        prior: A `torchgmm.Prior`, for "map" and "vi".
+        tol: Stop every fit when it has less than this many nats left to gain.
+        max_iter: The most iterations for one fit.
+        random_state: The seed of the fit and of `sample`. With None the fit uses seed 0, so it repeats.
+        device: Where the fit runs.
 
     Attributes:
-        result_: The whole `Result`, with every cell's fit.
+        result_: The whole `Result`, with the fit of every model and K.
         mixture_: The chosen `GaussianMixture`.
         model_, n_components_: Its model's name and its K.
         weights_, means_, covariances_: Its parameters as arrays, over every column of X and in X's units. A column
             that the fit left out has its mean and variance within each cluster, and no covariance with others.
         labels_: The cluster of each training row.
         n_iter_, converged_: The chosen fit's iterations, and whether it stopped before `max_iter`.
+
+    Example:
+        >>> from sklearn.datasets import load_iris
+        >>> from torchgmm.sklearn import ModelBasedClustering
+        >>> fitted = ModelBasedClustering(range(1, 5), ["EEE", "VEV"]).fit(load_iris().data)
+        >>> fitted.model_, fitted.n_components_
+        ('VEV', 2)
     """
 
     def __init__(
@@ -49,7 +76,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         standardize: bool = False,
         reduce: int | float | None = None,
         reg_covar: float | str = "auto",
-        prior: Any = None,
+        prior: Prior | None = None,
         tol: float | None = None,
         max_iter: int | None = None,
         random_state: int | np.random.RandomState | None = None,
@@ -74,7 +101,16 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         self.device = device
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit every cell and keep the best. `weight_type` says how `sample_weight` is read."""
+        """Fit every model and K, and keep the best.
+
+        Args:
+            X: Rows (n, n_features). NaN is a missing cell.
+            y: Ignored.
+            sample_weight: (n,) row weights, which are read as `weight_type` says.
+
+        Returns:
+            The estimator itself.
+        """
         rows = self._rows(X, reset=True, ensure_min_samples=2)
         options = self.get_params(deep=False)
         seed = options.pop("random_state") or 0
@@ -88,17 +124,17 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
 
     @property
     def weights_(self) -> np.ndarray:
+        """(K,) the mixing proportions."""
         return self.mixture_.weights.numpy(force=True)
 
     @property
     def means_(self) -> np.ndarray:
-        whole = self._left_out[0].copy()
-        whole[:, self.mixture_.transform.columns.cpu().numpy()] = input_means(self.mixture_)
-        return whole
+        """(K, n_features) the components' means."""
+        return self._with_left_out(self._left_out[0], input_means(self.mixture_))
 
     @property
     def covariances_(self) -> np.ndarray:
-        """(K, d, d) for every model, built on demand: for wide data it dwarfs the model itself."""
+        """(K, n_features, n_features) for every model, built on demand: for wide data it dwarfs the model itself."""
         used, kept = input_covariances(self.mixture_), self.mixture_.transform.columns.cpu().numpy()
         if len(kept) == self.n_features_in_:
             return used
@@ -108,35 +144,96 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         return whole
 
     def predict(self, X: Any) -> np.ndarray:
-        return self._measure("predict", X)
+        """Each row's most probable component.
+
+        Args:
+            X: Rows (n, n_features). NaN is a missing cell.
+
+        Returns:
+            (n,) whole numbers from 0 to K - 1.
+        """
+        rows = self._fitted_rows(X)
+        return self.mixture_.predict(rows)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        return self._measure("predict_proba", X)
+        """The posterior probabilities of the components.
+
+        Args:
+            X: Rows (n, n_features). NaN is a missing cell.
+
+        Returns:
+            (n, K), with rows that sum to 1.
+        """
+        rows = self._fitted_rows(X)
+        return self.mixture_.predict_proba(rows)
 
     def score_samples(self, X: Any) -> np.ndarray:
-        """Each row's log density."""
-        return self._measure("log_prob", X)
+        """Each row's log density.
+
+        Args:
+            X: Rows (n, n_features). NaN is a missing cell.
+
+        Returns:
+            (n,) in X's units, over the columns that the fit kept.
+        """
+        rows = self._fitted_rows(X)
+        return self.mixture_.log_prob(rows)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The mean log density, which a grid search maximises. Rows with nothing observed do not count."""
-        check_is_fitted(self)
-        found = fit_indices(self.mixture_, self._rows(X, reset=False), sample_weight=sample_weight)
-        return found.log_likelihood / found.n
+        """The mean log density, which a grid search maximises.
+
+        Args:
+            X: Rows (n, n_features). NaN is a missing cell.
+            y: Ignored.
+            sample_weight: (n,) row weights.
+
+        Returns:
+            The weighted mean of `score_samples`, without the rows that have nothing observed.
+        """
+        rows = self._fitted_rows(X)
+        indices = fit_indices(self.mixture_, rows, sample_weight=sample_weight)
+        return indices.log_likelihood / indices.n
 
     def bic(self, X: Any) -> float:
-        """-2 log L + p log n on X. Lower is better."""
-        return self._criterion("bic", X)
+        """The Bayesian information criterion on X.
+
+        Args:
+            X: Rows (n, n_features). NaN is a missing cell.
+
+        Returns:
+            -2 log L + p log n, for p free parameters. Lower is better.
+        """
+        rows = self._fitted_rows(X)
+        return fit_indices(self.mixture_, rows).bic
 
     def aic(self, X: Any) -> float:
-        """-2 log L + 2p on X. Lower is better."""
-        return self._criterion("aic", X)
+        """Akaike's information criterion on X.
+
+        Args:
+            X: Rows (n, n_features). NaN is a missing cell.
+
+        Returns:
+            -2 log L + 2p, for p free parameters. Lower is better.
+        """
+        rows = self._fitted_rows(X)
+        return fit_indices(self.mixture_, rows).aic
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """Rows drawn from the mixture, and their components. Without `random_state`, each call differs."""
+        """Draw rows from the Gaussians of `means_` and `covariances_`. Without `random_state`, each call differs.
+
+        Args:
+            n_samples: The number of rows.
+
+        Returns:
+            The rows (n_samples, n_features), and the component (n_samples,) that each came from.
+        """
         check_is_fitted(self)
         seed = None if self.random_state is None else int(check_random_state(self.random_state).randint(2**31))
-        rows, components = self.mixture_.sample(n_samples, seed)
-        return rows.numpy(force=True), components.numpy(force=True)
+        rows, components = (drawn.numpy(force=True) for drawn in self.mixture_.sample(n_samples, seed))
+        if rows.shape[1] < self.n_features_in_:
+            mean, variance = self._left_out[:, components]
+            rows = self._with_left_out(np.random.default_rng(seed).normal(mean, variance**0.5, mean.shape), rows)
+        return rows, components
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -153,10 +250,12 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         validate_data(self, frame, ensure_all_finite="allow-nan", **checks)
         return frame
 
-    def _measure(self, name: str, X: Any) -> np.ndarray:
+    def _fitted_rows(self, X: Any) -> Any:
         check_is_fitted(self)
-        return getattr(self.mixture_, name)(self._rows(X, reset=False))
+        return self._rows(X, reset=False)
 
-    def _criterion(self, name: str, X: Any) -> float:
-        check_is_fitted(self)
-        return getattr(fit_indices(self.mixture_, self._rows(X, reset=False)), name)
+    def _with_left_out(self, left_out: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """A copy of `left_out` (m, n_features), with `kept` in the columns that the mixture describes."""
+        whole = left_out.copy()
+        whole[:, self.mixture_.transform.columns.cpu().numpy()] = kept
+        return whole

@@ -6,10 +6,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.cluster import KMeans
 from sklearn.metrics import confusion_matrix
 
+from tests.oracles import MODELS
 from torchgmm import GaussianMixture, fit_select
 from torchgmm.assess import bootstrap
-from torchgmm.assess.rows import generator
-from torchgmm.core.models import FAMILIES
 from torchgmm.metrics import stability
 
 
@@ -20,7 +19,9 @@ def blobs(n=300, gap=12.0, seed=0):
 
 
 def resamples(n, count, seed=0):
-    return [np.bincount(rows, minlength=n) for rows in generator(seed).integers(n, size=(count, n))]
+    """How often each row is drawn in each of the resamples that `stability` makes from this seed."""
+    rng = np.random.default_rng([seed, int.from_bytes(b"torchgmm")])
+    return [np.bincount(rows, minlength=n) for rows in rng.integers(n, size=(count, n))]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -52,7 +53,7 @@ def test_standard_errors_match_the_spread_over_fresh_samples():
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        *((model.name, {}) for model in FAMILIES["all"]),
+        *((model, {}) for model in MODELS),
         ("AkjBkQkDk", {"dims": [1, 1]}),
         ("EII", {"standardize": True}),
         ("VVV", {"reduce": 2}),

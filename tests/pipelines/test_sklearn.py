@@ -75,3 +75,18 @@ def test_parameters_under_reduce_give_the_density_of_the_input(standardize):
     parts = zip(fitted.weights_, fitted.means_, fitted.covariances_, strict=True)
     density = sum(weight * multivariate_normal(mean, covariance).pdf(X) for weight, mean, covariance in parts)
     assert_allclose(fitted.score_samples(X), np.log(density))
+
+
+@pytest.mark.parametrize("reduce", [None, 2])
+def test_samples_have_every_input_column(reduce):
+    x = np.c_[np.full(len(X), 0.1), X[:, :2], X[:, 0] - X[:, 1], X[:, 2:]]
+    fitted = ModelBasedClustering(3, "VVV", reduce=reduce, random_state=0).fit(x)
+    rows, components = fitted.sample(60_000)
+    assert rows.shape == (60_000, 6)
+    first = 0 if reduce else 1  # `reduce` leaves no column out: a constant one gets the pooled residual variance
+    assert (rows[:, :first] == 0.1).all()
+    assert_array_equal(fitted.sample(60_000)[0], rows)
+    for k, (mean, covariance) in enumerate(zip(fitted.means_, fitted.covariances_, strict=True)):
+        own, sd = rows[components == k, first:], np.sqrt(covariance.diagonal()[first:])
+        assert_allclose((own.mean(0) - mean[first:]) / sd, 0, atol=0.05)
+        assert_allclose((np.cov(own.T) - covariance[first:, first:]) / np.outer(sd, sd), 0, atol=0.06)

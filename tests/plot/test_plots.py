@@ -5,6 +5,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
+from matplotlib import pyplot
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
@@ -12,16 +13,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import chi2, norm
 
 from torchgmm import GaussianMixture, fit_select, merge_components, plot
-from torchgmm.plot import rows, style
-from torchgmm.plot.view import view_of
-
-
-def blank(size=style.PANEL):
-    return FigureCanvasAgg(Figure(size, layout="constrained")).figure
 
 
 def axes():
-    return blank().add_subplot()
+    return FigureCanvasAgg(Figure((6.4, 4.4), layout="constrained")).figure.add_subplot()
 
 
 def texts(figure):
@@ -46,10 +41,11 @@ def test_no_text_overlaps_or_is_cut_off(fitted, d, k):
         plot.entropy(hierarchy, ax=axes()),
         plot.merged(hierarchy, x, ax=axes()),
     ]
-    for figure in [*(ax.figure for ax in panels), plot.pairs(result, x, figure=blank(rows.pairs_size(d)))]:
+    for figure in [*(ax.figure for ax in panels), plot.pairs(result, x)]:
         boxes = texts(figure)
         assert all(figure.bbox.contains(*box.p0) and figure.bbox.contains(*box.p1) for _, box in boxes)
         assert not [(a, b) for (a, one), (b, other) in combinations(boxes, 2) if one.overlaps(other)]
+    pyplot.close(figure)
 
 
 @pytest.mark.parametrize("options", [{}, {"standardize": True}, {"models": "VVI"}, {"models": "AkjBkQkD", "dims": 2}])
@@ -85,12 +81,16 @@ def test_the_projection_finds_clusters_behind_loud_noise():
     groups = np.arange(600) % 2
     x = rng.normal(size=(600, 30)) + 20 * rng.normal(size=(600, 1))
     x[:, 0] += 10 * groups
-    view = view_of(
-        GaussianMixture.from_labels(x * np.logspace(-3, 3, 30), groups, "EEE"), x * np.logspace(-3, 3, 30), None
-    )
-    assert np.mean((view.points[:, 0] > 0) == groups) in (0, 1)
-    assert_allclose(view.means[1], view.points[groups == 1].mean(0), atol=1e-8)
-    assert_allclose(view.covariances[0], np.cov((view.points - view.means[groups]).T, bias=True), atol=1e-8)
+    x *= np.logspace(-3, 3, 30)
+    ax = plot.clusters(GaussianMixture.from_labels(x, groups, "EEE"), x, ax=axes())
+    points = [np.asarray(dots.get_offsets()) for dots in ax.collections]
+    assert [len(own) for own in points] == [300, 300]
+    assert sorted(np.mean(own[:, 0] > 0) for own in points) == [0, 1]
+    pooled = np.cov(np.concatenate([own - own.mean(0) for own in points]).T, bias=True)
+    for own, line in zip(points, ax.lines, strict=True):
+        outline = line.get_xydata()[1:]  # even steps around the ellipse, whose ends coincide
+        assert_allclose(outline.mean(0), own.mean(0), atol=1e-8)
+        assert_allclose(2 * np.cov(outline.T, bias=True) / chi2.ppf(0.95, 2), pooled, atol=1e-8)
 
 
 def test_profiles_and_criterion_draw_the_figures(fitted):
@@ -111,7 +111,8 @@ def test_a_cluster_keeps_its_colour_and_no_two_look_alike(fitted):
         [band.get_facecolor() for band in plot.silhouette(result, x, ax=axes()).patches],
     ]
     assert len({tuple(map(to_hex, row)) for row in colours}) == 1
-    assert len({(style.colour(cluster), style.marker(cluster)) for cluster in range(60)}) == 60
+    lines = plot.profiles(GaussianMixture(60, 2), ax=axes()).lines[1:]
+    assert len({(line.get_color(), line.get_marker()) for line in lines}) == 60
 
 
 def test_large_data_is_thinned_alike_from_a_tensor_and_a_stream(fitted):

@@ -17,16 +17,21 @@ MATCHINGS = ("majority", "one-to-one")
 
 
 def confusion(labels: Any, truth: Any, *, sample_weight: Any = None, weight_type: str = "auto") -> "pd.DataFrame":
-    """The number of rows in each cluster (down) and class (across).
+    """The number of rows in each cluster and class.
 
     Args:
-        labels: Each row's cluster.
-        truth: Each row's class.
-        sample_weight: As in `fit_select`.
+        labels: (n,) each row's cluster.
+        truth: (n,) each row's class: numbers, text or any values that can be sorted.
+        sample_weight: (n,) row weights, as in `fit_select`.
         weight_type: As in `fit_select`. Sampling weights are scaled to sum to their effective n, as `result.sizes` are.
 
     Returns:
-        A DataFrame of counts.
+        A DataFrame of counts, with clusters down and classes across.
+
+    Example:
+        >>> from torchgmm import metrics
+        >>> metrics.confusion([0, 0, 1, 1], ["a", "a", "a", "b"]).to_numpy().tolist()
+        [[2, 0], [1, 1]]
     """
     import pandas as pd
 
@@ -49,36 +54,56 @@ def confusion(labels: Any, truth: Any, *, sample_weight: Any = None, weight_type
 def mismatch(labels: Any, truth: Any, matching: str = "majority", *, sample_weight: Any = None) -> float:
     """The percentage of rows whose cluster is matched to another class than their own.
 
-    "majority" gives each cluster its commonest class, so splitting a class costs nothing. "one-to-one" gives each
-    class at most one cluster, in the best way, and counts the rows of spare clusters as wrong.
+    Args:
+        labels: (n,) each row's cluster.
+        truth: (n,) each row's class: numbers, text or any values that can be sorted.
+        matching: "majority" gives each cluster its commonest class, so splitting a class costs nothing. "one-to-one"
+            gives each class at most one cluster, in the best way, and counts the rows of unmatched clusters as wrong.
+        sample_weight: (n,) row weights, as in `fit_select`.
+
+    Returns:
+        A number from 0 to 100.
+
+    Example:
+        >>> from torchgmm import metrics
+        >>> metrics.mismatch([0, 0, 1, 2], ["a", "a", "b", "b"])
+        0.0
+        >>> metrics.mismatch([0, 0, 1, 2], ["a", "a", "b", "b"], "one-to-one")
+        25.0
     """
+    from scipy.optimize import linear_sum_assignment
+
     matching = one_of("matching", matching, MATCHINGS)
-    return mismatch_of(confusion(labels, truth, sample_weight=sample_weight).to_numpy(), matching)
-
-
-def ari(labels: Any, truth: Any, *, sample_weight: Any = None, weight_type: str = "auto") -> float:
-    """The adjusted Rand index: 1 for the same partition, and 0 on average for a random one.
-
-    The arguments are those of `confusion`.
-    """
-    return ari_of(confusion(labels, truth, sample_weight=sample_weight, weight_type=weight_type).to_numpy())
-
-
-def mismatch_of(counts: np.ndarray, matching: str) -> float:
+    counts = confusion(labels, truth, sample_weight=sample_weight).to_numpy()
     wrong = counts.copy()
     if matching == "majority":
         wrong[np.arange(len(counts)), counts.argmax(1)] = 0
     else:
-        from scipy.optimize import linear_sum_assignment
-
         wrong[linear_sum_assignment(counts, maximize=True)] = 0
     return float(100 * wrong.sum() / counts.sum())
 
 
-def ari_of(counts: np.ndarray) -> float:
-    """From the table, since scikit-learn's takes no weights."""
+def ari(labels: Any, truth: Any, *, sample_weight: Any = None, weight_type: str = "auto") -> float:
+    """The adjusted Rand index between clusters and classes.
+
+    Args:
+        labels: (n,) each row's cluster.
+        truth: (n,) each row's class: numbers, text or any values that can be sorted.
+        sample_weight: (n,) row weights, as in `fit_select`.
+        weight_type: As in `fit_select`. Sampling weights are scaled to sum to their effective n, as `result.sizes` are.
+
+    Returns:
+        1 for the same partition, and 0 on average for a random one.
+
+    Example:
+        >>> from torchgmm import metrics
+        >>> metrics.ari([1, 1, 0, 0], ["a", "a", "b", "b"])
+        1.0
+    """
+    counts = confusion(labels, truth, sample_weight=sample_weight, weight_type=weight_type).to_numpy()
     if ((counts > 0).sum(0) <= 1).all() and ((counts > 0).sum(1) <= 1).all():
         return 1.0
+    # Pairs of rows in the same cluster and class, the same cluster, the same class, and in all.
     sizes = counts, counts.sum(1), counts.sum(0), counts.sum()
     both, clusters, classes, pairs = (float(np.sum(size * (size - 1.0))) for size in sizes)
     chance = clusters * classes / pairs

@@ -36,13 +36,13 @@ def left_out_moments(gmm: GaussianMixture, x: Any, sample_weight: Any) -> np.nda
     if not len(others := np.delete(np.arange(transform.width), transform.columns.cpu().numpy())):
         return moments
     cells = blanked(as_rows(x)[:, others], transform.missing).double().numpy()
-    shares, weight = gmm.predict_proba(x).T, row_weights(gmm, x, sample_weight)
-    shares = shares if weight is None else shares * weight.numpy(force=True)
-    mass = shares @ ~np.isnan(cells)
-    # From one of each column's own values, so that a constant comes back exactly and squares do not cancel.
+    posterior, weight = gmm.predict_proba(x).T, row_weights(gmm, x, sample_weight)
+    posterior = posterior if weight is None else posterior * weight.numpy(force=True)
+    n_k = posterior @ ~np.isnan(cells)
+    # Offsets from one of each column's own values, so that a constant comes back exactly and squares do not cancel.
     origin = cells[np.isnan(cells).argmin(0), np.arange(len(others))]
     offsets = np.nan_to_num(cells - origin)
     with np.errstate(invalid="ignore"):  # a column may have no cell in a cluster
-        mean, square = shares @ offsets / mass, shares @ np.square(offsets) / mass
+        mean, square = posterior @ offsets / n_k, posterior @ np.square(offsets) / n_k
     moments[:, :, others] = origin + mean, np.maximum(square - np.square(mean), 0)
     return moments

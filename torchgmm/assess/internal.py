@@ -6,15 +6,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchgmm.assess.rows import Logits, as_mixture, completed, thinned, weight_type_of
+from torchgmm.assess.rows import Fitted, Scores, as_mixture, imputed_rows, sample_rows, weight_type_of
 from torchgmm.core.counts import whole_number
 from torchgmm.core.criteria import penalty
 from torchgmm.data.weights import WeightSums
-from torchgmm.nn import GaussianMixture
 
 
 class FitIndices(NamedTuple):
-    """Lower is better for `deviance`, `aic`, `bic` and `icl`."""
+    """How well a mixture fits some rows. Lower is better for `deviance`, `aic`, `bic` and `icl`.
+
+    Attributes:
+        n: The number of rows, the sum of their frequencies, or the effective size under sampling weights.
+        n_parameters: p, the number of free parameters.
+        log_likelihood: log L, in the data's units.
+        deviance: -2 log L.
+        aic: -2 log L + 2p.
+        bic: -2 log L + p log n.
+        icl: BIC - 2 Σ log of each row's largest posterior probability.
+        entropy: Normalised: 1 when every row is certain of its cluster, and 0 when no row favours any.
+    """
 
     n: float
     n_parameters: int
@@ -23,46 +33,59 @@ class FitIndices(NamedTuple):
     aic: float
     bic: float
     icl: float
-    entropy: float  # normalised: 1 when every row is certain of its cluster, 0 when no row favours any
+    entropy: float
 
 
 @torch.no_grad()
-def fit_indices(
-    gmm: GaussianMixture, x: Any, *, sample_weight: Any = None, weight_type: str | None = None
-) -> FitIndices:
-    """The usual indices of fit on x, in one pass.
+def fit_indices(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_type: str | None = None) -> FitIndices:
+    """The log-likelihood, information criteria and entropy of a mixture on x.
 
     Args:
-        gmm: A mixture, or a result for its winner.
-        x: The rows.
-        sample_weight: As in `fit_select`.
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        x: Rows (n, n_features), in any form that the mixture scores.
+        sample_weight: (n,) row weights, as in `fit_select`.
         weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
 
     Returns:
-        n, the number of parameters, the log-likelihood, the criteria and the entropy.
+        A named tuple of `n`, `n_parameters`, `log_likelihood`, `deviance`, `aic`, `bic`, `icl` and `entropy`.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x, species = load_iris(return_X_y=True)
+        >>> result = torchgmm.fit_select(x, 3, "VEV")
+        >>> round(torchgmm.metrics.fit_indices(result, x).bic, 1)
+        562.6
     """
-    gmm, logits, sums = as_mixture(gmm), Logits(gmm, x, sample_weight, weight_type), []
-    for joint, weight in logits:
-        density = joint.logsumexp(0)
-        log_posterior = (joint - density).clamp_(min=-700)
-        doubt = -(log_posterior.exp() * log_posterior).sum(0)
-        sums.append(torch.stack([torch.ones_like(weight), density, log_posterior.amax(0), doubt]) @ weight)
-    n, log_likelihood, certainty, entropy = (logits.scale * torch.stack(sums).sum(0)).tolist()
-    size, k = gmm.n_parameters, gmm.n_components
+    scores, sums = Scores(gmm, x, sample_weight, weight_type), []
+    for log_density, log_posterior, weight in scores:
+        row_entropy = -(log_posterior.exp() * log_posterior).sum(0)
+        sums.append(torch.stack([torch.ones_like(weight), log_density, log_posterior.amax(0), row_entropy]) @ weight)
+    n, log_likelihood, log_largest, entropy = (scores.scale * torch.stack(sums).sum(0)).tolist()
+    size, k = scores.gmm.n_parameters, scores.gmm.n_components
     aic, bic = (2 * (penalty(name, size, n) - log_likelihood) for name in ("aic", "bic"))
     normalised = 1 - entropy / (n * math.log(k)) if k > 1 else 1.0
-    return FitIndices(n, size, log_likelihood, -2 * log_likelihood, aic, bic, bic - 2 * certainty, normalised)
+    return FitIndices(n, size, log_likelihood, -2 * log_likelihood, aic, bic, bic - 2 * log_largest, normalised)
 
 
 class Silhouette(NamedTuple):
-    """NaN stands where there is no width: for a cluster without rows, and when all rows are in one cluster."""
+    """Silhouette widths, from -1 to 1. They are NaN for a cluster without rows, and when one cluster has all rows.
+
+    Attributes:
+        mean: The weighted mean width.
+        by_cluster: (K,) the same within each cluster.
+        values: (m,) the width of each row that was measured.
+        labels: (m,) those rows' clusters.
+        rows: (m,) their positions in x.
+        weights: (m,) their weights.
+    """
 
     mean: float
-    by_cluster: np.ndarray  # (K,)
-    values: np.ndarray  # one for each row measured
-    labels: np.ndarray  # those rows' clusters
-    rows: np.ndarray  # their positions in x
-    weights: np.ndarray  # and their weights
+    by_cluster: np.ndarray
+    values: np.ndarray
+    labels: np.ndarray
+    rows: np.ndarray
+    weights: np.ndarray
 
 
 def _widths(points: np.ndarray, labels: np.ndarray, weight: np.ndarray, own: np.ndarray) -> np.ndarray:
@@ -70,18 +93,18 @@ def _widths(points: np.ndarray, labels: np.ndarray, weight: np.ndarray, own: np.
     from sklearn.metrics import pairwise_distances_chunked
 
     members = (labels[:, None] == np.unique(labels)) * weight[:, None]
-    inside, mass = members > 0, members.sum(0)
+    inside, n_k = members > 0, members.sum(0)
     sums = np.concatenate(list(pairwise_distances_chunked(points, reduce_func=lambda block, _: block @ members)))
-    others = inside @ mass - own
+    others = inside @ n_k - own
     with np.errstate(divide="ignore", invalid="ignore"):
-        near, far = sums[inside] / others, np.where(inside, np.inf, sums / mass).min(1)
+        near, far = sums[inside] / others, np.where(inside, np.inf, sums / n_k).min(1)
         # A row alone in its cluster has width 0.
         return np.where(others > 0, np.nan_to_num((far - near) / np.maximum(near, far)), 0.0)
 
 
 @torch.no_grad()
 def silhouette(
-    gmm: GaussianMixture,
+    gmm: Fitted,
     x: Any,
     *,
     max_rows: int = 10_000,
@@ -92,26 +115,34 @@ def silhouette(
     """Silhouette widths by Euclidean distance, after the mixture's own `standardize` and `reduce`.
 
     Args:
-        gmm: A mixture, or a result for its winner.
-        x: The rows. Missing cells take their conditional means.
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        x: Rows (n, n_features), in any form that the mixture scores. Missing cells take their conditional means.
         max_rows: The cost is quadratic, so more rows than this are sampled.
-        seed: Of that sample.
-        sample_weight: As in `fit_select`. Mean distances and mean widths are weighted.
-        weight_type: As in `fit_indices`.
+        seed: The same seed gives the same sample.
+        sample_weight: (n,) row weights, as in `fit_select`. Mean distances and mean widths are weighted.
+        weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
 
     Returns:
-        The widths of the rows that were measured, and their means.
+        A named tuple with the widths as `values`, and their means as `mean` and `by_cluster`.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x, species = load_iris(return_X_y=True)
+        >>> result = torchgmm.fit_select(x, 3, "VEV")
+        >>> round(torchgmm.metrics.silhouette(result, x).mean, 2)
+        0.5
     """
     gmm, weight_type = as_mixture(gmm), weight_type_of(gmm, weight_type)
-    sample = thinned(gmm, x, whole_number("max_rows", max_rows, 2), whole_number("seed", seed, 0), sample_weight)
+    sample = sample_rows(gmm, x, whole_number("max_rows", max_rows, 2), whole_number("seed", seed, 0), sample_weight)
     labels = gmm.predict(sample.rows).numpy(force=True)
     weight = np.ones(len(labels)) if sample.weight is None else sample.weight
     if (labels == labels[0]).all():
         values = np.full(len(labels), np.nan)
     else:
         repeats = WeightSums.of(torch.from_numpy(weight)).type(weight_type) == "frequency"
-        points = completed(gmm, sample.rows).numpy(force=True)
+        points = imputed_rows(gmm, sample.rows).numpy(force=True)
         values = _widths(points, labels, weight, weight.clip(max=1) if repeats else weight)
-    mass = np.bincount(labels, weight, gmm.n_components)
-    by_cluster = np.bincount(labels, values * weight, len(mass)) / np.where(mass, mass, np.nan)
+    n_k = np.bincount(labels, weight, gmm.n_components)
+    by_cluster = np.bincount(labels, values * weight, len(n_k)) / np.where(n_k, n_k, np.nan)
     return Silhouette(float(np.average(values, weights=weight)), by_cluster, values, labels, sample.positions, weight)

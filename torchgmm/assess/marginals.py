@@ -1,4 +1,4 @@
-"""Parts of the components' covariances, without forming d × d matrices."""
+"""Marginal variances and covariances of a mixture's C components, without forming d × d matrices."""
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def covariances_along(p: Parameters, directions: Tensor) -> Tensor:
     return (directions.T * base[:, None]) @ directions + (loadings * excess[:, None]) @ loadings.mT
 
 
-def overall(p: Parameters) -> tuple[Tensor, Tensor]:
+def mixture_mean_and_sd(p: Parameters) -> tuple[Tensor, Tensor]:
     """The mean and the standard deviation (d,) of one mixture as a whole."""
     mean = p.weight @ p.mean
     return mean, (p.weight @ (column_variances(p) + (p.mean - mean).square())).sqrt()

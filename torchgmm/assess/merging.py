@@ -7,27 +7,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.rows import Logits, as_mixture
+from torchgmm.assess.rows import Fitted, Scores
 from torchgmm.core.counts import is_count
 from torchgmm.data.arrays import as_tensor, like_input
 from torchgmm.nn import GaussianMixture
 
-_FLOOR = -230.0  # on log odds; keeps logs finite, and products clear of denormal numbers, which are very slow
-_ROUNDING = 1e-14  # nats a row
-_APART = 0.01  # nats for each row of the smaller cluster; two like Gaussians 6 sd apart share about this much
+_ROUNDING = 1e-14  # nats a row; a smaller fall in entropy is rounding error
+# Two clusters overlap if merging them lowers the entropy by more nats than this for each row of the smaller one.
+# Merging two equal Gaussians whose means are 6 standard deviations apart lowers it by about this much.
+_OVERLAP = 0.01
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Hierarchy:
-    """Every level from one cluster to a cluster per component. Entry i of each list is for i + 1 clusters."""
+    """Every level of merging, from one cluster to a cluster for each component.
+
+    Attributes:
+        mixture: The mixture whose components were merged.
+        groups: Entry i lists the components in each of i + 1 clusters. Clusters are ordered by their first component.
+        entropy: (K,) entry i is -Σ p log p over the rows and i + 1 clusters, in nats.
+        suggested: The number of clusters at the elbow of `entropy`.
+    """
 
     mixture: GaussianMixture
-    groups: list[list[list[int]]]  # each cluster's components; clusters go by their first component
-    entropy: np.ndarray  # -Σ p log p over rows and clusters, in nats
+    groups: list[list[list[int]]]
+    entropy: np.ndarray
     suggested: int
 
     def components(self, n_clusters: int | None = None) -> list[list[int]]:
-        """The components in each cluster. Here and below, `n_clusters` defaults to `suggested`."""
+        """The components in each cluster.
+
+        Args:
+            n_clusters: The level, from 1 to K. The default is `suggested`.
+
+        Returns:
+            A list of component numbers for each cluster.
+        """
         count = self.suggested if n_clusters is None else n_clusters
         if not is_count(count, 1) or count > len(self.groups):
             raise ValueError(
@@ -37,13 +52,29 @@ class Hierarchy:
         return self.groups[int(count) - 1]
 
     def predict_proba(self, x: Any, n_clusters: int | None = None) -> Any:
-        """(n, n_clusters) the sums of the components' posterior probabilities."""
+        """The posterior probabilities of the clusters, which are the sums of their components'.
+
+        Args:
+            x: Rows (n, n_features), in any form that the mixture scores.
+            n_clusters: The level, from 1 to K. The default is `suggested`.
+
+        Returns:
+            (n, n_clusters) a tensor for a tensor, and otherwise an array.
+        """
         groups = self.components(n_clusters)
         posterior = as_tensor(self.mixture.predict_proba(x))
         return like_input(torch.stack([posterior[:, group].sum(1) for group in groups], 1), x)
 
     def predict(self, x: Any, n_clusters: int | None = None) -> Any:
-        """(n,) the most probable cluster."""
+        """Each row's most probable cluster.
+
+        Args:
+            x: Rows (n, n_features), in any form that the mixture scores.
+            n_clusters: The level, from 1 to K. The default is `suggested`.
+
+        Returns:
+            (n,) whole numbers from 0 to n_clusters - 1: a tensor for a tensor, and otherwise an array.
+        """
         posterior = as_tensor(self.predict_proba(x, n_clusters))
         # Under torch.compile a row with missing cells scores NaN, and gets no cluster.
         return like_input(posterior.argmax(1).masked_fill(posterior[:, 0].isnan(), -1), x)
@@ -57,46 +88,49 @@ class Hierarchy:
 
 
 class _Clusters:
-    """The posteriors of the rows that are in any doubt. Live clusters lie first in every block."""
+    """The clusters at one level of merging.
 
-    def __init__(self, logits: Logits) -> None:
-        gmm, k = logits.gmm, logits.gmm.n_components
+    `blocks` holds the posterior probabilities (K, m) and weights (m,) of the uncertain rows, since the others add no
+    entropy. A merge adds one cluster's probabilities to the other's, and moves the last cluster into the gap.
+    """
+
+    def __init__(self, scores: Scores) -> None:
+        gmm, k = scores.gmm, scores.gmm.n_components
         self.groups = [[component] for component in range(k)]
         self.blocks: list[tuple[Tensor, Tensor]] = []
         overlap = gmm.transform.centre.new_zeros(k, k, dtype=torch.float64)
-        for joint, weight in logits:
-            posterior = (joint - joint.amax(0)).clamp_(min=_FLOOR).exp_()
-            posterior /= posterior.sum(0)
+        for _, log_posterior, weight in scores:
+            posterior = log_posterior.exp_()
             overlap += (posterior * weight) @ posterior.T
-            if len(doubtful := (posterior.amax(0) < 1).nonzero()[:, 0]):
-                self.blocks.append((posterior[:, doubtful].contiguous(), weight[doubtful]))
-        self.blocks = [(posterior, weight * logits.scale) for posterior, weight in self.blocks]
-        self.overlap = logits.scale * overlap.cpu().numpy()  # Σ p_i p_j
-        self.united = np.zeros((k, k))  # the entropy of each pair's union; on the diagonal, of each cluster
+            if len(uncertain := (posterior.amax(0) < 1).nonzero()[:, 0]):
+                self.blocks.append((posterior[:, uncertain].contiguous(), weight[uncertain]))
+        self.blocks = [(posterior, weight * scores.scale) for posterior, weight in self.blocks]
+        self.overlap = scores.scale * overlap.cpu().numpy()  # (K, K) Σ p_i p_j over the rows
+        self.union_entropy = np.zeros((k, k))  # of each pair of clusters; on the diagonal, of each cluster alone
         for cluster in range(k):
             self._measure(cluster, cluster + 1)
 
     def _measure(self, cluster: int, others: int) -> None:
-        """Fill `united` for `cluster` with itself and with each of the first `others`."""
+        """Fill `union_entropy` for `cluster` with itself and with each of the first `others`."""
         parts = []
         for posterior, weight in self.blocks:
             union = posterior[:others] + posterior[cluster]
             union[cluster] = posterior[cluster]
             parts.append(union.log().mul_(union) @ weight)
         entropy = -torch.stack(parts).sum(0).cpu().numpy() if parts else 0.0
-        self.united[cluster, :others] = self.united[:others, cluster] = entropy
+        self.union_entropy[cluster, :others] = self.union_entropy[:others, cluster] = entropy
 
     @property
     def entropy(self) -> float:
-        return max(float(self.united.trace()), 0.0) if len(self.groups) > 1 else 0.0
+        return max(float(self.union_entropy.trace()), 0.0) if len(self.groups) > 1 else 0.0
 
     def merge_best(self) -> bool:
         """Merge the pair that lowers the entropy most, and say whether the two overlapped at all."""
-        own, mass = self.united.diagonal(), self.overlap.sum(1)
+        own, n_k = self.union_entropy.diagonal(), self.overlap.sum(1)
         first, second = np.triu_indices(len(own), 1)
-        gain = own[first] + own[second] - self.united[first, second]
+        gain = own[first] + own[second] - self.union_entropy[first, second]
         # Where the gains are lost in rounding, the products of the posteriors still tell the nearest pair.
-        best = (gain if gain.max() > _ROUNDING * mass.sum() else self.overlap[first, second]).argmax()
+        best = (gain if gain.max() > _ROUNDING * n_k.sum() else self.overlap[first, second]).argmax()
         kept, gone, last = int(first[best]), int(second[best]), len(own) - 1
 
         self.groups[kept] = sorted(self.groups[kept] + self.groups[gone])
@@ -107,9 +141,9 @@ class _Clusters:
             posterior[gone] = posterior[last]
         live = [last if place == gone else place for place in range(last)]
         self.groups = [self.groups[place] for place in live]
-        self.overlap, self.united = self.overlap[np.ix_(live, live)], self.united[np.ix_(live, live)]
+        self.overlap, self.union_entropy = (pairs[np.ix_(live, live)] for pairs in (self.overlap, self.union_entropy))
         self._measure(kept, last)
-        return bool(gain[best] > _APART * min(mass[kept], mass[gone]))
+        return bool(gain[best] > _OVERLAP * min(n_k[kept], n_k[gone]))
 
 
 def _elbow(entropy: np.ndarray) -> int:
@@ -124,24 +158,31 @@ def _elbow(entropy: np.ndarray) -> int:
 
 
 @torch.no_grad()
-def merge_components(
-    gmm: GaussianMixture, x: Any, *, sample_weight: Any = None, weight_type: str | None = None
-) -> Hierarchy:
+def merge_components(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_type: str | None = None) -> Hierarchy:
     """Join components two at a time, always the pair whose union lowers the entropy of the posteriors most.
 
     `suggested` is the break of a two-piece linear fit to the entropies. Such a fit has a break even when nothing
     overlaps, so the suggestion never goes past the last merge of clusters that do.
 
     Args:
-        gmm: A mixture, or a result for its winner.
-        x: The rows.
-        sample_weight: The rows' weights, by which their entropies count.
-        weight_type: As in `metrics.fit_indices`.
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        x: Rows (n, n_features), in any form that the mixture scores.
+        sample_weight: (n,) row weights, as in `fit_select`.
+        weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
 
     Returns:
-        Every level of the merging, with its entropy.
+        A `Hierarchy`, with each level's `entropy`, `components` and `predict`, and a `suggested` number of clusters.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x, species = load_iris(return_X_y=True)
+        >>> result = torchgmm.fit_select(x, 3, "VEV")
+        >>> torchgmm.merge_components(result, x).components(2)
+        [[0, 2], [1]]
     """
-    gmm, clusters = as_mixture(gmm), _Clusters(Logits(gmm, x, sample_weight, weight_type))
+    scores = Scores(gmm, x, sample_weight, weight_type)
+    gmm, clusters = scores.gmm, _Clusters(scores)
     groups, entropy, apart = [sorted(clusters.groups)], [clusters.entropy], gmm.n_components
     while len(clusters.groups) > 1:
         if clusters.merge_best():

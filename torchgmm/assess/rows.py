@@ -1,4 +1,4 @@
-"""The user's rows, as a fitted mixture sees them."""
+"""What the measures and plots start from: a fitted mixture, and its view of the user's rows, whole or sampled."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,13 +15,17 @@ from torchgmm.data.weights import WeightSums, check_weight_type, check_weights
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.units import coordinate_keys
+from torchgmm.result import Result
 
-_TILE = 2**17  # numbers that stay in a CPU's cache
+Fitted = GaussianMixture | Result
+
+_BLOCK_CELLS = 2**17  # rows × columns that are scored at once, so that they stay in a CPU's cache
+_LEAST_LOG_POSTERIOR = -230.0  # keeps logs finite, and products clear of denormal numbers, which are very slow
 _NO_ROWS = "x has no row with values and a positive weight. Pass the rows that were fitted, or others like them."
 
 
-def as_mixture(gmm: Any) -> GaussianMixture:
-    """A mixture itself, or the winner of a result."""
+def as_mixture(gmm: Fitted) -> GaussianMixture:
+    """A mixture itself, or the best one of a result."""
     mixture = getattr(gmm, "best", gmm)
     if not isinstance(mixture, GaussianMixture):
         raise ValueError(
@@ -32,32 +36,33 @@ def as_mixture(gmm: Any) -> GaussianMixture:
 
 
 def parameters_of(gmm: GaussianMixture) -> Parameters:
-    """The working parameters, without a graph."""
+    """The parameters in working coordinates (the centred and scaled columns of the fit), without gradients."""
     return each(Tensor.detach, gmm.working_parameters())
 
 
-def weight_type_of(gmm: Any, weight_type: str | None) -> str:
+def weight_type_of(gmm: Fitted, weight_type: str | None) -> str:
     """As given; or else as it was given for the fit, which a result remembers."""
     weight_type = getattr(gmm, "weight_type", "auto") if weight_type is None else weight_type
     check_weight_type(weight_type)
     return weight_type
 
 
-class Logits:
-    """A pass over x: blocks of logits (K, m) and weights (m,) in float64, without the rows that have nothing observed.
+class Scores:
+    """Iterates over x in blocks of m rows, skipping the rows that have nothing observed.
 
-    The weights come as they were given. Once the pass is over, `scale` is the factor that makes them sum to n.
+    Each block is the log densities (m,), the log posterior probabilities (K, m) and the row weights (m,), in float64.
+    The weights are as given: after the last block, `scale` is the factor that makes them sum to the sample size n.
     """
 
-    def __init__(self, gmm: Any, x: Any, sample_weight: Any, weight_type: str | None) -> None:
+    def __init__(self, gmm: Fitted, x: Any, sample_weight: Any, weight_type: str | None) -> None:
         self.gmm, self.weight_type, self.scale = as_mixture(gmm), weight_type_of(gmm, weight_type), 1.0
         self.reader = _reader(self.gmm, x, sample_weight)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         transform, sums, start = self.gmm.transform, WeightSums(), 0
         device = transform.centre.device
-        size = max(_TILE // max(self.gmm.n_components, transform.width), 1024) * (1 if device.type == "cpu" else 64)
-        for rows, given in self.reader.blocks(device, size):
+        size = max(_BLOCK_CELLS // max(self.gmm.n_components, transform.width), 1024)
+        for rows, given in self.reader.blocks(device, size if device.type == "cpu" else 64 * size):
             weight = rows.new_ones(len(rows), dtype=torch.float64) if given is None else given
             check_weights(weight, start)
             start += len(rows)
@@ -65,7 +70,8 @@ class Logits:
                 rows, weight = rows[~empty], weight[~empty]
             if len(rows):
                 sums += WeightSums.of(weight, given is not None)
-                yield self.gmm(rows.double()).T, weight
+                joint = self.gmm(rows.double()).T
+                yield joint.logsumexp(0), joint.log_softmax(0).clamp_(min=_LEAST_LOG_POSTERIOR), weight
         if not sums.total:
             raise ValueError(_NO_ROWS)
         self.scale = sums.scale(self.weight_type)
@@ -77,7 +83,7 @@ def _reader(gmm: GaussianMixture, x: Any, sample_weight: Any) -> Reader:
 
 
 def _weights(reader: Reader) -> Tensor | None:
-    """A stream is read to its end, so that its length is known too."""
+    """All rows' weights, if there are any. A stream is read to its end, so that its length is known too."""
     blocks = [(None, reader.weights)] if isinstance(reader, Table) else reader.blocks(CPU)
     if not (parts := [weight for _, weight in blocks if weight is not None]):
         return None
@@ -91,7 +97,7 @@ def row_weights(gmm: GaussianMixture, x: Any, sample_weight: Any) -> Tensor | No
 
 
 def generator(seed: int) -> np.random.Generator:
-    """A stream of its own: with the plain seed, draws would follow any data that was simulated from that seed."""
+    """Random numbers that are independent of any data that the user simulated from the same seed."""
     return np.random.default_rng([seed, int.from_bytes(b"torchgmm")])
 
 
@@ -104,7 +110,7 @@ class Sample(NamedTuple):
     weight: np.ndarray | None
 
 
-def thinned(gmm: GaussianMixture, x: Any, most: int, seed: int = 0, sample_weight: Any = None) -> Sample:
+def sample_rows(gmm: GaussianMixture, x: Any, most: int, seed: int = 0, sample_weight: Any = None) -> Sample:
     """A uniform sample of at most `most` of the rows that have a positive weight."""
     reader, device = _reader(gmm, x, sample_weight), gmm.transform.centre.device
     weight, n = _weights(reader), reader.length or 0
@@ -127,12 +133,12 @@ def thinned(gmm: GaussianMixture, x: Any, most: int, seed: int = 0, sample_weigh
     return Sample(rows.to(device, torch.float64), positions, n, None if weight is None else weight.cpu().numpy())
 
 
-def completed(gmm: GaussianMixture, rows: Tensor) -> Tensor:
-    """Working rows (m, d), with missing cells at their conditional means."""
+def imputed_rows(gmm: GaussianMixture, rows: Tensor) -> Tensor:
+    """The rows (m, d) in working coordinates, with missing cells at their conditional means."""
     transform = gmm.transform
     return transform.apply(gmm.impute(rows) if transform.select(rows).isnan().any() else rows, torch.float64)
 
 
 def coordinate_names(gmm: GaussianMixture) -> list[str]:
-    """What each of the mixture's d coordinates is called."""
+    """The names of the d columns that the mixture describes, or "PC1", "PC2", ... under `reduce`."""
     return [key if isinstance(key, str) else column_label(None, key) for key in coordinate_keys(gmm.transform)]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchgmm.assess.bootstrap import bootstrap
 from torchgmm.assess.marginals import column_variances
-from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of, weight_type_of
+from torchgmm.assess.rows import Fitted, as_mixture, coordinate_names, parameters_of, weight_type_of
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
 from torchgmm.core.tensors import join
@@ -28,7 +28,7 @@ from torchgmm.request import one_of
 if TYPE_CHECKING:
     import pandas as pd
 
-_TOLERANCE = 1e-3  # nats; a refit gains about half a nat for each parameter
+_TOLERANCE = 1e-3  # nats of log-likelihood, which is small beside the half nat that a refit gains for each parameter
 _RESTARTS = 4
 
 _QUANTITIES: dict[str, Callable[[Parameters, Transform], Tensor]] = {
@@ -41,31 +41,68 @@ _QUANTITIES: dict[str, Callable[[Parameters, Transform], Tensor]] = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Stability:
-    """Below, `name` is "weights", "means", "variances" or "covariances", in the mixture's order and units."""
+    """A mixture's bootstrap refits, with their components matched to its own.
+
+    Attributes:
+        mixture: The mixture that was refitted.
+        jaccard: (K,) each cluster's mean Jaccard index with its closest match in a refit; 0 if it has no rows.
+        n_refits: The number of refits that all figures rest on.
+        n_failed: The number of further refits, which collapsed and are left out.
+    """
 
     mixture: GaussianMixture
-    jaccard: np.ndarray  # (K,) each cluster's mean Jaccard index with its closest match; 0 if it has no rows
-    n_refits: int  # that all figures rest on
-    n_failed: int  # refits that collapsed, and are left out
+    jaccard: np.ndarray
+    n_refits: int
+    n_failed: int
     _parameters: Parameters
 
     def _values(self, name: str, p: Parameters) -> np.ndarray:
         return _QUANTITIES[one_of("name", name, list(_QUANTITIES))](p, self.mixture.transform).numpy(force=True)
 
     def draws(self, name: str) -> np.ndarray:
-        """(n_refits, K, ...) the value in each refit."""
+        """A parameter's value in each refit.
+
+        Args:
+            name: "weights", "means", "variances" or "covariances".
+
+        Returns:
+            (n_refits, K, ...) in the mixture's units.
+        """
         values = self._values(name, self._parameters)
         return values.reshape(self.n_refits, -1, *values.shape[1:]).copy()
 
     def standard_error(self, name: str) -> np.ndarray:
+        """A parameter's standard deviation over the refits.
+
+        Args:
+            name: "weights", "means", "variances" or "covariances".
+
+        Returns:
+            (K, ...) in the mixture's units.
+        """
         return self.draws(name).std(0, ddof=1)
 
     def interval(self, name: str, level: float = 0.95) -> np.ndarray:
-        """(2, K, ...) the ends of percentile intervals."""
+        """A parameter's percentile intervals.
+
+        Args:
+            name: "weights", "means", "variances" or "covariances".
+            level: The share of refits inside each interval.
+
+        Returns:
+            (2, K, ...) the lower ends and the upper ends.
+        """
         return central_interval(self.draws(name), level)
 
     def summary(self, level: float = 0.95) -> "pd.DataFrame":
-        """A row for each weight, mean and variance: its estimate, standard error and interval."""
+        """The estimate, standard error and percentile interval of each weight, mean and variance.
+
+        Args:
+            level: The share of refits inside each interval.
+
+        Returns:
+            A DataFrame with the columns parameter, component, column, estimate, se, lower and upper.
+        """
         import pandas as pd
 
         parts, fitted = [], parameters_of(self.mixture)
@@ -88,7 +125,7 @@ class Stability:
 
 @torch.inference_mode()
 def stability(
-    gmm: GaussianMixture,
+    gmm: Fitted,
     x: Any,
     n_refits: int = 200,
     *,
@@ -98,22 +135,39 @@ def stability(
     weight_type: str | None = None,
     seed: int = 0,
 ) -> Stability:
-    """Refit the mixture to resamples of x, the rows that it was fitted to.
+    """Bootstrap a mixture, for the stability of its clusters and the standard errors of its parameters.
 
-    Each refit starts from the mixture, and keeps its model, `equal_weights` and preprocessing. `method` is "em" or
-    "cem"; by default it is "cem" for a result of that method, and otherwise "em".
+    Each refit starts from the mixture, and keeps its model, `equal_weights` and preprocessing.
 
-    Each refit also tries `restarts` fresh k-means++ starts, and keeps the likeliest. The default is 4 under CEM and
-    for more than 50 columns, and otherwise 0.
+    Args:
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        x: The rows (n, n_features) that it was fitted to, as a table or a memmap.
+        n_refits: The number of resamples.
+        method: "em" or "cem". By default it is "cem" for a result of that method, and otherwise "em".
+        restarts: The number of fresh k-means++ starts that each refit also tries; it keeps the likeliest fit. The
+            default is 4 under CEM and for more than 50 columns, and otherwise 0.
+        sample_weight: (n,) row weights. Under frequencies a resample draws n observations. Under sampling weights it
+            draws rows, which keep their weights.
+        weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
+        seed: The same seed gives the same resamples.
 
-    Under frequencies a resample draws n observations. Under sampling weights it draws rows, which keep their weights.
-    `weight_type` is by default the one that a result was fitted with, or "auto".
+    Returns:
+        A `Stability`, with each cluster's `jaccard` index, and the parameters' `standard_error` and `interval`.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x, species = load_iris(return_X_y=True)
+        >>> result = torchgmm.fit_select(x, 3, "VEV")
+        >>> refits = torchgmm.metrics.stability(result, x, n_refits=20)
+        >>> bool(refits.jaccard.min() > 0.9), refits.standard_error("means").shape
+        (True, (3, 4))
     """
     weight_type = weight_type_of(gmm, weight_type)
     hard = one_of("method", method, ("em", "cem")) == "cem" if method else getattr(gmm, "method", None) == "cem"
     gmm, n_refits, seed = as_mixture(gmm), whole_number("n_refits", n_refits, 2), whole_number("seed", seed, 0)
     if restarts is None:
-        # Hard or all but hard memberships keep a refit near its start, so that any split would look stable.
+        # Under CEM and on wide data the posteriors are 0 or 1, so a refit stays near its start and looks stable.
         restarts = _RESTARTS if hard or gmm.transform.d > WIDE else 0
     restarts = whole_number("restarts", restarts, 0)
     if is_stream(x):

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from torchgmm.assess.marginals import overall
-from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of
+from torchgmm.assess.marginals import mixture_mean_and_sd
+from torchgmm.assess.rows import Fitted, as_mixture, coordinate_names, parameters_of
 from torchgmm.nn import GaussianMixture, units
 from torchgmm.plot import style
 from torchgmm.plot.summaries import standard_means
@@ -22,7 +22,7 @@ _ACROSS = 3  # panels
 _APART = 0.18  # of a row, from its middle to each method's mark
 
 
-def _counterpart(em: Any, vi: GaussianMixture) -> tuple[GaussianMixture, np.ndarray]:
+def _counterpart(em: Fitted, vi: GaussianMixture) -> tuple[GaussianMixture, np.ndarray]:
     """The EM fit to draw, and its component for each of `vi`'s."""
     from scipy.optimize import linear_sum_assignment
 
@@ -32,19 +32,26 @@ def _counterpart(em: Any, vi: GaussianMixture) -> tuple[GaussianMixture, np.ndar
             f"The EM fit has K = {em.n_components} on {em.transform.d} columns, and the VI fit K = {vi.n_components} "
             f"on {vi.transform.d}. Pass fits with the same K and the same columns."
         )
-    spread = overall(parameters_of(vi))[1] * units.column_units(vi.transform)
-    vi_means, em_means = (fit.means.detach().to(spread.device) / spread for fit in (vi, em))
+    sd = mixture_mean_and_sd(parameters_of(vi))[1] * units.column_units(vi.transform)
+    vi_means, em_means = (fit.means.detach().to(sd.device) / sd for fit in (vi, em))
     distances = torch.cdist(vi_means, em_means)
     return em, linear_sum_assignment(distances.square().cpu().numpy())[1]
 
 
 def em_beside_vi(
-    em: Any, vi: Any, columns: Columns = None, level: float = 0.9, *, figure: Figure | None = None
+    em: Fitted, vi: Fitted, columns: Columns = None, level: float = 0.9, *, figure: Figure | None = None
 ) -> Figure:
     """Each component's weight and means: EM's estimate beside VI's posterior mean and credible interval.
 
-    Of an EM result, the cell with VI's model and K is drawn. Components have VI's numbers and colours. The default
-    columns are the five on which they differ most.
+    Args:
+        em: A mixture with the same K and columns as `vi`, or a result, whose fit with VI's model and K is drawn.
+        vi: A mixture or a result from `method="vi"`. Components have its numbers and colours.
+        columns: Names, or positions in the data. The default is the five on which the components differ most.
+        level: The probability inside each credible interval.
+        figure: An empty figure to draw on. By default, a new pyplot figure.
+
+    Returns:
+        The figure.
     """
     vi = as_mixture(vi)
     if vi.posterior is None:

@@ -13,10 +13,11 @@ import torch
 from matplotlib.figure import Figure
 
 from torchgmm.assess import external, internal
-from torchgmm.assess.marginals import overall
+from torchgmm.assess.marginals import mixture_mean_and_sd
 from torchgmm.assess.merging import merge_components
 from torchgmm.assess.rows import coordinate_names, parameters_of, row_weights
 from torchgmm.core.models import get_model
+from torchgmm.data.arrays import like_input
 from torchgmm.data.weights import WeightSums
 from torchgmm.nn import GaussianMixture, units
 from torchgmm.plot import rows, summaries
@@ -26,7 +27,7 @@ from torchgmm.summary import amount, remarks
 
 _MOST_MEANS = 16  # columns of the data that a table shows
 _MOST_CLASSES = 30
-_LEADERS = 10
+_TOP_FITS = 10  # fits that are listed before the fold
 _HEADINGS = {
     "model": "model",
     "n_components": "K",
@@ -41,10 +42,6 @@ def _cell(value: Any) -> str:
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:,.2f}"
     return str(value)
-
-
-def _on_host(values: Any) -> Any:
-    return values.numpy(force=True) if isinstance(values, torch.Tensor) else values
 
 
 def _choice(result: Result, reword: Callable[[str], str]) -> list[str]:
@@ -65,9 +62,9 @@ def _choice(result: Result, reword: Callable[[str], str]) -> list[str]:
         f"<ul>{''.join(tag('li', note) for note in notes)}</ul>",
         tag("h2", "The choice"),
         panels([curves], (8.5, 4.6)) if several else "",
-        table("The leading fits." if several else "", [header, *cells[:_LEADERS]]),
+        table("The leading fits." if several else "", [header, *cells[:_TOP_FITS]]),
     ]
-    if others := cells[_LEADERS:]:
+    if others := cells[_TOP_FITS:]:
         parts.append(f"<details>{tag('summary', f'{len(others)} more')}{table('', [header, *others])}</details>")
     return parts
 
@@ -76,14 +73,14 @@ def _means(gmm: GaussianMixture, sizes: np.ndarray) -> str:
     names, k = coordinate_names(gmm), gmm.n_components
     chosen = summaries.standard_means(gmm, None, _MOST_MEANS)[0]
     p = parameters_of(gmm)
-    means, spreads = units.means(p, gmm.transform).T, overall(p)[1] * units.column_units(gmm.transform)
+    means, sds = units.means(p, gmm.transform).T, mixture_mean_and_sd(p)[1] * units.column_units(gmm.transform)
     lines = [
         ["cluster", *map(str, range(k))],
         ["rows", *(amount(size, ",") for size in sizes)],
         ["weight", *(f"{weight:.3g}" for weight in p.weight.tolist())],
     ]
     for axis in chosen:
-        decimals = max(2 - math.floor(math.log10(spreads[axis])), 0)  # three digits of the column's spread
+        decimals = max(2 - math.floor(math.log10(sds[axis])), 0)  # three digits of the column's sd
         form = f",.{decimals}f" if decimals <= 6 else ".3e"
         lines.append([names[axis], *(format(mean, form) for mean in means[axis].tolist())])
     which = "" if len(chosen) == len(names) else f" on the {len(chosen)} of {len(names)} columns that differ most"
@@ -129,18 +126,19 @@ def _separation(gmm: GaussianMixture, x: Any, sample_weight: Any, weight_type: s
 def _agreement(found: np.ndarray, labels: Any, weight: np.ndarray | None) -> list[str]:
     import pandas as pd
 
-    truth = _on_host(labels)
+    truth = like_input(labels, None) if isinstance(labels, torch.Tensor) else labels
     if np.shape(truth) != found.shape:
         raise ValueError(f"labels has shape {np.shape(truth)}, and x has {len(found)} rows. Give one for each row.")
     truth = pd.Series(truth)
     if not (known := truth.notna().to_numpy(copy=True)).any():
         return []
-    weight = None if weight is None else weight[known]
-    counts = external.confusion(found[known], truth[known], sample_weight=weight, weight_type="frequency")
-    majority, one_to_one = (external.mismatch_of(counts.to_numpy(), way) for way in external.MATCHINGS)
+    found, truth, weight = found[known], truth[known], None if weight is None else weight[known]
+    counts = external.confusion(found, truth, sample_weight=weight, weight_type="frequency")
+    ari = external.ari(found, truth, sample_weight=weight, weight_type="frequency")
+    majority, one_to_one = (external.mismatch(found, truth, way, sample_weight=weight) for way in external.MATCHINGS)
     text = (
         f"Mismatch is {majority:.2f}% when each cluster takes its commonest class, and {one_to_one:.2f}% when clusters "
-        f"and classes are paired one to one. The adjusted Rand index is {external.ari_of(counts.to_numpy()):.3f}."
+        f"and classes are paired one to one. The adjusted Rand index is {ari:.3f}."
     ) + ("" if known.all() else f" Rows without a label are left out: {(~known).sum():,}.")
     caption, shown = "Rows by class and cluster.", counts
     if counts.shape[1] > _MOST_CLASSES:
@@ -154,15 +152,30 @@ def _agreement(found: np.ndarray, labels: Any, weight: np.ndarray | None) -> lis
 def report(
     result: Result, x: Any, labels: Any = None, *, sample_weight: Any = None, reword: Callable[[str], str] = str
 ) -> str:
-    """The choice, why, the plots and the tables for the rows x, as HTML. `labels` are known classes, if any.
+    """One HTML page with the chosen model, the table of fits, and plots and tables of the clusters.
 
-    Sizes, plots and tables count `sample_weight`, which is of the `weight_type` that the result was fitted with.
-    `reword` is applied to each note, for readers who set the options by other names than Python's.
+    Args:
+        result: What `fit_select` returned.
+        x: Rows (n, n_features), in any form that the mixture scores.
+        labels: (n,) known classes to compare the clusters with. Rows without one are left out of that comparison.
+        sample_weight: (n,) row weights, of the `weight_type` that the result was fitted with.
+        reword: Applied to each note, for readers who set the options by other names than Python's.
+
+    Returns:
+        The page as text. It needs no other file, no script and no network.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x, species = load_iris(return_X_y=True)
+        >>> result = torchgmm.fit_select(x, 3, "VEV")
+        >>> "VEV with K = 3" in torchgmm.plot.report(result, x, labels=species)
+        True
     """
     if not isinstance(result, Result):
         raise ValueError(f"A report compares fits, and was given a {type(result).__name__}. Pass fit_select's result.")
     gmm = result.best
-    found, weight = _on_host(gmm.predict(x)), None
+    found, weight = torch.as_tensor(gmm.predict(x), device="cpu").numpy(), None
     if (given := row_weights(gmm, x, sample_weight)) is not None:
         weight = given.numpy(force=True) * WeightSums.of(given).scale(result.weight_type)
     sizes = np.bincount(found, weight, gmm.n_components)

@@ -1,9 +1,4 @@
-"""Plots of the rows. `gmm` is a mixture or a result, and `columns` are names, or positions in the data.
-
-Large data is thinned. By default, more columns than a plot can hold are drawn on the directions that best separate
-the components. Ellipses hold 95% of their component. With `sample_weight`, histograms count the weights and a dot's
-area follows its row's weight.
-"""
+"""Plots of the rows beside the components. More than 3,000 rows are thinned to a uniform sample."""
 
 from typing import Any
 
@@ -12,34 +7,56 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from torchgmm.assess.merging import Hierarchy
+from torchgmm.assess.rows import Fitted
 from torchgmm.plot import draw, style
 from torchgmm.plot.view import Columns, View, view_of
 
 _MOST_PAIRED = 6  # columns
-_DIRECTIONS = 3
-_CONTOURS = [0.99, 0.95, 0.75, 0.5, 0.25]  # of the mixture's mass that each holds
+_DIRECTIONS = 3  # onto which more columns than that are projected
+_CONTOURS = [0.99, 0.95, 0.75, 0.5, 0.25]  # the probability inside each
 
 
-def _key(ax: Axes, groups: draw.Groups) -> None:
-    style.legend(ax, style.cluster_keys([group[0] for group in groups]), "cluster")
+def _legend(ax: Axes, view: View) -> None:
+    style.legend(ax, style.cluster_keys([group[0] for group in view.groups]), "cluster")
 
 
-def _clusters(ax: Axes | None, view: View, groups: draw.Groups) -> Axes:
+def _clusters(ax: Axes | None, view: View) -> Axes:
     ax, view = style.panel(ax), view.only()
     if len(view.names) == 1:
-        draw.histogram(ax, view, groups)
+        draw.histogram(ax, view)
     else:
-        draw.dots(ax, view, groups, draw.dot_area(view))
-        draw.ellipses(ax, view, groups)
+        draw.dots(ax, view, draw.dot_area(view))
+        draw.ellipses(ax, view)
     draw.name_axes(ax, view)
-    _key(ax, groups)
+    _legend(ax, view)
     return ax
 
 
-def clusters(gmm: Any, x: Any, columns: Columns = None, *, sample_weight: Any = None, ax: Axes | None = None) -> Axes:
-    """Rows by cluster, with each component's ellipse; for one column, its curve over a histogram."""
-    view = view_of(gmm, x, columns, sample_weight=sample_weight)
-    return _clusters(ax, view, draw.singletons(view))
+def clusters(
+    gmm: Fitted, x: Any, columns: Columns = None, *, sample_weight: Any = None, ax: Axes | None = None
+) -> Axes:
+    """Rows by cluster, with ellipses that hold 95% of each component; for one column, curves over a histogram.
+
+    Args:
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        x: Rows (n, n_features), in any form that the mixture scores.
+        columns: One or two, by name or by position in the data. By default, more than two are projected on the
+            directions that best separate the components.
+        sample_weight: (n,) row weights, which histograms count and the dots' areas follow.
+        ax: The axes to draw on. By default, those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x, species = load_iris(return_X_y=True)
+        >>> result = torchgmm.fit_select(x, 3, "VEV")
+        >>> ax = torchgmm.plot.clusters(result, x, columns=[0, 2])
+        >>> ax.figure.savefig("clusters.png")
+    """
+    return _clusters(ax, view_of(gmm, x, columns, sample_weight=sample_weight))
 
 
 def merged(
@@ -51,10 +68,22 @@ def merged(
     sample_weight: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Like `clusters`, at one level of `merge_components`. A cluster keeps the colour of its first component."""
-    return _clusters(
-        ax, view_of(hierarchy.mixture, x, columns, sample_weight=sample_weight), hierarchy.components(n_clusters)
-    )
+    """Like `clusters`, at one level of `merge_components`. A cluster keeps the colour of its first component.
+
+    Args:
+        hierarchy: What `merge_components` returned.
+        x: Rows (n, n_features), in any form that the mixture scores.
+        n_clusters: The level, from 1 to K. The default is `hierarchy.suggested`.
+        columns: One or two, by name or by position in the data. By default, more than two are projected on the
+            directions that best separate the components.
+        sample_weight: (n,) row weights, which histograms count and the dots' areas follow.
+        ax: The axes to draw on. By default, those of a new pyplot figure.
+
+    Returns:
+        The axes.
+    """
+    view = view_of(hierarchy.mixture, x, columns, sample_weight=sample_weight)
+    return _clusters(ax, view._replace(groups=hierarchy.components(n_clusters)))
 
 
 def pairs_size(d: int) -> tuple[float, float]:
@@ -64,14 +93,33 @@ def pairs_size(d: int) -> tuple[float, float]:
 
 
 def pairs(
-    gmm: Any, x: Any, columns: Columns = None, *, sample_weight: Any = None, figure: Figure | None = None
+    gmm: Fitted, x: Any, columns: Columns = None, *, sample_weight: Any = None, figure: Figure | None = None
 ) -> Figure:
-    """`clusters` for every pair of up to six columns; for wider data, of three directions."""
+    """`clusters` for every pair of columns.
+
+    Args:
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        x: Rows (n, n_features), in any form that the mixture scores.
+        columns: Up to six, by name or by position in the data. By default, more than six are projected on the three
+            directions that best separate the components.
+        sample_weight: (n,) row weights, which histograms count and the dots' areas follow.
+        figure: An empty figure to draw on. By default, a new pyplot figure.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x, species = load_iris(return_X_y=True)
+        >>> result = torchgmm.fit_select(x, 3, "VEV")
+        >>> torchgmm.plot.pairs(result, x).savefig("pairs.png")
+    """
     view = view_of(gmm, x, columns, _MOST_PAIRED, _DIRECTIONS, sample_weight)
-    side, groups = len(view.names) - 1, draw.singletons(view)
+    side = len(view.names) - 1
     figure = style.canvas(figure, pairs_size(side + 1))
     if side < 2:
-        _clusters(figure.add_subplot(), view, groups)
+        _clusters(figure.add_subplot(), view)
         return figure
     cells, panels = figure.add_gridspec(side, side), dict[tuple[int, int], Axes]()
     for row in range(side):
@@ -79,44 +127,56 @@ def pairs(
             shared = {"sharex": panels.get((column, column)), "sharey": panels.get((row, 0))}
             ax = panels[row, column] = style.panel(figure.add_subplot(cells[row, column], **shared))
             pair = view.only(column, row + 1)
-            draw.dots(ax, pair, groups, draw.dot_area(pair) / side**0.5)
-            draw.ellipses(ax, pair, groups, 1.0)
+            draw.dots(ax, pair, draw.dot_area(pair) / side**0.5)
+            draw.ellipses(ax, pair, 1.0)
             ax.set_xlabel(style.literal(pair.names[0], 20), fontsize="small", labelpad=14)  # clear of any offset
             ax.set_ylabel(style.literal(pair.names[1], 20), fontsize="small")
             ax.locator_params(nbins=3)
             ax.tick_params(labelsize="small")
             ax.label_outer()
     style.note(panels[0, 0], view.remark)
-    style.legend(figure, style.cluster_keys(range(len(groups))), "cluster", loc="upper right")
+    style.legend(figure, style.cluster_keys(range(len(view.groups))), "cluster", loc="upper right")
     return figure
 
 
 def uncertainty(
-    gmm: Any, x: Any, columns: Columns = None, *, sample_weight: Any = None, ax: Axes | None = None
+    gmm: Fitted, x: Any, columns: Columns = None, *, sample_weight: Any = None, ax: Axes | None = None
 ) -> Axes:
-    """One minus each row's largest posterior probability: as its size, or for one column as its height."""
-    view = view_of(gmm, x, columns, sample_weight=sample_weight).only()
-    ax, groups = style.panel(ax), draw.singletons(view)
-    doubt = 1 - view.posterior.max(1)
+    """One minus each row's largest posterior probability: as its dot's size, or for one column as its height.
+
+    Args:
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        x: Rows (n, n_features), in any form that the mixture scores.
+        columns: One or two, by name or by position in the data. By default, more than two are projected on the
+            directions that best separate the components.
+        sample_weight: (n,) row weights, which histograms count and the dots' areas follow.
+        ax: The axes to draw on. By default, those of a new pyplot figure.
+
+    Returns:
+        The axes.
+    """
+    view, ax = view_of(gmm, x, columns, sample_weight=sample_weight).only(), style.panel(ax)
+    unsure = 1 - view.posterior.max(1)
     if len(view.names) == 1:
-        draw.dots(ax, view, groups, draw.dot_area(view), doubt)
-        ax.set_ylim(-0.02, max(0.5, doubt.max(initial=0)) + 0.02)
+        draw.dots(ax, view, draw.dot_area(view), unsure)
+        ax.set_ylim(-0.02, max(0.5, unsure.max(initial=0)) + 0.02)
     else:
-        draw.dots(ax, view, groups, draw.dot_area(view) * (0.25 + 14 * doubt))
-        draw.ellipses(ax, view, groups, 0.6)
+        draw.dots(ax, view, draw.dot_area(view) * (0.25 + 14 * unsure))
+        draw.ellipses(ax, view, 0.6)
         view = view._replace(remark=f"{view.remark}\nlarger is less certain".strip())
     draw.name_axes(ax, view, "uncertainty")
-    _key(ax, groups)
+    _legend(ax, view)
     return ax
 
 
 def _contours(ax: Axes, view: View) -> None:
+    """The highest-density regions of two coordinates, under the rows."""
     across, up = draw.grid(view, 0, 120), draw.grid(view, 1, 120)
     rows = [np.stack([across, np.full_like(across, height)], 1) for height in up]
     heights = np.stack([draw.component_densities(view, row).sum(0) for row in rows])
     order = heights.argsort(None)[::-1]
-    mass = (heights * np.outer(np.gradient(up), np.gradient(across))).ravel()[order].cumsum()
-    levels = np.unique(heights.ravel()[order[mass.searchsorted(mass[-1] * np.array(_CONTOURS))]])
+    probability = (heights * np.outer(np.gradient(up), np.gradient(across))).ravel()[order].cumsum()
+    levels = np.unique(heights.ravel()[order[probability.searchsorted(probability[-1] * np.array(_CONTOURS))]])
     shades = [str(shade) for shade in np.linspace(0.95, 0.55, len(levels))]
     bands = ax.contourf(across, up, heights, [*levels, 2 * heights.max()], colors=shades)
     bands.sticky_edges.x.clear()
@@ -135,15 +195,27 @@ def _contours(ax: Axes, view: View) -> None:
     )
 
 
-def density(gmm: Any, x: Any, columns: Columns = None, *, sample_weight: Any = None, ax: Axes | None = None) -> Axes:
-    """The mixture's marginal density: a curve over a histogram, or the regions that hold given shares of it."""
+def density(gmm: Fitted, x: Any, columns: Columns = None, *, sample_weight: Any = None, ax: Axes | None = None) -> Axes:
+    """The mixture's marginal density: a curve over a histogram, or the regions that hold given shares of it.
+
+    Args:
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        x: Rows (n, n_features), in any form that the mixture scores.
+        columns: One or two, by name or by position in the data. By default, more than two are projected on the
+            directions that best separate the components.
+        sample_weight: (n,) row weights, which histograms count and the dots' areas follow.
+        ax: The axes to draw on. By default, those of a new pyplot figure.
+
+    Returns:
+        The axes.
+    """
     view, ax = view_of(gmm, x, columns, sample_weight=sample_weight).only(), style.panel(ax)
     if len(view.names) == 1:
-        groups, places = draw.singletons(view), draw.grid(view, 0, 400)
-        draw.histogram(ax, view, groups)
+        places = draw.grid(view, 0, 400)
+        draw.histogram(ax, view)
         whole = draw.component_densities(view, places[:, None]).sum(0)
         [curve] = ax.plot(places, whole, color="black", linewidth=1, label="all")
-        style.legend(ax, [curve, *style.cluster_keys(range(len(groups)))], "cluster")
+        style.legend(ax, [curve, *style.cluster_keys(range(len(view.groups)))], "cluster")
     else:
         _contours(ax, view)
     draw.name_axes(ax, view)

@@ -1,4 +1,4 @@
-"""Plots of figures by model, by cluster and by level of merging."""
+"""Plots of summary figures: criteria, cluster means, silhouette widths and the entropy of merging."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from torchgmm.assess import internal
-from torchgmm.assess.marginals import overall
+from torchgmm.assess.marginals import mixture_mean_and_sd
 from torchgmm.assess.merging import Hierarchy
-from torchgmm.assess.rows import as_mixture, coordinate_names, parameters_of
+from torchgmm.assess.rows import Fitted, as_mixture, coordinate_names, parameters_of
 from torchgmm.core.models import MODELS
 from torchgmm.nn import GaussianMixture
 from torchgmm.plot import style
-from torchgmm.plot.view import MOST_ROWS, Columns, places
+from torchgmm.plot.view import MOST_ROWS, Columns, column_indices
 from torchgmm.request import checked_criterion
 from torchgmm.result import Result
 
@@ -27,7 +27,24 @@ def _ring(ax: Axes, across: float, up: float) -> None:
 
 
 def criterion(result: Result, criterion: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """A criterion against K, a line for each model, with a ring on the best. Cells that cannot win leave gaps."""
+    """A criterion against K, a line for each model, with a ring on the best. Fits that cannot be chosen leave gaps.
+
+    Args:
+        result: What `fit_select` returned.
+        criterion: "bic", "icl", "aic", or after VI "elbo". The default is the one that the result was chosen by.
+        ax: The axes to draw on. By default, those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x, species = load_iris(return_X_y=True)
+        >>> result = torchgmm.fit_select(x, range(1, 5), ["EEE", "VEV"])
+        >>> torchgmm.plot.criterion(result).get_title("right")
+        'best: VEV with K = 2'
+    """
     if not isinstance(result, Result):
         raise ValueError(f"This plot compares fits, and was given a {type(result).__name__}. Pass fit_select's result.")
     name = checked_criterion(criterion or result.criterion, result.method)
@@ -58,15 +75,24 @@ def criterion(result: Result, criterion: str | None = None, *, ax: Axes | None =
 def standard_means(gmm: GaussianMixture, columns: Columns, most: int) -> tuple[list[int], np.ndarray]:
     """Coordinates, by default the `most` on which the components differ most, and the means there as z-scores."""
     p = parameters_of(gmm)
-    centre, spread = overall(p)
-    z = (p.mean - centre) / spread
-    telling = torch.argsort(p.weight @ z.square(), descending=True, stable=True)[:most]
-    chosen = sorted(telling.tolist()) if columns is None else places(gmm, columns)
+    centre, sd = mixture_mean_and_sd(p)
+    z = (p.mean - centre) / sd
+    most_different = torch.argsort(p.weight @ z.square(), descending=True, stable=True)[:most]
+    chosen = sorted(most_different.tolist()) if columns is None else column_indices(gmm, columns)
     return chosen, z[:, chosen].numpy(force=True)
 
 
-def profiles(gmm: Any, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
-    """Each cluster's mean on each column, in standard deviations of the whole mixture."""
+def profiles(gmm: Fitted, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
+    """Each cluster's mean on each column, in standard deviations of the whole mixture.
+
+    Args:
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        columns: Names, or positions in the data. The default is the 12 on which the clusters differ most.
+        ax: The axes to draw on. By default, those of a new pyplot figure.
+
+    Returns:
+        The axes.
+    """
     gmm = as_mixture(gmm)
     (chosen, z), names = standard_means(gmm, columns, _MOST_PROFILED), coordinate_names(gmm)
     ax = style.panel(ax)
@@ -84,9 +110,20 @@ def profiles(gmm: Any, columns: Columns = None, *, ax: Axes | None = None) -> Ax
 
 
 def silhouette(
-    gmm: Any, x: Any, *, sample_weight: Any = None, weight_type: str | None = None, ax: Axes | None = None
+    gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_type: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Each row's silhouette width, sorted within its cluster. A bar is as thick as its row's weight."""
+    """Each row's silhouette width, sorted within its cluster.
+
+    Args:
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        x: Rows (n, n_features), in any form that the mixture scores.
+        sample_weight: (n,) row weights. A bar is as thick as its row's weight.
+        weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
+        ax: The axes to draw on. By default, those of a new pyplot figure.
+
+    Returns:
+        The axes.
+    """
     found = internal.silhouette(gmm, x, max_rows=MOST_ROWS, sample_weight=sample_weight, weight_type=weight_type)
     ax = style.panel(ax)
     ax.set(xlabel="silhouette width", ylabel="rows, by cluster", yticks=[])
@@ -114,7 +151,15 @@ def silhouette(
 
 
 def entropy(hierarchy: Hierarchy, *, ax: Axes | None = None) -> Axes:
-    """The entropy at each level of `merge_components`, with a ring on the suggestion."""
+    """The entropy at each level of `merge_components`, with a ring on the suggestion.
+
+    Args:
+        hierarchy: What `merge_components` returned.
+        ax: The axes to draw on. By default, those of a new pyplot figure.
+
+    Returns:
+        The axes.
+    """
     ax, values = style.panel(ax), hierarchy.entropy
     ax.plot(np.arange(len(values)) + 1, values, marker="o", markersize=4, color=style.GREY)
     _ring(ax, hierarchy.suggested, values[hierarchy.suggested - 1])

@@ -8,8 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.marginals import covariances_along, overall
-from torchgmm.assess.rows import as_mixture, completed, coordinate_names, generator, parameters_of, thinned
+from torchgmm.assess.marginals import covariances_along, mixture_mean_and_sd
+from torchgmm.assess.rows import (
+    Fitted,
+    as_mixture,
+    coordinate_names,
+    generator,
+    imputed_rows,
+    parameters_of,
+    sample_rows,
+)
 from torchgmm.data.arrays import listed
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import GaussianMixture, units
@@ -17,18 +25,21 @@ from torchgmm.nn import GaussianMixture, units
 Columns = str | int | Sequence[str | int] | None
 
 MOST_ROWS = 3000
-_PROBES = 48  # directions of large variance among which, with the means', a projection is sought
+_PROBES = 48  # wide data is projected within the span of the means and about this many principal axes
 
 
 class View(NamedTuple):
+    """m rows and K components on q coordinates, which are columns of the data or projections of them."""
+
     names: list[str]
     points: np.ndarray  # (m, q); NaN where a cell is missing
     posterior: np.ndarray  # (m, K), from all columns
-    mass: np.ndarray  # (m,) the rows' weights, with mean 1
-    weights: np.ndarray
+    row_weights: np.ndarray  # (m,) with mean 1
+    weights: np.ndarray  # (K,)
     means: np.ndarray  # (K, q)
     covariances: np.ndarray  # (K, q, q)
-    remark: str  # on thinning and projection
+    groups: list[list[int]]  # the components in each cluster, which is drawn in the style of the first of them
+    remark: str  # small print that says whether the rows were sampled or projected
 
     def only(self, *axes: int) -> "View":
         """Some of the coordinates, by default all, and the rows that have every one of them."""
@@ -38,13 +49,13 @@ class View(NamedTuple):
             names=[self.names[axis] for axis in chosen],
             points=self.points[seen][:, chosen],
             posterior=self.posterior[seen],
-            mass=self.mass[seen],
+            row_weights=self.row_weights[seen],
             means=self.means[:, chosen],
             covariances=self.covariances[:, chosen][:, :, chosen],
         )
 
 
-def places(gmm: GaussianMixture, columns: str | int | Sequence[str | int]) -> list[int]:
+def column_indices(gmm: GaussianMixture, columns: str | int | Sequence[str | int]) -> list[int]:
     """The mixture's coordinates for columns given by name or by their position in the data."""
     names, transform = coordinate_names(gmm), gmm.transform
     positions = transform.columns.tolist() if transform.projection is None else list(range(transform.d))
@@ -62,35 +73,38 @@ def places(gmm: GaussianMixture, columns: str | int | Sequence[str | int]) -> li
 
 def _separating_directions(p: Parameters, rows: Tensor, count: int) -> Tensor:
     """(d, count) Fisher's discriminant directions of the mixture; where those run out, those of most variance."""
-    centre, spread = overall(p)
-    offsets, z = (p.mean - centre) / spread, (rows - centre) / spread
-    probes = z.new_tensor(generator(0).standard_normal((len(spread), _PROBES)))
-    for _ in range(2):
+    centre, sd = mixture_mean_and_sd(p)
+    offsets, z = (p.mean - centre) / sd, (rows - centre) / sd
+    probes = z.new_tensor(generator(0).standard_normal((len(sd), _PROBES)))
+    for _ in range(2):  # power iteration
         probes = z.T @ (z @ probes) / len(z) + 1e-3 * probes
     basis = torch.linalg.qr(torch.cat([offsets.T, probes], 1))[0]
     between = (offsets @ basis).T * p.weight @ (offsets @ basis)
-    within = torch.tensordot(p.weight, covariances_along(p, basis / spread[:, None]), 1)
+    within = torch.tensordot(p.weight, covariances_along(p, basis / sd[:, None]), 1)
     variance, axes = torch.linalg.eigh(between + within)
     whitening = axes / variance.clamp_min(1e-12).sqrt()
-    merit = whitening.T @ between @ whitening + torch.diag(1e-6 * variance / variance[-1])
-    directions = basis @ whitening @ torch.linalg.eigh(merit)[1].flip(1)[:, :count]
-    return directions * directions.take_along_dim(directions.abs().argmax(0)[None], 0).sign() / spread[:, None]
+    # Between-component over total variance. The small second term orders the directions that separate nothing.
+    separation = whitening.T @ between @ whitening + torch.diag(1e-6 * variance / variance[-1])
+    directions = basis @ whitening @ torch.linalg.eigh(separation)[1].flip(1)[:, :count]
+    return directions * directions.take_along_dim(directions.abs().argmax(0)[None], 0).sign() / sd[:, None]
 
 
 @torch.no_grad()
-def view_of(gmm: Any, x: Any, columns: Columns, most: int = 2, directions: int = 2, sample_weight: Any = None) -> View:
+def view_of(
+    gmm: Fitted, x: Any, columns: Columns, most: int = 2, directions: int = 2, sample_weight: Any = None
+) -> View:
     """The columns asked for; by default all, or a projection on `directions` if there are more than `most`."""
     gmm = as_mixture(gmm)
-    p, transform, sample = parameters_of(gmm), gmm.transform, thinned(gmm, x, MOST_ROWS, 0, sample_weight)
+    p, transform, sample = parameters_of(gmm), gmm.transform, sample_rows(gmm, x, MOST_ROWS, 0, sample_weight)
     remarks = [f"{len(sample.rows):,} of {sample.n_rows:,} rows"] if len(sample.rows) < sample.n_rows else []
     if columns is None and transform.d > most:
-        working, centre = completed(gmm, sample.rows), overall(p)[0]
+        working, centre = imputed_rows(gmm, sample.rows), mixture_mean_and_sd(p)[0]
         axes = _separating_directions(p, working, directions)
         names = [f"direction {axis + 1}" for axis in range(directions)]
         points, means = (working - centre) @ axes, (p.mean - centre) @ axes
         remarks.append(f"projected from {len(transform.columns)} columns")
     else:
-        chosen = list(range(transform.d)) if columns is None else places(gmm, columns)
+        chosen = list(range(transform.d)) if columns is None else column_indices(gmm, columns)
         if len(chosen) > most:
             raise ValueError(f"This plot draws at most {most} columns, and {len(chosen)} were named. Name fewer.")
         unit = units.column_units(transform)
@@ -98,7 +112,14 @@ def view_of(gmm: Any, x: Any, columns: Columns, most: int = 2, directions: int =
         names = [coordinate_names(gmm)[axis] for axis in chosen]
         reported = p._replace(mean=transform.apply(sample.rows, torch.float64))
         points, means = units.means(reported, transform)[:, chosen], units.means(p, transform)[:, chosen]
-    parts = points, gmm.predict_proba(sample.rows), p.weight, means, covariances_along(p, axes)
-    points_, posterior, weights, means_, covariances = (part.numpy(force=True) for part in parts)
-    mass = np.ones(len(points_)) if sample.weight is None else sample.weight / sample.weight.mean()
-    return View(names, points_, posterior, mass, weights, means_, covariances, ", ".join(remarks))
+    return View(
+        names,
+        points.numpy(force=True),
+        gmm.predict_proba(sample.rows).numpy(force=True),
+        np.ones(len(points)) if sample.weight is None else sample.weight / sample.weight.mean(),
+        p.weight.numpy(force=True),
+        means.numpy(force=True),
+        covariances_along(p, axes).numpy(force=True),
+        [[component] for component in range(gmm.n_components)],
+        ", ".join(remarks),
+    )
