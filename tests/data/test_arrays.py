@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_array_equal
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchgmm.data.arrays import as_rows, column_names, like_input
+from torchgmm.data.arrays import as_rows, like_input
 from torchgmm.data.prepare import make_source
 from torchgmm.data.streams import batches, is_stream
 
@@ -83,8 +83,9 @@ def test_frames_are_matched_by_name():
     frame = pd.DataFrame(X, columns=["a", "b", "c"]).assign(note="text")
     assert_array_equal(as_rows(frame, ("c", "a"), 2), X[:, [2, 0]])
     assert_array_equal(as_rows(pd.DataFrame(X), ("c", "a", "b"), 3), X)
-    assert column_names(frame) == ("a", "b", "c", "note") and column_names(frame["b"]) == ("b",)
-    assert column_names(pd.DataFrame(X)) is None
+    assert make_source(frame[["c", "a"]]).transform.names == ("c", "a")
+    assert make_source(frame["b"]).transform.names == ("b",)
+    assert_array_equal(as_rows(pd.DataFrame(X), ("a", "b", "c")), X)  # pandas' default numbering names nothing
     with pytest.raises(ValueError, match="lacks the columns 'z'"):
         as_rows(frame, ("a", "z"), 2)
     with pytest.raises(ValueError, match="Several columns are named 'a'"):

@@ -98,19 +98,17 @@ def _from_other_models(target: Target, optima: list[FitResult], options: Options
         spherical = [ModelSpec(for_width(MODELS["EII"], source.d), k) for k in sorted(no_optimum)]
         optima = optima + fit_cells(source, spherical, "search", options)
     statistics: dict[int, Statistics] = {}
-    full = any(spec.model.kind == "full" for spec in unfitted)
+    full = any(result.spec.model.kind == "full" for result in optima)
     for result in sorted(optima, key=lambda result: -np.nan_to_num(result.log_likelihood, nan=-np.inf)):
         if (p := result.parameters) is not None and (k := result.spec.k) in ks and k not in statistics:
             if full and p.axes is None:
                 p = p._replace(axes=torch.ones_like(p.mean).diag_embed())
             layout = Layout([ModelSpec(MODELS["VVI" if p.axes is None else "VVV"], k)], source.device)
             statistics[k] = _statistics(target, layout, p)
-    found, unfitted = [], [spec for spec in unfitted if spec.k in statistics]
-    for batch in target.batches(unfitted):
-        layout = Layout([unfitted[f] for f in batch], source.device)
-        s = join([statistics[spec.k] for spec in layout.specs])
-        found += _ridge_em(target, layout, _ridge_step(target, layout, s), _OPTIMUM_STEPS)
-    return found
+    if not (unfitted := [spec for spec in unfitted if spec.k in statistics]):
+        return []
+    starts = FitBatch.start(Layout(unfitted, source.device), join([statistics[spec.k] for spec in unfitted]))
+    return from_statistics(target, starts, _OPTIMUM_STEPS)
 
 
 def best_starts(target: Target, optima: list[FitResult], start: Start, options: Options) -> dict[ModelSpec, Parameters]:

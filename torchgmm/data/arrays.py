@@ -13,12 +13,6 @@ from torchgmm.data.devices import returned, workable
 from torchgmm.data.frames import Names, as_pandas, column_keys, is_numbering, is_pandas
 
 
-def column_names(x: Any) -> tuple[str, ...] | None:
-    """A frame's or a series' names as text; pandas' default numbering counts as none."""
-    keys = column_keys(x)
-    return None if keys is None or is_numbering(keys) else tuple(map(str, keys))
-
-
 def column_label(names: Names, column: int) -> str:
     key = column if names is None else names[column]
     return key if isinstance(key, str) else f"column {key}"
@@ -41,9 +35,7 @@ def column_places(frame: Any, names: Names) -> list[int] | None:
     places = {name: place for place, name in enumerate(present)}
     if absent := [repr(name) for name in names if str(name) not in places]:
         # A default numbering on one side says nothing about the names on the other.
-        if column_names(frame) is None or (
-            is_numbering(names) and len(absent) == len(names) and isinstance(keys[0], str)
-        ):
+        if is_numbering(keys) or (is_numbering(names) and len(absent) == len(names) and isinstance(keys[0], str)):
             return None
         raise ValueError(
             f"x lacks the columns {listed(absent)}. Supply them under those names, "

@@ -110,9 +110,7 @@ def _counterexamples(summary: DataSummary, columns: Tensor, relations: Relations
     with summary.ranks.together():
         for block, _ in summary.counted_blocks():
             x = (block if len(columns) == summary.width else block[:, columns]).double()
-            offsets = x - origin
-            if summary.counts.has_nan:
-                offsets.nan_to_num_(0.0)
+            offsets = (x - origin).nan_to_num_(0.0)
             miss = (offsets @ coefficients).square_()
             if (miss <= _SLACK * floor).all():
                 continue
@@ -136,9 +134,7 @@ def dependent_columns(summary: DataSummary, usable: np.ndarray) -> dict[int, lis
         return {}
     rows = max(1024, 4 * d)
     x = summary.pool.draw(min(rows * (16 if summary.counts.has_nan else 1), sample_limit(summary.width)))[0].cpu()
-    x = (x if d == summary.width else x[:, columns]).double().contiguous()
-    if summary.counts.has_nan:
-        x = _complete(x)
+    x = _complete(x[:, columns].double())
     if len(x) <= d:
         return {}
     confirmed: dict[int, list[int]] = {}

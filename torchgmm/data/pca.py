@@ -38,13 +38,13 @@ def _leading_eigenpairs(matrix: Tensor, count: int | None) -> tuple[Tensor, Tens
     return values.flip(0)[:count], vectors.flip(1)[:, :count]
 
 
-def _from_covariance(summary: DataSummary, transform: Transform) -> tuple[Tensor, Tensor]:
-    scatter = transform.centre.new_zeros(transform.d, transform.d)
+def _covariance_times(summary: DataSummary, transform: Transform, block: Tensor | None) -> Tensor:
+    """One pass: the covariance times `block` (d, r), or with None the covariance itself."""
+    total = transform.centre.new_zeros(transform.d, transform.d if block is None else block.shape[1])
     with summary.ranks.together():
         for z in _rows(summary, transform):
-            scatter.addmm_(z.mT, z)
-    values, axes = spectrum(summary.ranks.total(scatter)[None])
-    return values[0], axes[0]
+            total.addmm_(z.mT, z if block is None else z @ block)
+    return summary.ranks.total(total)
 
 
 def _from_rows(summary: DataSummary, transform: Transform, count: int | None) -> tuple[Tensor, Tensor]:
@@ -66,11 +66,7 @@ def _from_passes(summary: DataSummary, transform: Transform, count: int) -> tupl
     while True:
         for _ in range(2):  # once is not enough when little of the block is new
             block = torch.linalg.qr(block - basis @ (basis.mT @ block))[0]
-        image = torch.zeros_like(block)
-        with summary.ranks.together():
-            for z in _rows(summary, transform):
-                image.addmm_(z.mT, z @ block)
-        image = summary.ranks.total(image)
+        image = _covariance_times(summary, transform, block)
         basis, images = torch.cat([basis, block], 1), torch.cat([images, image], 1)
         values, vectors = _leading_eigenpairs(basis.mT @ images, count)
         axes = basis @ vectors
@@ -90,7 +86,10 @@ def _spectrum(summary: DataSummary, transform: Transform, count: int | None) -> 
             f"This reduce= needs all {size:,} principal axes, at about {32 * size * transform.d / 1e9:.0f} GB. "
             f"Pass a number of components up to {size // 32} instead."
         )
-    return _from_rows(summary, transform, count) if size < transform.d else _from_covariance(summary, transform)
+    if size < transform.d:
+        return _from_rows(summary, transform, count)
+    values, axes = spectrum(_covariance_times(summary, transform, None)[None])
+    return values[0], axes[0]
 
 
 def reduced(summary: DataSummary, transform: Transform, reduce: float) -> tuple[Transform, Tensor, float]:
