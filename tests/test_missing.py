@@ -10,17 +10,18 @@ from scipy.special import logsumexp, softmax
 
 from tests.oracles import MODELS, clusters
 from torchgmm import GaussianMixture, fit_select
+from torchgmm.core import hardware
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import ModelSpec, get_model
 from torchgmm.core.tensors import join
 from torchgmm.data.prepare import make_source, source_for
 from torchgmm.data.transform import Transform
-from torchgmm.em import tiles
+from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.e_step import e_step
-from torchgmm.families.gaussian.missing import lanes
+from torchgmm.families.gaussian.family import Gaussian
+from torchgmm.families.gaussian.missing import accumulators
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.routes import choice as routes
-from torchgmm.families.gaussian.routes.accumulator import EStepInput
 
 KINDS = ["VVI", "VVV", "AkjBkQkDk"]
 
@@ -71,7 +72,7 @@ def random_parameters(name, k, d, seed=0, far=0.0):
 def one_pass(x, name, parts, sample_weight=None, **options):
     source = source_for(x, Transform.identity(parts[0].mean.shape[1]), sample_weight)
     layout = Layout([ModelSpec(get_model(name), len(p.weight)) for p in parts], source.device)
-    return e_step(source, [EStepInput(layout, join(parts), **options)])[0]
+    return e_step(source, Gaussian(), [EStepInput(layout, join(parts), **options)])[0]
 
 
 def assert_expected(totals, parts, x, weights, labels=None, hard=False, tolerance=1e-9):
@@ -121,7 +122,7 @@ def test_a_pass_gives_the_expected_statistics(name, d, share, far, dtype):
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("assignment", ["soft", "hard", "labels"])
 def test_weights_and_labels_follow_their_rows_through_many_pieces(name, assignment, monkeypatch):
-    monkeypatch.setitem(tiles.CELLS, "cpu", 200)
+    monkeypatch.setitem(hardware.TILE_CELLS, "cpu", 200)
     rng = np.random.default_rng(0)
     x, shared, own = holed(rng.normal(size=(600, 6))), rng.integers(0, 3, 600), rng.random((2, 600))
     parts = [random_parameters(name, 2, 6), random_parameters(name, 2, 6, 1)]
@@ -145,8 +146,8 @@ def test_a_rank_without_rows_takes_moments_about_the_same_point(name):
     source = source_for(x, Transform.identity(52), None)
     job = EStepInput(Layout([ModelSpec(get_model(name), 2)], source.device), p, torch.float32)
     route = routes.Route(routes.fastest(job.layout, p, True)[0])
-    full, empty = (lanes.lane(source, job, route) for _ in range(2))
-    for chunk in lanes.chunks_for(source, [full]):
+    full, empty = (accumulators.accumulator(source, job, route) for _ in range(2))
+    for chunk in accumulators.chunks_for(source, [full]):
         full.add(chunk)
     empty.moments.sums = full.moments.sums
     assert torch.equal(empty.moments.statistics().mean, full.moments.statistics().mean)

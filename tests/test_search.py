@@ -79,7 +79,7 @@ def test_a_single_requested_cell_is_never_refused_as_degenerate(seed):
 def test_a_cell_whose_winner_collapses_falls_back_on_a_steady_fit(monkeypatch):
     tables = [clusters(40, 3, 2, seed=seed)[0] for seed in range(3)]
     results = [fit_select(x) for x in tables]
-    monkeypatch.setattr(Candidates, "_use_spares", lambda _: None)
+    monkeypatch.setattr(Candidates, "_use_fallbacks", lambda _: None)
     saved = 0
     for x, result in zip(tables, results, strict=True):
         without = {(row["model"], row["n_components"]) for row in fit_select(x).trusted_rows}

@@ -9,8 +9,8 @@ from sklearn.mixture import GaussianMixture as SklearnMixture
 
 from tests.oracles import clusters, log_joint, log_likelihood
 from torchgmm import GaussianMixture, fit_select
+from torchgmm.core import hardware
 from torchgmm.data.source import Source
-from torchgmm.families.gaussian import sub_batches as kinds
 from torchgmm.families.gaussian.routes import choice as routes
 from torchgmm.families.gaussian.routes.choice import Route
 
@@ -20,8 +20,8 @@ MODELS = ["EII", "VII", "EEI", "VVI", "EEE", "VVV"]
 @pytest.fixture
 def always(monkeypatch):
     """Shortcuts at any size; gives the routes that have been taken."""
-    monkeypatch.setattr(kinds, "_SHORTCUT_FROM", 0)
-    monkeypatch.setattr(kinds, "_ANOTHER_BATCH", 0)
+    monkeypatch.setattr(hardware, "SHORTCUT_FROM", 0)
+    monkeypatch.setattr(hardware, "BATCH_OVERHEAD", 0)
     taken, density = set(), routes.density
     monkeypatch.setattr(routes, "density", lambda route, *others: taken.add(route) or density(route, *others))
     return taken
@@ -46,7 +46,7 @@ def test_a_search_finds_the_same_table(method, always, monkeypatch):
     x = clusters(400, 6, 4, spread=8, seed=1)[0]
     quick = fit_select(x, range(1, 5), MODELS, method)
     assert {Route.LINEAR, Route.SPHERICAL} <= always
-    monkeypatch.setattr(kinds, "_SHORTCUT_FROM", np.inf)
+    monkeypatch.setattr(hardware, "SHORTCUT_FROM", np.inf)
     plain = fit_select(x, range(1, 5), MODELS, method)
     assert_allclose(quick.bic_table(), plain.bic_table(), atol=1)
 

@@ -20,7 +20,7 @@ def progress_bar(show: bool | None) -> Iterator[Callable[[int], None] | None]:
 
         def tick(running: int) -> None:
             nonlocal started, finished
-            bar.total = started = max(started, finished + running)  # each wave of the search adds fits
+            bar.total = started = max(started, finished + running)  # each round of the search adds fits
             bar.update(started - running - finished)
             finished = started - running
 

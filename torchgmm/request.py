@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from torchgmm.core.counts import is_count
+from torchgmm.core.criteria import too_many_parameters
 from torchgmm.core.memory import require_memory
 from torchgmm.core.models import WIDE, Model, ModelSpec, subspace_dims
 from torchgmm.data.source import Source
 from torchgmm.em.stopping import MAX_ITER
 from torchgmm.families.gaussian.dims import DEFAULT_DIMS, Dims, rule_of
-from torchgmm.families.gaussian.handicaps import too_many_parameters
 from torchgmm.families.gaussian.starts import subspace_width
 
 METHODS = ("em", "cem", "map", "vi")

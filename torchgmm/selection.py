@@ -1,6 +1,7 @@
 """`fit_select`: checks, then the search, then the result."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +14,17 @@ from torchgmm.core.models import OWN_MODEL, SHARED_MODEL, WIDE, WIDE_MODEL, WIDE
 from torchgmm.data.prepare import make_source
 from torchgmm.data.ranks import Ranks
 from torchgmm.families.gaussian.dims import Dims, rule_of
+from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.floors import checked_reg_covar
-from torchgmm.families.gaussian.handicaps import grant_trust
 from torchgmm.given import GivenStart
 from torchgmm.nn import GaussianMixture
 from torchgmm.progress import progress_bar
 from torchgmm.result import Result
-from torchgmm.search.candidates import Options
-from torchgmm.search.grid import Start, fit_cells
-from torchgmm.search.strategy import INITS
+from torchgmm.search.grid import Start, fit_grid
+from torchgmm.search.options import Options
+from torchgmm.search.starts import INITS
+from torchgmm.search.trust import grant_trust
+from torchgmm.search.wide.sizes import resized
 from torchgmm.search.wide.unmerge import unmerged_cells
 
 
@@ -155,7 +158,8 @@ def fit_select(
         process_group=process_group,
         work=sum(ks or range(10)) * (len(asked) if asked else 14),
     )
-    start: Start = init if isinstance(init, str) else GivenStart(init, x, source)
+    family = Gaussian(ridge)
+    start: Start = init if isinstance(init, str) else GivenStart(init, x, source, family)
     with ranks.together():
         chosen = resolve_models(asked, source.d)
         if isinstance(start, GivenStart):
@@ -171,13 +175,24 @@ def fit_select(
     wide_default = asked is None and source.d > WIDE
 
     with progress_bar(progress) as tick:
-        options = Options(criterion, method == "cem", equal_weights, tol, max_iter, len(grid) > 1, seed, tick, ridge)
+        options = Options(
+            family,
+            criterion,
+            method == "cem",
+            equal_weights,
+            tol,
+            max_iter,
+            seed,
+            float(ridge != 0),
+            len(grid) > 1,
+            tick,
+        )
         if bayesian:
             from torchgmm.bayes.grid import fit_bayes_cells
 
             cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi")
         else:
-            cells = fit_cells(source, grid, start, options, rule)
+            cells = fit_grid(source, grid, start, options, partial(resized, rule=rule) if rule else None)
         added = unmerged_cells(source, cells, options) if wide_default and dims is None else []
     grant_trust(cells + added, criterion, source.n, source.d, equal_weights)
     notes = [*source.notes, *(_wide_notes(source.d, added) if wide_default else [])]

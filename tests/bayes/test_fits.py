@@ -19,7 +19,8 @@ from torchgmm.bayes.target import Target
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.tensors import each
 from torchgmm.data.prepare import make_source
-from torchgmm.search.candidates import Options
+from torchgmm.families.gaussian.family import Gaussian
+from torchgmm.search.options import Options
 
 pyro = pytest.importorskip("pyro")
 
@@ -54,7 +55,7 @@ def test_svi_alone_climbs_to_the_mle_and_a_failed_cell_spoils_no_other(monkeypat
     for cell in cells:
         if cell.spec.model.name in broken:
             cell.parameters = cell.parameters._replace(variance=cell.parameters.variance * torch.nan)
-    mode.find_modes(Target.of(make_source(X), Prior(), []), cells, Options(tol=1e-6))
+    mode.find_modes(Target.of(make_source(X), Prior(), []), cells, Options(Gaussian(), tol=1e-6))
     em = column(fit_select(X, init=LABELS, tol=1e-8), "log_likelihood")
     for cell in cells:
         if cell.spec.model.name in broken:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from torchgmm.core.memory import total_memory
-from torchgmm.em.tiles import feature_index
+from torchgmm.families.gaussian.routes.features import feature_index
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The contract of the pass: cases at awkward sizes, and their answers from the plain torch reference."""
+"""The contract of the Gaussian E-step: cases at awkward sizes, and their answers from the plain torch reference."""
 
 import math
 from typing import NamedTuple
@@ -10,9 +10,10 @@ from torchgmm.core.layout import Layout
 from torchgmm.core.models import MODELS, ModelSpec
 from torchgmm.core.tensors import each, join, take
 from torchgmm.data.prepare import make_source
+from torchgmm.em.accumulator import EStepInput
 from torchgmm.families.gaussian import reference
 from torchgmm.families.gaussian.parameters import Parameters
-from torchgmm.families.gaussian.routes.accumulator import EStepInput, Lane, tiles_for
+from torchgmm.families.gaussian.routes.accumulators import CompleteRows, tiles_for
 from torchgmm.families.gaussian.routes.choice import Route
 
 
@@ -139,10 +140,10 @@ def check(case, variant, dtype, device):
         p.variance[layout.bounds[broken + 1] - 1] = torch.nan
     job = EStepInput(layout, p, dtype, variant != "no statistics", variant == "hard", **options)
 
-    lane = Lane(source, job, case.route)
-    for chunk in tiles_for(source, [lane]):
-        lane.add(chunk)
-    logs, statistics = lane.finish(source)
+    accumulator = CompleteRows(source, job, case.route)
+    for chunk in tiles_for(source, [accumulator]):
+        accumulator.add(chunk)
+    logs, statistics = accumulator.finish(source)
     own, whole = logs.cumsum(0) * math.log(2)
 
     assert (statistics is None) == (variant == "no statistics")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchgmm.em import tiles
+from torchgmm.core import hardware
 
 
 @pytest.fixture(params=["cpu", "cuda", "kernels"] if torch.cuda.is_available() else ["cpu"])
@@ -15,5 +15,5 @@ def device(request, monkeypatch):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Many chunks, tiles and slabs from a few hundred rows, cut as for three threads."""
-    monkeypatch.setattr(tiles, "CELLS", dict.fromkeys(tiles.CELLS, 2**10))
+    monkeypatch.setattr(hardware, "TILE_CELLS", dict.fromkeys(hardware.TILE_CELLS, 2**10))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

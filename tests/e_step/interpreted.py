@@ -3,9 +3,8 @@
 import torch
 
 from tests.e_step.cases import VARIANTS, Case, check
-from torchgmm.em import tiles
+from torchgmm.core import hardware
 from torchgmm.families.gaussian import kernels
-from torchgmm.families.gaussian.routes import accumulator as lane
 from torchgmm.families.gaussian.routes.choice import Route
 
 CPU = torch.device("cpu")
@@ -19,6 +18,6 @@ check(Case(Route.WHITENED, "VVV", 3, 31, (33,)), "plain", torch.float32, CPU)
 check(Case(Route.WHITENED, "VVV", 3, 513, (1,)), "plain", torch.float64, CPU)
 check(Case(Route.ROTATED, "VVE", 17, 65, (3,), spread=20), "plain", torch.float64, CPU)
 
-tiles.LONGEST_SUM = lane.LONGEST_SUM = 300  # two slabs, and an odd row
+hardware.LONGEST_SUM = 300  # two slabs, and an odd row
 for variant, dtype in [("plain", torch.float32), ("weights", torch.float32), ("fit weights", torch.float64)]:
     check(Case(Route.FEATURES, "VVV", 3, 577, (7, 9, 17)), variant, dtype, CPU)

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from tests.e_step.cases import CASES, VARIED, Case, check
-from torchgmm.core import products
-from torchgmm.em import tiles
+from torchgmm.core import hardware, products
 from torchgmm.families.gaussian.routes.choice import Route
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["64", "32"])
@@ -36,7 +35,7 @@ def test_more_than_two_billion_densities(route, device, monkeypatch):
         pytest.skip("needs a GPU with 64 GiB")
     case = Case(route, "VVV", 3, ks=(1025,), copies=8193)
     check(case, "plain", torch.float32, device)
-    monkeypatch.setitem(tiles.CELLS, "gpu", 2**29)  # all in one tile
+    monkeypatch.setitem(hardware.TILE_CELLS, "gpu", 2**29)  # all in one tile
     check(case, "no statistics", torch.float32, device)
 
 

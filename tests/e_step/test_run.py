@@ -10,14 +10,15 @@ from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import each, take
 from torchgmm.data.prepare import make_source, source_for
 from torchgmm.data.transform import Transform
+from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.e_step import e_step
+from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.routes import choice as routes
-from torchgmm.families.gaussian.routes.accumulator import EStepInput
 from torchgmm.families.gaussian.routes.choice import Route
 
 
 def assert_reference(source, job, tolerance, first=0):
-    [totals] = e_step(source, [job])
+    [totals] = e_step(source, Gaussian(), [job])
     x = source.rows().x
     for f in range(len(job.layout)):
         components = torch.arange(*job.layout.bounds[f : f + 2], device=x.device)
@@ -70,7 +71,7 @@ def test_wild_rows_spoil_no_component_that_leaves_them_alone(model, d, dtype, de
     source.variance = x.square().mean(0).to(device)
     job = EStepInput(Layout(fits, source.device), each(lambda field: field.to(device), p), dtype)
     assert_reference(source, job, 1e-11, first=1)  # the wide component's mean is a difference of 1e10s
-    assert e_step(source, [job])[0].cancellation > 1e12  # by which the trainer knows to look for a collapse
+    assert routes.cancellation(job.layout, job.parameters, source.variance) > 1e12
 
 
 @pytest.mark.parametrize("scale", [1e-45, 1e-39, 1.0, 1e38, 1e60])
@@ -81,7 +82,7 @@ def test_separated_components_are_exact_beyond_the_range_of_float32(scale, devic
     scale = rows.std() / (x - x.mean(0)).std()
     p = p._replace(mean=(p.mean - x.mean(0)) * scale, variance=p.variance * scale**2)
     layout = Layout(fits, source.device)
-    [totals] = e_step(source, [EStepInput(layout, each(lambda field: field.to(device), p))])
+    [totals] = e_step(source, Gaussian(), [EStepInput(layout, each(lambda field: field.to(device), p))])
     total, _, n_k, _, _ = expected(p, rows, rows.new_ones(len(x)), False, None)
     assert_close(totals.log_likelihood.cpu()[0], total, rtol=1e-13, atol=0)
     assert_close(totals.statistics.n_k.cpu(), n_k)
@@ -92,5 +93,5 @@ def test_one_source_serves_inside_and_outside_inference_mode(device):
     source = make_source(x.to(device))
     job = EStepInput(Layout(fits, source.device), each(lambda field: field.to(device), p))
     with torch.inference_mode():
-        [inside] = e_step(source, [job])
-    assert torch.equal(e_step(source, [job])[0].log_likelihood, inside.log_likelihood)
+        [inside] = e_step(source, Gaussian(), [job])
+    assert torch.equal(e_step(source, Gaussian(), [job])[0].log_likelihood, inside.log_likelihood)

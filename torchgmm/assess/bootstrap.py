@@ -13,17 +13,17 @@ from torchgmm.core.memory import working_budget
 from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import each, take
 from torchgmm.data.source import Source
+from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.batch import FitBatch, concatenate
 from torchgmm.em.e_step import e_step
 from torchgmm.em.loop import Settings, run_em
-from torchgmm.families.gaussian.handicaps import component_handicaps
+from torchgmm.families.gaussian.given import with_probes
 from torchgmm.families.gaussian.m_step import orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters
-from torchgmm.families.gaussian.routes.accumulator import EStepInput
 from torchgmm.families.gaussian.scoring import Scorer
-from torchgmm.families.gaussian.starts import from_partitions, subspace_width
+from torchgmm.families.gaussian.starts import subspace_width
 from torchgmm.search.partitions import filled_rows, kmeans
-from torchgmm.search.wide.sizes import with_probes
+from torchgmm.search.starts import from_partitions
 
 _PARTS = 2**16  # into which a unit of weight is cut, to count in whole numbers
 _COPIES = 8  # of a slice's row weights and parameters that are alive at once
@@ -57,9 +57,10 @@ def _resamples(source: Source, count: int, at_once: int, seed: int) -> Iterator[
 def _refitted(source: Source, fit: ModelSpec, p: Parameters, weights: Tensor, settings: Settings) -> FitBatch:
     layout = Layout([fit] * len(weights), source.device)
     start = each(lambda field: field.repeat(len(weights), *[1] * (field.ndim - 1)), p)
-    [totals] = e_step(source, [EStepInput(layout, start, settings.dtype, hard=settings.hard, weights=weights)])
-    assert totals.statistics is not None
-    fits = FitBatch.start(layout, totals.statistics, start)
+    [result] = e_step(
+        source, settings.family, [EStepInput(layout, start, settings.dtype, hard=settings.hard, weights=weights)]
+    )
+    fits = FitBatch.start(layout, result.statistics, start)
     fits.weights = weights
     return run_em(source, fits, settings)
 
@@ -68,10 +69,10 @@ def _challenged(source: Source, fits: FitBatch, settings: Settings, rng: np.rand
     """Each refit, or one from a fresh k-means++ start where that is sound and fits its resample better."""
     fit, count = fits.layout.specs[0], len(fits)
     sample, ks = source.sample(max(1024, 50 * fit.k)), [fit.k] * count
-    rivals = from_partitions(sample, [fit], kmeans(*filled_rows(sample), ks, rng), ks)
+    rivals = from_partitions(sample, settings.family, [fit], kmeans(*filled_rows(sample), ks, rng), ks)
     rivals.weights = fits.weights
     rivals = run_em(source, rivals, settings)
-    better = (rivals.standing > fits.standing) & (component_handicaps(source, rivals) == 0)
+    better = (rivals.merit > fits.merit) & (settings.family.handicaps(source, rivals) == 0)
     return concatenate([fits, rivals]).select(np.arange(count) + count * better)
 
 

@@ -19,8 +19,9 @@ from torchgmm.data.streams import is_stream
 from torchgmm.data.transform import Transform
 from torchgmm.em.loop import Settings
 from torchgmm.em.stopping import HARD_TOLERANCE
-from torchgmm.families.gaussian.floored_step import StepRules
+from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.mixing import mixing_for
 from torchgmm.nn import GaussianMixture, units
 from torchgmm.nn.posterior import central_interval
 from torchgmm.request import one_of
@@ -178,8 +179,10 @@ def stability(
     labels = torch.as_tensor(gmm.predict(x), device=source.device)
     tolerance, dtype = (HARD_TOLERANCE, torch.float64) if hard else (_TOLERANCE, source.dtype)
     # A rare collapse is left out and counted. If most refits collapse, the mixture itself needs floors, and so do they.
-    for step in StepRules(gmm.equal_weights, reg_covar=0.0, may_floor=False), StepRules(gmm.equal_weights):
-        settings = Settings(tolerance, dtype=dtype, hard=hard, step=step)
+    for family, floor_share in (Gaussian(reg_covar=0.0), 0.0), (Gaussian(), 1.0):
+        settings = Settings(
+            family, tolerance, mixing_for(gmm.equal_weights), dtype=dtype, hard=hard, floor_share=floor_share
+        )
         parts = list(bootstrap(source, gmm.fit_spec, parameters_of(gmm), labels, n_refits, restarts, settings, seed))
         if 2 * (done := sum(len(part.jaccard) for part in parts)) > n_refits:
             break

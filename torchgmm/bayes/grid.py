@@ -15,10 +15,12 @@ from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
 from torchgmm.em.batch import Status
 from torchgmm.families.gaussian.degeneracy import column_precision, missing_floor
-from torchgmm.families.gaussian.floors import Floors, floor_reasons, ridge_reason
-from torchgmm.families.gaussian.handicaps import charges, size_handicap, too_few_rows
-from torchgmm.search.candidates import Options
-from torchgmm.search.grid import Start, canonical, fit_cells
+from torchgmm.families.gaussian.floors import Floors, floor_reasons
+from torchgmm.families.gaussian.handicaps import charges, too_few_rows
+from torchgmm.search.options import Options
+from torchgmm.search.grid import Start, fit_grid
+from torchgmm.search.trust import size_handicap
+from torchgmm.families.gaussian.family import Gaussian
 
 
 def _set_handicaps(target: Target, results: list[FitResult], criterion: str) -> None:
@@ -71,19 +73,21 @@ def fit_bayes_cells(
 ) -> tuple[list[FitResult], list[FitResult]]:
     """A result for each of `grid`, in order, and EM's results. `options.tol` and `max_iter` govern the last SVI."""
     if prior.is_flat:  # the mode is the MLE
-        optima = fit_cells(source, grid, start, options)
+        optima = fit_grid(source, grid, start, options)
         return optima, optima
-    specs = list(dict.fromkeys(map(canonical, grid)))
+    family = options.family
+    assert isinstance(family, Gaussian)
+    specs = list(dict.fromkeys(map(family.canonical, grid)))
     criterion = "bic" if options.criterion == "elbo" else options.criterion
     earlier = replace(options, criterion=criterion, tol=None, max_iter=Options.max_iter)
-    optima = fit_cells(source, specs, start, earlier)
+    optima = fit_grid(source, specs, start, earlier)
     with torch.inference_mode(False), torch.enable_grad():
-        target = replace(Target.of(source, prior, specs, options.equal_weights), reg_covar=options.reg_covar)
+        target = replace(Target.of(source, prior, specs, options.equal_weights), reg_covar=family.reg_covar)
         found = _find_modes(target, optima, start, earlier, earlier if variational else options)
         if variational:
             find_posteriors(target, found, options)
         _set_handicaps(target, found, options.criterion)
     for result in fitted(found):
-        result.floor = ridge_reason(options.reg_covar) or target.tied.get(result.spec, "")
-    places = [(spec, specs.index(canonical(spec))) for spec in grid]
+        result.floor = family.floor_reason(source, None) or target.tied.get(result.spec, "")
+    places = [(spec, specs.index(family.canonical(spec))) for spec in grid]
     return [replace(found[f], spec=spec) for spec, f in places], [replace(optima[f], spec=spec) for spec, f in places]

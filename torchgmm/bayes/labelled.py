@@ -15,8 +15,8 @@ from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch, Status
 from torchgmm.families.gaussian.labelled import labelled_start
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
-from torchgmm.search.candidates import Options
-from torchgmm.search.grid import canonical
+from torchgmm.families.gaussian.family import Gaussian
+from torchgmm.search.options import Options
 
 _TOLERANCE = 1e-9  # nats
 _ALTERNATIONS = 50
@@ -24,7 +24,7 @@ _ALTERNATIONS = 50
 
 def _mode(target: Target, spec: ModelSpec, start: Parameters) -> Parameters:
     result = FitResult(spec, Status.OK.text, start)
-    mode.find_modes(target, [result], Options(tol=_TOLERANCE))
+    mode.find_modes(target, [result], Options(Gaussian(), tol=_TOLERANCE))
     if result.parameters is None:
         raise ValueError(f"Model {spec.model.name} has a singular covariance under {target.prior}. Raise its rate.")
     return result.parameters
@@ -64,7 +64,7 @@ def fit_labelled_mode(
 ) -> Parameters:
     """`codes` has each row's group, from 0 to K - 1."""
     with torch.inference_mode(False), torch.enable_grad():
-        spec = canonical(spec)
+        spec = Gaussian().canonical(spec)
         start = labelled_start(source, codes, spec)
         target = replace(Target.of(source, prior, [spec], equal_weights), reg_covar=reg_covar)
         if source.has_missing:

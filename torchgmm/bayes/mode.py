@@ -12,7 +12,7 @@ from torchgmm.bayes.target import Target
 from torchgmm.core.fit_result import FitResult
 from torchgmm.em.batch import Status
 from torchgmm.em.stopping import LEADER_TOLERANCE
-from torchgmm.search.candidates import Options
+from torchgmm.search.options import Options
 
 _FIRST_ROUND, _LONGEST_ROUND = 12, 100  # steps
 _PER_NAT_BEHIND = 3e-3  # what a tolerance grows by, for each nat that the fit trails the best

@@ -18,10 +18,11 @@ from torchgmm.em.batch import FitBatch
 from torchgmm.families.gaussian.degeneracy import column_variance
 from torchgmm.families.gaussian.m_step import m_step, orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
-from torchgmm.families.gaussian.starts import from_partitions
-from torchgmm.search.candidates import Options
-from torchgmm.search.grid import Start, fit_cells
-from torchgmm.search.strategy import single_starts
+from torchgmm.families.gaussian.family import Gaussian
+from torchgmm.mixing import mixing_for
+from torchgmm.search.options import Options
+from torchgmm.search.grid import Start, fit_grid
+from torchgmm.search.starts import from_partitions, single_starts
 
 Candidate = tuple[ModelSpec, Parameters]
 
@@ -42,7 +43,8 @@ def _ridge_step(target: Target, layout: Layout, s: Statistics, old: Parameters |
         s = s._replace(scatter=s.scatter.diagonal(dim1=1, dim2=2))
     ridge = 2 * target.prior.rate * (target.scale if s.scatter.ndim == 2 else target.scale.diag())
     s = s._replace(n_k=s.n_k + 1, scatter=s.scatter + ridge)
-    return m_step(layout, s, old, target.equal_weights, added=target.floor(layout, s.mean, column_variance(s)))
+    weight = mixing_for(target.equal_weights).m_step(layout, s.n_k)
+    return m_step(layout, s, weight, old, added=target.floor(layout, s.mean, column_variance(s)))
 
 
 def _statistics(target: Target, layout: Layout, p: Parameters) -> Statistics:
@@ -77,16 +79,16 @@ def _partitions(
         # On few rows the prior matters, and the best mode need not lie near the best likelihood.
         wanted = [specs if sample is source else unfitted, *[unfitted] * (_PARTITIONS - 1)]
         for attempt, chosen in enumerate(filter(None, wanted)):
-            found += from_statistics(on_sample, single_starts(sample, chosen, "kmeans++", seed + attempt))
+            found += from_statistics(on_sample, single_starts(sample, Gaussian(), chosen, "kmeans++", seed + attempt))
     elif unfitted and isinstance(start, str):
-        found = from_statistics(on_sample, single_starts(source, unfitted, start, seed))
+        found = from_statistics(on_sample, single_starts(source, Gaussian(), unfitted, start, seed))
     elif unfitted and callable(start):
         return from_statistics(target, start(unfitted))
     fitted |= {spec for spec, _ in found}
     if unfitted := [spec for spec in unfitted if spec not in fitted]:  # more components than distinct rows
         ks = sorted({spec.k for spec in unfitted})
         dealt = torch.from_numpy(np.arange(sample.n_rows) % np.array(ks)[:, None])
-        found += from_statistics(on_sample, from_partitions(sample, unfitted, dealt, ks))
+        found += from_statistics(on_sample, from_partitions(sample, Gaussian(), unfitted, dealt, ks))
     return found
 
 
@@ -96,7 +98,7 @@ def _from_other_models(target: Target, optima: list[FitResult], options: Options
     ks = {spec.k for spec in unfitted}
     if no_optimum := ks - {result.spec.k for result in optima if result.parameters is not None}:
         spherical = [ModelSpec(for_width(MODELS["EII"], source.d), k) for k in sorted(no_optimum)]
-        optima = optima + fit_cells(source, spherical, "search", options)
+        optima = optima + fit_grid(source, spherical, "search", options)
     statistics: dict[int, Statistics] = {}
     full = any(result.spec.model.kind == "full" for result in optima)
     for result in sorted(optima, key=lambda result: -np.nan_to_num(result.log_likelihood, nan=-np.inf)):

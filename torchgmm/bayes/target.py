@@ -21,12 +21,13 @@ from torchgmm.core.linalg import variances_along
 from torchgmm.core.memory import working_budget
 from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
+from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.e_step import EStepResult, e_step
 from torchgmm.families.gaussian import reference
 from torchgmm.families.gaussian.degeneracy import tie_floor
+from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.floors import working_ridge
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
-from torchgmm.families.gaussian.routes.accumulator import EStepInput
 
 _BYTES = 512  # that a step holds for each number in a covariance
 _E_STEP_ROWS = 256  # an E-step holds at least this many densities per component
@@ -106,7 +107,7 @@ class Target:
             return _known_groups_e_step(p, self.statistics)
         labels = None if self.labels is None else self.labels.expand(len(layout), -1)
         with torch.inference_mode():
-            return e_step(self.source, [EStepInput(layout, p, dtype, statistics, labels=labels)])[0]
+            return e_step(self.source, Gaussian(), [EStepInput(layout, p, dtype, statistics, labels=labels)])[0]
 
     def terms(
         self, parameterisation: Parameterisation, z: Tensor, integrate: bool, dtype: torch.dtype = torch.float64
@@ -135,7 +136,7 @@ def _known_groups_e_step(p: Parameters, s: Statistics) -> EStepResult:
     within = s.scatter if p.axes is None else variances_along(p.axes, s.scatter)
     between = reference.squared_lengths(p, (s.mean - p.mean)[:, None])[0]
     log_likelihood = s.n_k @ (reference.log_normaliser(p) - between / 2) - (within / p.variance).sum() / 2
-    return EStepResult(log_likelihood.expand(2, 1), s, np.zeros(1))
+    return EStepResult(log_likelihood.expand(2, 1), s)
 
 
 class _Fisher(torch.autograd.Function):

@@ -23,7 +23,7 @@ from torchgmm.bayes.target import Target
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import ModelSpec
 from torchgmm.em.batch import Status
-from torchgmm.search.candidates import Options
+from torchgmm.search.options import Options
 
 # A fit stops once a round gains less than the tolerance, which grows with each nat that it trails the best.
 _TOLERANCE, _PER_NAT_BEHIND = 0.03, 0.03

@@ -7,7 +7,7 @@ import torchgmm
 from torchgmm.assess.rows import as_mixture
 from torchgmm.io.tables import Table, read_table
 from torchgmm.io.tables.binary import WORKBOOKS
-from torchgmm.search.strategy import INITS
+from torchgmm.search.starts import INITS
 
 from .options import COLUMNS, FILE, METHOD, SWEEP, Settings, given, with_flags
 

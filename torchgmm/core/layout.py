@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.models import MODELS, Model, ModelSpec
+from torchgmm.core.models import Model, ModelSpec
 
 T = TypeVar("T")
 
@@ -58,12 +58,14 @@ class Segments:
 
 
 class Layout(Segments):
-    """A batch of fits. Any order works; sorted by K, the pass needs the fewest operations."""
+    """A batch of fits. Any order works; sorted by K, the E-step needs the fewest operations."""
 
-    def __init__(self, fits: Sequence[ModelSpec], device: torch.device) -> None:
-        super().__init__(np.array([fit.k for fit in fits], dtype=np.int64), device)
-        self.specs = list(fits)
-        self.codes = np.array([fit.model.code for fit in fits], dtype=np.int64)
+    def __init__(self, specs: Sequence[ModelSpec], device: torch.device) -> None:
+        super().__init__(np.array([spec.k for spec in specs], dtype=np.int64), device)
+        self.specs = list(specs)
+        rows: dict[Model, int] = {}
+        self.model_index = np.array([rows.setdefault(spec.model, len(rows)) for spec in specs], dtype=np.int64)
+        self.models = list(rows)  # the distinct ones, which `model_index` points into
         self._derived: dict[Any, Any] = {}
 
     @cached_property
@@ -74,7 +76,7 @@ class Layout(Segments):
 
     def where(self, test: Callable[[Model], object]) -> np.ndarray:
         """Whether each fit's model passes `test`."""
-        return np.array([bool(test(model)) for model in MODELS.values()])[self.codes]
+        return np.array([bool(test(model)) for model in self.models], bool)[self.model_index]
 
     def mask(self, test: Callable[[Model], object]) -> Tensor:
         """(C, 1) whether each component's model passes `test`."""

@@ -43,6 +43,10 @@ class Model:
         copies = {"I": 0, "E": 1, "V": k}
         return copies[self.volume] + copies[self.shape] * (d - 1) + copies[self.orientation] * d * (d - 1) // 2
 
+    def n_parameters(self, spec: "ModelSpec", d: int) -> int:
+        """Of the means and covariances."""
+        return spec.k * d + self.n_covariance_parameters(spec.k, d, spec.dims)
+
     def describe(self) -> str:
         words = {"E": "equal", "V": "varying"}
         if len(self.name) == 1:
@@ -116,13 +120,13 @@ _BY_LOWER_NAME = {name.lower(): model for name, model in MODELS.items()}
 class ModelSpec(NamedTuple):
     """One mixture's structure. `dims` has a subspace size per component, and is empty for other models."""
 
-    model: Model
+    model: Model  # or a `Family` that has just one model, and the same `name`, `describe` and `n_parameters`
     k: int
     dims: tuple[int, ...] = ()
 
     def n_parameters(self, d: int, equal_weights: bool = False) -> int:
         weights = 0 if equal_weights else self.k - 1
-        return weights + self.k * d + self.model.n_covariance_parameters(self.k, d, self.dims)
+        return weights + self.model.n_parameters(self, d)
 
 
 def get_model(name: str) -> Model:

@@ -1,4 +1,4 @@
-"""The one matrix product of the pass, at full precision whatever the global settings."""
+"""The one matrix product of the E-step, at full precision whatever the global settings."""
 
 import torch
 from torch import Tensor

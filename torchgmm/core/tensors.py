@@ -27,3 +27,8 @@ def take(bundle: Bundle, components: Tensor) -> Bundle:
 
 def join(bundles: Sequence[Bundle]) -> Bundle:
     return bundles[0] if len(bundles) == 1 else each(lambda *fields: torch.cat(fields), *bundles)
+
+
+def along_components(values: Tensor, field: Tensor) -> Tensor:
+    """`values` (C,), shaped to broadcast over a field (C, ...)."""
+    return values if field.ndim == 1 else values.view(-1, *[1] * (field.ndim - 1))

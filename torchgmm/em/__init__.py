@@ -1,1 +1,1 @@
-"""The batched EM trainer, its starts and the search."""
+"""Batched EM for any family of components: the E-step, the loop, and when to stop."""

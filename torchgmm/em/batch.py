@@ -1,18 +1,17 @@
-"""A batch of fits, and where each one stands."""
+"""A batch of fits: the state that the E-step and the EM loop act on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.layout import Layout
-from torchgmm.core.linalg import identity
+from torchgmm.core.layout import Layout, Segments
+from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import each, join, take
-from torchgmm.families.gaussian.floors import Floors
-from torchgmm.families.gaussian.parameters import Parameters, Statistics
 
 
 class Status(IntEnum):
@@ -23,15 +22,8 @@ class Status(IntEnum):
 
     @property
     def text(self) -> str:
-        return _TEXTS[self]
+        return ("ok", "max_iter", "singular covariance", "empty component")[self]
 
-
-_TEXTS = {
-    Status.OK: "ok",
-    Status.MAX_ITER: "max_iter",
-    Status.SINGULAR: "singular covariance",
-    Status.EMPTY: "empty component",
-}
 
 _RECORD = np.dtype(
     [
@@ -41,27 +33,27 @@ _RECORD = np.dtype(
         ("remaining", float),  # estimated gain in nats from running on
         ("n_iter", int),
         ("status", int),
-        ("history", object),
-        ("rounded", bool),  # whether the last run was in float32
-        ("pooled", bool),  # whether the scatters come from a shortcut, and so serve only this model
+        ("history", object),  # the log-likelihood after each iteration
+        ("float32", bool),  # whether the last run was in that precision
+        ("shortcut", bool),  # whether the statistics come from a shortcut, and so serve only this model
     ]
 )
 
 
 @dataclass
 class FitBatch:
-    """`statistics` come from a pass with `parameters`; a start has statistics alone."""
+    """F fits with C components in all. Their statistics, parameters and floors are their family's named tuples."""
 
     layout: Layout
-    statistics: Statistics
-    parameters: Parameters | None
-    records: np.ndarray
+    statistics: Any  # from an E-step with `parameters`
+    parameters: Any  # None for starts, which have statistics alone
+    records: np.ndarray  # (F,) on the host
     labels: Tensor | None = None  # (F, rows), to hold the memberships fixed
     weights: Tensor | None = None  # (F, rows), to give each fit its own row weights
-    floors: Floors | None = None
+    floors: Any = None  # all zeros for a component without one, and None if none has any
 
     @classmethod
-    def start(cls, layout: Layout, statistics: Statistics, parameters: Parameters | None = None) -> "FitBatch":
+    def start(cls, layout: Layout, statistics: Any, parameters: Any = None) -> "FitBatch":
         records = np.array([(-np.inf, 0.0, 0.0, np.inf, 0, Status.OK, (), False, False)], _RECORD).repeat(len(layout))
         return cls(layout, statistics, parameters, records)
 
@@ -70,36 +62,37 @@ class FitBatch:
 
     @property
     def usable(self) -> np.ndarray:
-        return self.records["status"] <= int(Status.MAX_ITER)  # NumPy is slow to take in an enum
+        return self.records["status"] <= int(Status.MAX_ITER)  # NumPy is slow to compare with an enum
 
     @property
-    def standing(self) -> np.ndarray:
+    def merit(self) -> np.ndarray:
         """The log-likelihood less the handicap, or -inf for a failure."""
         return np.where(self.usable, self.records["log_likelihood"] - self.records["handicap"], -np.inf)
 
     @property
     def floored(self) -> np.ndarray:
         """Which fits have a floor under some component."""
-        return np.zeros(len(self), bool) if self.floors is None else self.layout.any(self.floors.in_use().cpu().numpy())
+        if self.floors is None:
+            return np.zeros(len(self), bool)
+        fields = torch.cat([field.reshape(len(field), -1) for field in self.floors], 1)
+        return self.layout.any(fields.any(1).cpu().numpy())
+
+    @property
+    def component_size(self) -> int:
+        """The numbers in the largest of one component's statistics, as a measure of its cost."""
+        return max(field[0].numel() for field in self.statistics if field is not None)
 
     def select(self, fits: np.ndarray) -> "FitBatch":
         if len(fits) == len(self) and (fits == np.arange(len(self))).all():
             return replace(self, records=self.records.copy())
         layout, components = self.layout.select(fits)
-        parameters = None if self.parameters is None else take(self.parameters, components)
+        statistics, parameters, floors = (own and take(own, components) for own in self._by_component)
         labels, weights = (None if part is None else part[fits] for part in (self.labels, self.weights))
-        floors = None if self.floors is None else take(self.floors, components)
-        return FitBatch(
-            layout, take(self.statistics, components), parameters, self.records[fits], labels, weights, floors
-        )
+        return FitBatch(layout, statistics, parameters, self.records[fits], labels, weights, floors)
 
     def to(self, device: torch.device) -> "FitBatch":
-        def move(field: Tensor) -> Tensor:
-            return field.to(device)
-
-        parameters = None if self.parameters is None else each(move, self.parameters)
-        layout, statistics = Layout(self.layout.specs, device), each(move, self.statistics)
-        floors = None if self.floors is None else each(move, self.floors)
+        statistics, parameters, floors = (own and each(lambda f: f.to(device), own) for own in self._by_component)
+        layout = Layout(self.layout.specs, device)
         return replace(self, layout=layout, statistics=statistics, parameters=parameters, floors=floors)
 
     def restarted(self) -> "FitBatch":
@@ -108,37 +101,42 @@ class FitBatch:
         fresh.records[~self.usable] = self.records[~self.usable]
         return fresh
 
-    def diagonal(self) -> "FitBatch":
-        """Diagonal models without their d × d matrices."""
-        s, p = self.statistics, self.parameters
-        statistics = s._replace(scatter=s.scatter.diagonal(dim1=1, dim2=2).contiguous())
-        return replace(self, statistics=statistics, parameters=None if p is None else p._replace(axes=None))
+    @property
+    def _by_component(self) -> tuple[Any, Any, Any]:
+        return self.statistics, self.parameters, self.floors
 
-    def dense(self) -> "FitBatch":
-        """The inverse of `diagonal`."""
-        s, p = self.statistics, self.parameters
-        if s.scatter.ndim == 3:
-            return self
-        scatter = torch.diag_embed(s.scatter)
-        parameters = None if p is None else p._replace(axes=identity(scatter).expand_as(scatter))
-        return replace(self, statistics=s._replace(scatter=scatter), parameters=parameters)
+
+def _joined_floors(parts: Sequence[FitBatch]) -> Any:
+    if (like := next((part.floors for part in parts if part.floors), None)) is None:
+        return None
+
+    def zeros(part: FitBatch) -> Any:
+        return each(lambda field: field.new_zeros(len(part.layout.owner), *field.shape[1:]), like)
+
+    return join([part.floors or zeros(part) for part in parts])
 
 
 def concatenate(parts: Sequence[FitBatch]) -> FitBatch:
     if len(parts) == 1:
         return parts[0]
-    if any(part.statistics.scatter.ndim == 3 for part in parts):
-        parts = [part.dense() for part in parts]
     parameters = [part.parameters for part in parts if part.parameters is not None]
     labels = [part.labels for part in parts if part.labels is not None]
     weights = [part.weights for part in parts if part.weights is not None]
-    floored = any(part.floors is not None for part in parts)
     return FitBatch(
-        Layout([fit for part in parts for fit in part.layout.specs], parts[0].layout.device),
+        Layout([spec for part in parts for spec in part.layout.specs], parts[0].layout.device),
         join([part.statistics for part in parts]),
         join(parameters) if parameters else None,
         np.concatenate([part.records for part in parts]),
         torch.cat(labels) if labels else None,
         torch.cat(weights) if weights else None,
-        join([part.floors or Floors.none(part.statistics) for part in parts]) if floored else None,
+        _joined_floors(parts),
     )
+
+
+def shared_starts(specs: Sequence[ModelSpec], statistics: Any, ks: list[int]) -> FitBatch:
+    """Every spec from every start with its K. `statistics` has the starts end to end, with `ks` components each."""
+    device = statistics.n_k.device
+    starts = Segments(np.array(ks), device)
+    pairs = [(spec, start) for start, k in enumerate(ks) for spec in specs if spec.k == k]
+    components = starts.members(np.array([start for _, start in pairs], dtype=int))
+    return FitBatch.start(Layout([spec for spec, _ in pairs], device), take(statistics, starts.tensor(components)))

@@ -1,146 +1,150 @@
-"""The batched EM loop: every fit advances in the same few tensor operations, with one pass per iteration."""
+"""The EM loop. All fits of a batch advance in the same few tensor operations, with one E-step per iteration."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from torchgmm.core.linalg import is_ill_scaled
+from torchgmm.core import hardware
 from torchgmm.core.memory import working_budget
-from torchgmm.core.tensors import each
+from torchgmm.core.tensors import along_components, each, take
 from torchgmm.data.source import Source
+from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.batch import FitBatch, Status, concatenate
 from torchgmm.em.e_step import EStepResult, e_step
-from torchgmm.em.stopping import MAX_ITER, Standings, remaining_gain
-from torchgmm.families.gaussian.floored_step import StepRules, floored_step
-from torchgmm.families.gaussian.handicaps import component_handicaps
-from torchgmm.families.gaussian.routes.accumulator import EStepInput
-from torchgmm.families.gaussian.sub_batches import Kind, kinds
-from torchgmm.search.moves import reseeded
+from torchgmm.em.reseeding import EMPTY, MOST_RESEEDINGS, reseeded
+from torchgmm.em.stopping import MAX_ITER, Tolerances, float32_resolution, remaining_gain
+from torchgmm.families.base import Family, Flooring, SubBatch
+from torchgmm.mixing import FreeWeights, Mixing
 
-_NARROW = 1e4  # cancellation from which a racing start is checked for spikes
-_EMPTY = 0.01  # rows; a component that is fading away has about a tenth of this when EM converges
-_RESEEDINGS = 5  # for one fit; with fewer distinct rows than components, some component empties every time
-_REGROUPING = 4e5  # dropping finished fits costs about as much as this many densities
 _COPIES = 16  # of a batch's statistics that an iteration holds
 
 
 @dataclass(frozen=True)
 class Settings:
-    tolerance: float | Standings  # nats; 0 runs to max_iter
+    family: Family
+    tolerance: float | Tolerances  # nats; 0 runs to max_iter
+    mixing: Mixing = field(default_factory=FreeWeights)
     max_iter: int = MAX_ITER
     dtype: torch.dtype = torch.float64
+    float64_steps: int = 0  # before `dtype` takes over
     momentum: bool = True
-    hard: bool = False
-    step: StepRules = field(default_factory=StepRules)
-    racing: bool = False  # keep the handicaps current, so that a spike does not seem to lead
-    tick: Callable[[int], None] | None = None  # told how many fits are running, once a pass
-    stragglers: float = 0.0  # the share of a batch that is not waited for
-    exact_steps: int = 0  # in float64, before `dtype` takes over
-
-
-def float32_resolution(source: Source) -> float:
-    """The least gain, in nats, that a pass in float32 can tell."""
-    return 2e-5 * (source.n * max(source.d / 4, 1)) ** 0.5
+    hard: bool = False  # classification EM
+    floor_share: float = 1.0  # of the family's usual floors; with 0, a fit that needs one fails
+    racing: bool = False  # keep the handicaps current, so that a degenerate fit does not seem to lead
+    abandoned_share: float = 0.0  # the run ends when less than this share of the fits is still going
+    tick: Callable[[int], None] | None = None  # told how many fits are running, once an iteration
 
 
 class _Run:
-    """Fits of one kind on their way to convergence.
+    """One sub-batch on its way to convergence.
 
-    With momentum, the M-step sees statistics carried on along their last change (Nesterov). A step that lowers the
-    likelihood is taken back, and plain EM follows, so the likelihood never falls and the fixed points are EM's.
-    Under a floor, a plain step stands even if it lowers the likelihood.
+    With momentum, the M-step sees statistics extended along their last change (Nesterov). If that lowers the
+    likelihood it is taken back, and a plain step follows. So the fixed points are EM's, and the likelihood falls only
+    under a floor.
     """
 
-    def __init__(self, source: Source, kind: Kind, ids: np.ndarray, settings: Settings) -> None:
-        self.source, self.ids, self.settings = source, ids[kind.places], settings
-        self.fits = fits = kind.fits
-        self.shortcut, fits.records["pooled"] = kind.shortcut, kind.shortcut is not None
-        subspace = fits.statistics.trace is not None  # its factors turn from pass to pass, so they have no trend
-        self.momentum = settings.momentum and not (settings.hard or subspace or fits.labels is not None)
-        self.ill_scaled = is_ill_scaled(source.variance)
-        self.resolution = 0.0  # of the last pass, in nats
+    def __init__(self, source: Source, part: SubBatch, ids: np.ndarray, settings: Settings) -> None:
+        self.source, self.settings, self.shortcut = source, settings, part.shortcut
+        self.fits = fits = part.fits
+        fits.records["shortcut"] = part.shortcut is not None
+        self.momentum = settings.momentum and part.steady and not settings.hard and fits.labels is None
         self.previous = fits.statistics
-        self.streak, self.reseedings = np.zeros(len(fits)), np.zeros(len(fits), int)
-        self.floored = fits.floored | bool(settings.step.reg_covar)
-        self.running = np.ones(len(fits), bool)
-        self.history = np.empty((32, len(fits)))
-        self.step, self.waste = 0, 0.0
-        densities = (source.n_rows + 60 * source.d) * (1 + fits.statistics.scatter[0].numel() / 64)
-        self.cost = densities / (1 if source.device.type == "cpu" else 50)  # of a component in a pass
+        self.iteration, self.resolution = 0, 0.0  # the latter of the last E-step, in nats
         self.finished: list[tuple[np.ndarray, FitBatch]] = []
 
-    def _emptied(self) -> np.ndarray:
-        """(C,) the empty components of running fits. A known group is never empty, however little it weighs."""
-        layout, n_k = self.fits.layout, self.fits.statistics.n_k.cpu().numpy()
-        return ~(n_k > _EMPTY) & self.running[layout.owner] & (self.fits.labels is None)
+        # One entry for each fit that is still in the batch
+        self.ids = ids[part.places]
+        self.running, self.floored = np.ones(len(fits), bool), fits.floored
+        self.rising_steps, self.reseedings = np.zeros(len(fits)), np.zeros(len(fits), int)
+        self.history = np.empty((32, len(fits)))
+        self.empty = self._empty_components()
 
-    def _reseed(self) -> None:
-        fits, layout = self.fits, self.fits.layout
-        emptied = layout.any(self.empty)
-        if fits.weights is not None:  # a resample that has lost a cluster says nothing about that cluster
-            self._stop(emptied, Status.EMPTY)
-            return
-        self.reseedings += emptied
-        fits.statistics = reseeded(layout, fits.statistics, self.empty, self.source.variance.sqrt())
-        fits.records["log_likelihood"][emptied], self.streak[emptied] = -np.inf, 0
+        densities = (source.n_rows + 60 * source.d) * (1 + fits.component_size / 64)
+        self.component_cost = densities / (1 if source.device.type == "cpu" else hardware.GPU_SPEEDUP)
+        self.wasted_cost = 0.0
 
-    def propose(self) -> EStepInput:
-        if self.step == 0:
-            self.empty = self._emptied()
-        self.empty &= self.running[self.fits.layout.owner]
-        if self.empty.any():
-            self._reseed()
+    def m_step(self) -> EStepInput:
+        """Propose parameters, which `accept` judges once they have had their E-step."""
+        self._reseed()
         fits, layout, settings = self.fits, self.fits.layout, self.settings
         statistics = fits.statistics
-        self.boosted = (self.streak > 1) & self.running & self.momentum
-        if self.boosted.any():
-            reach = 1 + self.boosted * (self.streak - 1) / (self.streak + 1)
-            statistics = each(_by_component(torch.lerp, layout.tensor(reach[layout.owner])), self.previous, statistics)
-        mend = self.running & ~self.boosted
-        self.trial = floored_step(self.source, fits, statistics, settings.step, self.ill_scaled, mend)
-        self.floored |= self.trial.floored
-        dtype = torch.float64 if self.step < settings.exact_steps else settings.dtype
+        self.extended = (self.rising_steps > 1) & self.running & self.momentum
+        if self.extended.any():
+            reach = layout.tensor((1 + self.extended * (self.rising_steps - 1) / (self.rising_steps + 1))[layout.owner])
+            statistics = each(lambda old, new: old.lerp(new, along_components(reach, old)), self.previous, statistics)
+        weight = settings.mixing.m_step(layout, statistics.n_k)
+        flooring = Flooring(self.running & ~self.extended & (settings.floor_share > 0), settings.floor_share or 1.0)
+        self.step = settings.family.step(self.source, fits, statistics, weight, flooring)
+        dtype = torch.float64 if self.iteration < settings.float64_steps else settings.dtype
         self.resolution = float32_resolution(self.source) if dtype == torch.float32 else 0.0
-        return EStepInput(
-            layout, self.trial.parameters, dtype, True, settings.hard, fits.labels, fits.weights, self.shortcut
-        )
+        parameters = self.step.parameters
+        return EStepInput(layout, parameters, dtype, True, settings.hard, fits.labels, fits.weights, self.shortcut)
 
-    def advance(self, totals: EStepResult) -> None:
-        fits, layout, records = self.fits, self.fits.layout, self.fits.records
-        statistics, parameters = totals.statistics, self.trial.parameters
-        assert statistics is not None
-        classification, reached = totals.logs.cpu().numpy()
-        broken = ~np.isfinite(reached) | self.trial.degenerate
-        fell = (reached < records["log_likelihood"]) & (self.step > 0)
+    def accept(self, result: EStepResult) -> None:
+        """Keep the proposals that are sound, and stop the fits that are done."""
+        fits, records, settings = self.fits, self.fits.records, self.settings
+        newly_floored = self.step.floored & ~self.floored
+        self.floored |= newly_floored
+        classification, reached = result.logs.cpu().numpy()
+        broken = ~np.isfinite(reached) | self.step.degenerate
+        fell = (reached < records["log_likelihood"]) & (self.iteration > 0)
         # An exact, plain step falls only by rounding, so the fit has converged.
-        stalled = fell & ~self.boosted & ~self.floored & (self.settings.tolerance != 0)
-        accepted = self.running & ~broken & ~(fell & self.boosted) & ~stalled
+        stalled = fell & ~self.extended & ~self.floored & (settings.tolerance != 0)
+        accepted = self.running & ~broken & ~(fell & self.extended) & ~stalled
 
-        self.previous = fits.statistics
-        if not accepted.all():
-            choose = _by_component(_keep_where, layout.tensor(accepted[layout.owner]))
-            statistics = each(choose, statistics, fits.statistics)
-            parameters = parameters if fits.parameters is None else each(choose, parameters, fits.parameters)
-        fits.statistics, fits.parameters = statistics, parameters
+        self._keep(accepted, result)
         np.copyto(records["log_likelihood"], reached, where=accepted)
         np.copyto(records["entropy"], reached - classification, where=accepted)
         records["n_iter"] += self.running
-        self.streak = (self.streak + 1) * (accepted & ~fell)
+        self.rising_steps = (self.rising_steps + 1) * (accepted & ~fell)
+        if (settings.racing and self.iteration % 2) or newly_floored.any():
+            records["handicap"] = settings.family.handicaps(self.source, fits, final=False)
 
-        self._stop(broken & ~self.boosted, Status.SINGULAR)
-        if (self.settings.racing and self.step % 2) or self.trial.floored.any():
-            spikes = self.step % 4 == 3 and bool(((totals.cancellation > _NARROW) & self.running).any())
-            records["handicap"] = component_handicaps(self.source, fits, spikes)
-        self.empty = self._emptied()
-        emptied = layout.any(self.empty)
-        self._stop(emptied & (self.reseedings >= _RESEEDINGS), Status.OK)
+        self._stop(broken & ~self.extended, Status.SINGULAR)
+        self.empty = self._empty_components()
+        emptied = fits.layout.any(self.empty)
+        self._stop(emptied & (self.reseedings >= MOST_RESEEDINGS), Status.OK)
         records["remaining"][emptied & ~self.running] = 0
         self._stop_converged((accepted | (stalled & self.running)) & ~emptied, stalled)
-        self._stop(records["n_iter"] >= self.settings.max_iter, Status.MAX_ITER)
-        self._regroup()
+        self._stop(records["n_iter"] >= settings.max_iter, Status.MAX_ITER)
+        self._drop_finished()
+
+    def abandon(self) -> None:
+        """Each fit's record says what it still has to gain."""
+        if len(self.ids):
+            self._stop(self.running, Status.OK)
+            self._drop_finished()
+
+    def _keep(self, accepted: np.ndarray, result: EStepResult) -> None:
+        fits, statistics, parameters = self.fits, result.statistics, self.step.parameters
+        if not accepted.all():
+            flags = fits.layout.tensor(accepted[fits.layout.owner])
+
+            def choose(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+                return torch.where(along_components(flags, new), new, old)
+
+            statistics = each(choose, statistics, fits.statistics)
+            parameters = parameters if fits.parameters is None else each(choose, parameters, fits.parameters)
+        self.previous, fits.statistics, fits.parameters = fits.statistics, statistics, parameters
+
+    def _empty_components(self) -> np.ndarray:
+        """(C,). A known group is never empty, however little it weighs."""
+        fits = self.fits
+        return ~(fits.statistics.n_k.cpu().numpy() > EMPTY) & self.running[fits.layout.owner] & (fits.labels is None)
+
+    def _reseed(self) -> None:
+        fits = self.fits
+        if not (empty := self.empty & self.running[fits.layout.owner]).any():
+            return
+        emptied = fits.layout.any(empty)
+        if fits.weights is not None:  # a bootstrap resample that has lost a cluster says nothing about that cluster
+            self._stop(emptied, Status.EMPTY)
+            return
+        self.reseedings += emptied
+        fits.statistics = reseeded(self.source, self.settings.family, fits.layout, fits.statistics, empty)
+        fits.records["log_likelihood"][emptied], self.rising_steps[emptied] = -np.inf, 0
 
     def _stop(self, flags: np.ndarray, status: Status) -> None:
         [stopped] = (flags & self.running).nonzero()
@@ -148,87 +152,75 @@ class _Run:
             self.running[stopped] = False
             self.fits.records["status"][stopped] = int(status)
 
-    def interrupt(self) -> None:
-        """Each fit's record says what it still has to gain."""
-        if len(self.ids):
-            self._stop(self.running, Status.OK)
-            self._regroup()
-
     def _stop_converged(self, judged: np.ndarray, stalled: np.ndarray) -> None:
         records, tolerance = self.fits.records, self.settings.tolerance
-        if self.step == len(self.history):
+        if self.iteration == len(self.history):
             self.history = np.concatenate([self.history, np.empty_like(self.history)])
-        self.history[self.step] = records["log_likelihood"]
-        self.step += 1
+        self.history[self.iteration] = records["log_likelihood"]
+        self.iteration += 1
         if tolerance == 0:
             return
-        remaining = remaining_gain(self.history[: self.step])
+        remaining = remaining_gain(self.history[: self.iteration])
         remaining[stalled] = 0
         np.copyto(records["remaining"], np.maximum(remaining, self.resolution), where=judged)
-        wanted = tolerance.tolerance(self.fits) if isinstance(tolerance, Standings) else np.array(tolerance)
+        wanted = np.array(tolerance) if isinstance(tolerance, int | float) else tolerance.tolerance(self.fits)
         self._stop(judged & (remaining <= np.maximum(wanted, self.resolution)), Status.OK)
 
-    def _regroup(self) -> None:
-        """Drop finished fits once carrying them has cost as much as dropping them will."""
+    def _drop_finished(self) -> None:
+        """Take finished fits out of the batch, once carrying them has cost as much as doing so will."""
         fits = self.fits
-        self.waste += self.cost * int(fits.layout.sizes @ ~self.running)
-        if self.waste < _REGROUPING and self.running.any():
+        self.wasted_cost += self.component_cost * int(fits.layout.sizes @ ~self.running)
+        if self.wasted_cost < hardware.DROPPING_COST and self.running.any():
             return
         done, keep = np.flatnonzero(~self.running), np.flatnonzero(self.running)
-        finished = fits.select(done)
-        histories, rounded = finished.records["history"], finished.records["rounded"]
-        for place, (fit, n_iter) in enumerate(zip(done.tolist(), finished.records["n_iter"].tolist(), strict=True)):
-            earlier = histories[place]
-            steps = self.history[: n_iter - len(earlier), fit]
+        self.finished.append((self.ids[done], finished := self._with_histories(done)))
+        if not isinstance(self.settings.tolerance, int | float):
+            self.settings.tolerance.record(finished)
+        components = fits.layout.members(keep)
+        if len(keep):
+            self.previous, self.fits = take(self.previous, fits.layout.tensor(components)), fits.select(keep)
+        self.ids, self.running, self.floored = self.ids[keep], self.running[keep], self.floored[keep]
+        self.rising_steps, self.reseedings = self.rising_steps[keep], self.reseedings[keep]
+        self.history, self.empty, self.wasted_cost = self.history[:, keep], self.empty[components], 0.0
+
+    def _with_histories(self, places: np.ndarray) -> FitBatch:
+        """Those fits, with this run's log-likelihoods after any from earlier runs."""
+        fits = self.fits.select(places)
+        histories, rounded = fits.records["history"], fits.records["float32"]
+        for f, (place, n_iter) in enumerate(zip(places.tolist(), fits.records["n_iter"].tolist(), strict=True)):
+            earlier = histories[f]
+            steps = self.history[: n_iter - len(earlier), place]
             if len(earlier):
                 # float32 may have overstated what the earlier steps reached.
-                steps = np.concatenate([np.minimum(earlier, steps[0]) if rounded[place] else earlier, steps])
-            histories[place] = steps
-        finished.records["rounded"] = self.resolution > 0
-        if isinstance(self.settings.tolerance, Standings):
-            self.settings.tolerance.record(finished.layout, finished.standing)
-        self.finished.append((self.ids[done], finished))
-        if len(keep):
-            components = fits.layout.tensor(fits.layout.members(keep))
-            self.previous = each(lambda values: values.index_select(0, components), self.previous)
-            self.fits = fits.select(keep)
-        self.ids, self.streak, self.running = self.ids[keep], self.streak[keep], self.running[keep]
-        self.reseedings, self.floored = self.reseedings[keep], self.floored[keep]
-        self.empty = self.empty[fits.layout.members(keep)]
-        self.history, self.waste = self.history[:, keep], 0.0
+                steps = np.concatenate([np.minimum(earlier, steps[0]) if rounded[f] else earlier, steps])
+            histories[f] = steps
+        fits.records["float32"] = self.resolution > 0
+        return fits
 
 
-def _keep_where(new: Tensor, old: Tensor, accepted: Tensor) -> Tensor:
-    return torch.where(accepted, new, old)
-
-
-def _by_component(function: Callable[[Tensor, Tensor, Tensor], Tensor], values: Tensor) -> Callable[..., Tensor]:
-    """`function` of two fields and of `values` (C,), shaped to match them."""
-    shaped = (values, values[:, None], values[:, None, None])
-    return lambda first, second: function(first, second, shaped[first.ndim - 1])
-
-
-def _slices(source: Source, fits: FitBatch) -> list[np.ndarray]:
-    per_component = 8 * (_COPIES * fits.statistics.scatter[0].numel() + 1024)
+def _within_memory(source: Source, fits: FitBatch) -> list[np.ndarray]:
+    """The places of the fits, in slices that each fit the working budget."""
+    per_component = 8 * (_COPIES * fits.component_size + 1024)
     slices = fits.layout.bounds[:-1] * per_component // working_budget(source.device)
     return np.split(np.arange(len(fits)), np.flatnonzero(np.diff(slices)) + 1)
 
 
 @np.errstate(invalid="ignore")
 def run_em(source: Source, fits: FitBatch, settings: Settings) -> FitBatch:
-    """Run every fit until it stops. A fit that collapses and may not be floored gets a status, and spoils no other."""
-    finished = []
-    for ids in _slices(source, fits):
-        runs = [_Run(source, kind, ids, settings) for kind in kinds(source, fits.select(ids))]
-        while running := [run for run in runs if len(run.ids)]:
-            for run, totals in zip(running, e_step(source, [run.propose() for run in running]), strict=True):
-                run.advance(totals)
-            left = sum(int(run.running.sum()) for run in running)
+    """Run every fit until it stops. One that fails gets a status, and spoils no other."""
+    family, finished = settings.family, []
+    for ids in _within_memory(source, fits):
+        runs = [_Run(source, part, ids, settings) for part in family.sub_batches(source, fits.select(ids))]
+        while active := [run for run in runs if len(run.ids)]:
+            proposals = [run.m_step() for run in active]
+            for run, result in zip(active, e_step(source, family, proposals), strict=True):
+                run.accept(result)
+            running = sum(int(run.running.sum()) for run in active)
             if settings.tick is not None:
-                settings.tick(left)
-            if left < settings.stragglers * len(ids):
-                for run in running:
-                    run.interrupt()
+                settings.tick(running)
+            if running < settings.abandoned_share * len(ids):
+                for run in active:
+                    run.abandon()
         finished += [part for run in runs for part in run.finished]
-    trained = concatenate([part for _, part in finished]).select(np.concatenate([ids for ids, _ in finished]).argsort())
-    return replace(trained.dense() if fits.statistics.scatter.ndim == 3 else trained, layout=fits.layout)
+    order = np.concatenate([ids for ids, _ in finished]).argsort()
+    return replace(concatenate([family.restored(part, fits) for _, part in finished]).select(order), layout=fits.layout)

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from torchgmm.core import hardware
 from torchgmm.core.layout import Layout
 from torchgmm.core.memory import buffer
 
-# Denormal numbers are very slow, so responsibilities stop at a floor that no statistic can feel.
+# Denormal numbers are very slow, so responsibilities stop at a floor too low to change any statistic.
 _FLOOR = {torch.float32: -64.0, torch.float64: -200.0}
-_FEW_LOGS = 5000  # which take less time than saving them would
-_KEPT = 16  # posteriors in a workspace
+_KEPT = 16  # softmaxes in a workspace
 
 
 def _shapes(layout: Layout, m: int, slabs: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -33,7 +33,7 @@ def first_largest(joint: Tensor, top: Tensor | None = None) -> Tensor:
     return _rank_largest(joint, top).squeeze(-2).clamp_(min=1).neg_().add_(joint.shape[-2]).long()
 
 
-class Posterior:
+class Softmax:
     """Buffers for tiles of `m` rows, which are kept because making their views costs as much as using them.
 
     A density fills `joint` (C, m), and one of the methods turns it into responsibilities in place. `soften` and
@@ -48,15 +48,15 @@ class Posterior:
         sizes = [math.prod(shape) for shape in shapes]
         memory = torch.empty(sum(sizes), dtype=dtype, device=layout.device) if memory is None else memory.view(dtype)
         self.joint, self.logs, self.share = map(Tensor.view, memory[: sum(sizes)].split(sizes), shapes)
-        self.top, self.mass = self.logs
+        self.top, self.total = self.logs
         self.counts = [fits for _, fits in layout.groups]
         parts = self.joint.split([k * fits for k, fits in layout.groups], -2)
         joints = [part.view(*slabs, fits, k, m) for part, (k, fits) in zip(parts, layout.groups, strict=True)]
-        self.groups = list(zip(joints, *map(self._by_group, (self.top, self.mass, self.share)), strict=True))
-        # A mass lies between 1 and K, so this many can be multiplied before one slow logarithm.
+        self.groups = list(zip(joints, *map(self._by_group, (self.top, self.total, self.share)), strict=True))
+        # A row's total lies between 1 and K, so this many can be multiplied before one slow logarithm.
         most = min(120 // max(k for k, _ in layout.groups).bit_length(), 20, max(m // 16, 1))
         self.terms, self.factors = self.logs.unflatten(-1, (next(n for n in range(most, 0, -1) if m % n == 0), -1))
-        self.few = self.mass.numel() < _FEW_LOGS
+        self.few = self.total.numel() < hardware.FEW_LOGS
         self.axes = [1, 3] if slabs else [2]  # of rows, in `logs`
 
     def _by_group(self, values: Tensor) -> tuple[Tensor, ...]:
@@ -66,14 +66,14 @@ class Posterior:
         for joint, top, _, _ in self.groups:
             joint.sub_(torch.amax(joint, -2, keepdim=True, out=top))
         self.joint.clamp_min_(_FLOOR[self.joint.dtype]).exp2_()
-        for joint, _, mass, _ in self.groups:
-            torch.sum(joint, -2, keepdim=True, out=mass)
+        for joint, _, total, _ in self.groups:
+            torch.sum(joint, -2, keepdim=True, out=total)
         if not normalise:
             return
         if weight is None:
-            torch.reciprocal(self.mass, out=self.share)
+            torch.reciprocal(self.total, out=self.share)
         else:
-            torch.div(weight, self.mass, out=self.share)
+            torch.div(weight, self.total, out=self.share)
         self._scale()
 
     def _scale(self) -> None:
@@ -83,13 +83,13 @@ class Posterior:
     def soften(self, weight: Tensor | None, normalise: bool) -> None:
         """EM's responsibilities, times `weight`, which broadcasts to (F, m)."""
         self._exponentiate(weight, normalise)
-        self.mass.log2_()
+        self.total.log2_()
 
     def harden(self, weight: Tensor | None, labels: Tensor | None) -> None:
         """All of each row to its component in `labels` (F, m), or else to its likeliest."""
         if labels is None:
-            for joint, top, mass, _ in self.groups:
-                joint.eq_(_rank_largest(joint, top, mass))
+            for joint, top, total, _ in self.groups:
+                joint.eq_(_rank_largest(joint, top, total))
         else:
             for (joint, top, _, _), own in zip(self.groups, self._by_group(labels), strict=True):
                 torch.gather(joint, -2, own, out=top)
@@ -97,7 +97,7 @@ class Posterior:
         if weight is not None:
             self.share.copy_(weight)
             self._scale()
-        self.mass.zero_()
+        self.total.zero_()
 
     def assign(self, weight: Tensor | None, hard: bool, labels: Tensor | None, normalise: bool) -> Tensor:
         """Soften or harden, and return the weighted sums (2, F) of the logs."""
@@ -113,7 +113,7 @@ class Posterior:
     def likeliest(self, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         """As a hard `assign`, but with labels (F, m) in place of responsibilities."""
         labels = torch.cat([first_largest(joint, top) for joint, top, _, _ in self.groups], -2)
-        self.mass.zero_()
+        self.total.zero_()
         return self._summed(weight), labels
 
     def _summed(self, weight: Tensor | None) -> Tensor:
@@ -121,25 +121,25 @@ class Posterior:
 
 
 class Workspace:
-    """One block of memory for all the posteriors of a source, which are used one at a time.
+    """One block of memory for all the softmaxes of a source, which are used one at a time.
 
     Fresh memory would cost a page fault for every thousand densities.
     """
 
-    def __init__(self, device: torch.device, kind: type[Posterior] = Posterior) -> None:
+    def __init__(self, device: torch.device, kind: type[Softmax] = Softmax) -> None:
         self.kind = kind
         self.memory = torch.empty(0, dtype=torch.float64, device=device)
-        self.posteriors: dict[tuple[object, ...], Posterior] = {}
+        self.softmaxes: dict[tuple[object, ...], Softmax] = {}
 
-    def posterior(self, layout: Layout, x: Tensor) -> Posterior:
+    def softmax(self, layout: Layout, x: Tensor) -> Softmax:
         """For the rows `x` of a tile."""
         key = tuple(layout.groups), x.shape, x.dtype
-        if key not in self.posteriors:
+        if key not in self.softmaxes:
             m, slabs = x.shape[-2], tuple(x.shape[:-2])
             size = sum(map(math.prod, _shapes(layout, m, slabs))) * x.itemsize // 8 + 1
-            if size > len(self.memory) or len(self.posteriors) == _KEPT:
-                self.posteriors.clear()
+            if size > len(self.memory) or len(self.softmaxes) == _KEPT:
+                self.softmaxes.clear()
             if size > len(self.memory):
                 self.memory = buffer((size + size // 4,), torch.float64, self.memory.device)
-            self.posteriors[key] = self.kind(layout, m, x.dtype, slabs, self.memory)
-        return self.posteriors[key]
+            self.softmaxes[key] = self.kind(layout, m, x.dtype, slabs, self.memory)
+        return self.softmaxes[key]

@@ -26,7 +26,7 @@ from torchgmm.nn import units
 from torchgmm.nn.evaluation import ScoringState
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.parts import ExactBuffers
-from torchgmm.search.grid import canonical
+from torchgmm.families.gaussian.family import Gaussian
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +49,7 @@ class Posterior(ExactBuffers):
     def __init__(self, mixture: ScoringState, guide: Mapping[str, Tensor]) -> None:
         """docs/format.md lists the tensors of `guide`."""
         super().__init__()
-        self.spec, self.equal_weights = canonical(mixture.fit_spec), mixture.equal_weights
+        self.spec, self.equal_weights = Gaussian().canonical(mixture.fit_spec), mixture.equal_weights
         # In tuples, since they are the mixture's own submodules.
         self._preprocessing, self._mean_part = (mixture.preprocessing,), (mixture.mean_part,)
         with torch.inference_mode(False):

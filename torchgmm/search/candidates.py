@@ -1,45 +1,26 @@
-"""The best fit so far in each (model, K) cell, on one source of rows."""
+"""The best fit so far in each (model, K) cell of a grid, on one source of rows."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from torchgmm.core.criteria import penalty
+from torchgmm.core import hardware
 from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import each, take
 from torchgmm.data.source import Source
+from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.batch import FitBatch, Status, concatenate
 from torchgmm.em.e_step import e_step
-from torchgmm.em.loop import Settings, float32_resolution, run_em
-from torchgmm.em.stopping import HARD_TOLERANCE, LEADER_TOLERANCE, MAX_ITER, Standings
-from torchgmm.families.gaussian.floored_step import StepRules
-from torchgmm.families.gaussian.handicaps import component_handicaps, size_handicap, tie_handicaps
-from torchgmm.families.gaussian.parameters import Parameters
-from torchgmm.families.gaussian.routes.accumulator import EStepInput
-
-# Rows, and rows × components × columns, from which float32 repays the passes in float64 that must follow it.
-_SINGLE_ROWS, _SINGLE_WORK = 1000, 5e5
-_STEADY = 1.0  # nats left to gain, below which a fit is unlikely to collapse
-_EASY_STEPS = 4  # a lone fit must end in float64, and if it is an easy one it never needs float32
-_ROUNDS = 20  # of settling: each can change who leads, and so who must run on
-
-
-@dataclass(frozen=True)
-class Options:
-    """What the caller asked of EM."""
-
-    criterion: str = "bic"
-    hard: bool = False
-    equal_weights: bool = False
-    tol: float | None = None
-    max_iter: int = MAX_ITER
-    rules: bool = True  # give degenerate fits their handicaps, since fits will be compared
-    seed: int = 0
-    tick: Callable[[int], None] | None = None
-    reg_covar: float | None = None  # None floors a fit only where it must
-    tie_share: float = 1.0  # of the usual floor for tied values
+from torchgmm.em.loop import Settings, run_em
+from torchgmm.em.stopping import float32_resolution
+from torchgmm.mixing import mixing_for
+from torchgmm.search import config
+from torchgmm.search.config import TO_CONVERGENCE, ShortRun
+from torchgmm.search.options import Options
+from torchgmm.search.standings import Standings
 
 
 def _best_of_each(cells: np.ndarray, merit: np.ndarray) -> np.ndarray:
@@ -50,86 +31,48 @@ def _best_of_each(cells: np.ndarray, merit: np.ndarray) -> np.ndarray:
 class Candidates:
     """`fits` holds one fit for each cell that has been tried: its best, or else a failure that says why."""
 
+    fits: FitBatch  # once any start has been kept
+
     def __init__(
-        self, source: Source, cells: Sequence[ModelSpec], options: Options, population: float | None = None
+        self, source: Source, specs: Sequence[ModelSpec], options: Options, population: float | None = None
     ) -> None:
-        """`population` is the n that the cells will be compared on in the end, if the source is a sample."""
-        self.source, self.cells, self.options = source, list(cells), options
-        sizes = np.array([cell.n_parameters(source.d, options.equal_weights) for cell in cells])
-        share = source.n / (population or source.n)
-        # On a sample, a fit flatters itself by about a nat per parameter.
-        penalties = share * penalty(options.criterion, sizes, population or source.n) + (1 - share) * sizes
-        self.oversized = share * np.array([size_handicap(cell, population or source.n, source.d) for cell in cells])
-        tightest = HARD_TOLERANCE if options.hard else LEADER_TOLERANCE
-        self.standings = Standings(
-            cells, penalties, self.oversized, options.criterion == "icl", tightest, source.n_rows, source.d
-        )
-        self.fits: FitBatch | None = None
-        self.spares: list[FitBatch] = []
-        self.place = np.full(len(cells), -1)  # of each cell in `fits`
-        work = source.n_rows * sum(cell.k for cell in cells) * (source.d + 4)
-        single = source.n_rows >= _SINGLE_ROWS and work >= _SINGLE_WORK and not options.hard
-        self.fastest = torch.float32 if single else torch.float64
+        """`population` is the n on which the cells will be compared in the end, if `source` is a sample."""
+        self.source, self.specs, self.options = source, list(specs), options
+        self.standings = Standings(source, specs, options, population or source.n)
+        self.place = np.full(len(specs), -1)  # of each cell in `fits`
+        self.fallbacks: list[FitBatch] = []  # settled runners-up, for cells whose best fit may yet degenerate
+        work = source.n_rows * sum(spec.k for spec in specs) * (source.d + 4)
+        large = source.n_rows >= hardware.FLOAT32_ROWS and work >= hardware.FLOAT32_WORK
+        self.dtype = torch.float32 if large and not options.hard else torch.float64  # of all but the last iterations
 
     def scores(self) -> np.ndarray:
         return self.standings.scores(self.standings.best)
 
     def doubtful(self) -> np.ndarray:
         """Which cells have a handicap, for their size or for their fit."""
-        assert self.fits is not None
-        return (self.oversized > 0) | ((self.fits.records["handicap"][self.place] > 0) & (self.place >= 0))
+        degenerate = (self.fits.records["handicap"][self.place] > 0) & (self.place >= 0)
+        return degenerate | (self.standings.size_handicap > 0)
 
-    def leader(self) -> Parameters:
-        assert self.fits is not None and self.fits.parameters is not None
+    def leader(self) -> Any:
+        """The parameters of the best cell."""
         layout = self.fits.layout
         return take(self.fits.parameters, layout.tensor(layout.members(self.place[[self.scores().argmax()]])))
 
-    def uncertainty(self) -> np.ndarray:
+    def remaining(self) -> np.ndarray:
         """What each cell's fit would still gain by running on."""
-        assert self.fits is not None
         return np.where(np.isfinite(self.standings.best), self.fits.records["remaining"][self.place], 0.0)
 
-    def unpool(self, places: np.ndarray) -> None:
-        """Give these fits their components' own scatters, from which other fits can start."""
-        assert self.fits is not None
-        if not len(places := places[self.fits.records["pooled"][places]]):
-            return
-        fits, (layout, components) = self.fits, self.fits.layout.select(places)
-        assert fits.parameters is not None
-        job = EStepInput(layout, take(fits.parameters, components), self.fastest, hard=self.options.hard)
-        own = e_step(self.source, [job])[0].statistics
-        assert own is not None
-        fits.statistics = each(lambda old, new: old.index_copy(0, components, new), fits.statistics, own)
-        fits.records["pooled"][places] = False
-
-    def restricted(self, cells: Sequence[ModelSpec]) -> "Candidates":
-        if self.fits is None or list(cells) == self.cells:
+    def restricted(self, specs: Sequence[ModelSpec]) -> "Candidates":
+        if list(specs) == self.specs:
             return self
-        table = Candidates(self.source, cells, self.options)
-        table.keep_best(self.fits.select(np.flatnonzero(table.standings.cells(self.fits.layout) >= 0)))
-        table.spares = self.spares
-        return table
-
-    def _settings(self, dtype: torch.dtype, racing: bool = False) -> Settings:
-        o = self.options
-        step = StepRules(o.equal_weights, o.reg_covar, may_floor=o.reg_covar != 0, tie_share=o.tie_share)
-        settings = Settings(self.standings, o.max_iter, dtype, True, o.hard, step, racing, tick=o.tick)
-        return replace(settings, exact_steps=_EASY_STEPS) if len(self.cells) == 1 and o.tol is None else settings
-
-    def _train(self, fits: FitBatch, settings: Settings, looseness: float, haste: float = 0.0) -> FitBatch:
-        with self.standings.loosened(looseness, haste):
-            fits = run_em(self.source, fits, settings)
-        if self.options.rules:
-            fits.records["handicap"] = component_handicaps(self.source, fits)
-            if self.options.reg_covar is not None:
-                fits.records["handicap"] += tie_handicaps(self.source, fits)
-        return fits
+        fewer = Candidates(self.source, specs, self.options)
+        fewer.keep_best(self.fits.select(np.flatnonzero(fewer.standings.cells(self.fits.layout) >= 0)))
+        fewer.fallbacks = self.fallbacks
+        return fewer
 
     def keep_best(self, fits: FitBatch) -> None:
-        """Keep the best of `fits` in each cell."""
-        if not len(fits):
-            return
-        cells, merit = self.standings.cells(fits.layout), fits.standing
+        """Make the best of `fits` in each cell that cell's fit."""
+        cells, merit = self.standings.cells(fits.layout), fits.merit
         kept = _best_of_each(cells, merit)
         self.fits = fits.select(kept)
         self.place[cells[kept]] = np.arange(len(kept))
@@ -137,82 +80,92 @@ class Candidates:
         if self.standings.with_entropy:
             self.standings.entropy[cells[kept]] = self.fits.records["entropy"]
 
-    def run_starts(self, starts: FitBatch, looseness: float, haste: float = 0.0, stragglers: float = 0.0) -> None:
-        """Run these starts to `looseness` nats or worse, and keep those that beat their cell."""
-        if len(starts):
-            settings = replace(self._settings(self.fastest, haste > 0 and self.options.rules), stragglers=stragglers)
-            trained = self._train(starts, settings, looseness, haste)
-            self.keep_best(rivals := trained if self.fits is None else concatenate([self.fits, trained]))
-            if stragglers:
-                self._keep_spares(rivals)
-
-    def _keep_spares(self, rivals: FitBatch) -> None:
-        """A fit that was still climbing when it won its cell may yet degenerate."""
-        cells = self.standings.cells(rivals.layout)
-        steady = rivals.usable & (rivals.records["remaining"] < _STEADY)
-        if len(spares := np.flatnonzero(steady & (self.uncertainty() >= _STEADY)[cells])):
-            self.spares.append(rivals.select(spares[_best_of_each(cells[spares], rivals.standing[spares])]))
-
-    def _use_spares(self) -> None:
-        """In cells whose fit has degenerated."""
-        assert self.fits is not None
-        spares = concatenate(self.spares)
-        cells = self.standings.cells(spares.layout)
-        needed = (cells >= 0) & (self.standings.best[cells] < spares.standing)
-        if needed.any():
-            self.keep_best(concatenate([self.fits, spares.select(np.flatnonzero(needed))]))
-            self.spares = [] if needed.all() else [spares.select(np.flatnonzero(~needed))]
-
-    def _rerun(self, chosen: np.ndarray, settings: Settings) -> None:
-        assert self.fits is not None
-        spent = chosen & (self.fits.records["n_iter"] >= settings.max_iter)
-        self.fits.records["status"][spent] = Status.MAX_ITER
-        if not (chosen := chosen & ~spent).any():
-            return
-        trained = self._train(self.fits.select(np.flatnonzero(chosen)), settings, 0.0)
-        self.keep_best(trained if chosen.all() else concatenate([self.fits.select(np.flatnonzero(~chosen)), trained]))
+    def run_starts(self, starts: FitBatch, run: ShortRun) -> None:
+        """Run these starts, and keep those that beat their cell's fit."""
+        fits = self._run(starts, run, dtype=self.dtype)
+        self.keep_best(rivals := concatenate([self.fits, fits]) if (self.place >= 0).any() else fits)
+        if run.abandoned_share:
+            cells = self.standings.cells(rivals.layout)
+            steady = rivals.usable & (rivals.records["remaining"] < config.STEADY)
+            if len(needed := np.flatnonzero(steady & (self.remaining() >= config.STEADY)[cells])):
+                self.fallbacks.append(rivals.select(needed[_best_of_each(cells[needed], rivals.merit[needed])]))
 
     @np.errstate(invalid="ignore")
     def run_to_convergence(self) -> None:
         """Run each cell on until it is as converged as its standing calls for, the last of it in float64."""
-        dtype = self.fastest
-        for _ in range(_ROUNDS):
-            if self.fits is None:
-                return
+        dtype = self.dtype
+        for _ in range(config.CONVERGENCE_ROUNDS):
             records, wanted = self.fits.records, self.standings.tolerance(self.fits)
             if not (chosen := (records["status"] == Status.OK) & ~(records["remaining"] <= wanted)).any():
                 return
             if (records["remaining"][chosen] <= float32_resolution(self.source)).all():
                 dtype = torch.float64
-            self._rerun(chosen, self._settings(dtype))
-            if self.spares:
-                self._use_spares()
+            self._run_on(chosen, dtype=dtype)
+            if self.fallbacks:
+                self._use_fallbacks()
             dtype = torch.float64
+
+    def run_to_tolerance(self, tol: float, momentum: bool) -> None:
+        """Run every cell to the caller's own tolerance, in the rows' own precision for as long as that can tell."""
+        dtype = torch.float64 if self.options.hard else self.source.dtype  # rounding would move rows near a border
+        self._run_on(self.fits.usable, dtype=dtype, tolerance=float(tol), momentum=momentum and tol > 0)
+        unsure = (self.fits.records["status"] == Status.OK) & (self.fits.records["remaining"] > tol)
+        self._run_on(unsure, tolerance=float(tol), momentum=momentum and tol > 0)
 
     def lift_floors(self) -> None:
         """A floor may have been needed only on the way. Where EM then converges without it, keep the exact fit."""
-        fits, tol = self.fits, self.options.tol
-        if fits is None or tol == 0 or not (chosen := fits.floored & (fits.records["status"] == Status.OK)).any():
+        fits, records, tol = self.fits, self.fits.records, self.options.tol
+        chosen = fits.floored & (records["status"] == Status.OK) & (records["n_iter"] < self.options.max_iter)
+        if tol == 0 or not len(places := np.flatnonzero(chosen)):
             return
-        settings = self._settings(torch.float64)
-        settings = replace(settings, step=settings.step._replace(may_floor=False), tolerance=tol or settings.tolerance)
-        places = np.flatnonzero(chosen & (fits.records["n_iter"] < settings.max_iter))
-        if len(places):
-            exact = self._train(replace(fits.select(places), floors=None), settings, 0.0)
-            sound = exact.records["status"] == Status.OK
-            others = np.delete(np.arange(len(fits)), places[sound])
-            if sound.any():
-                self.keep_best(
-                    concatenate([fits, exact]).select(np.concatenate([others, len(fits) + sound.nonzero()[0]]))
-                )
+        own_tolerance = {} if tol is None else {"tolerance": float(tol)}
+        exact = self._run(replace(fits.select(places), floors=None), TO_CONVERGENCE, floor_share=0.0, **own_tolerance)
+        lifted = np.flatnonzero(exact.records["status"] == Status.OK)
+        kept = np.delete(np.arange(len(fits)), places[lifted])
+        self.keep_best(concatenate([fits, exact]).select(np.concatenate([kept, len(fits) + lifted])))
 
-    def converge(self, tol: float, momentum: bool) -> None:
-        """Run every cell to the caller's own tolerance, in the rows' own precision for as long as that can tell."""
-        if self.fits is None or not self.fits.usable.any():
+    def complete_statistics(self, places: np.ndarray) -> None:
+        """Redo these fits' E-step without any shortcut, so that other fits can start from their statistics."""
+        if not len(places := places[self.fits.records["shortcut"][places]]):
             return
-        dtype = torch.float64 if self.options.hard else self.source.dtype  # rounding would move rows near a border
-        settings = replace(self._settings(dtype), tolerance=tol, momentum=momentum and tol > 0)
-        self._rerun(self.fits.usable, settings)
-        unsure = (self.fits.records["status"] == Status.OK) & (self.fits.records["remaining"] > tol)
-        if unsure.any():
-            self._rerun(unsure, replace(settings, dtype=torch.float64))
+        fits, (layout, components) = self.fits, self.fits.layout.select(places)
+        request = EStepInput(layout, take(fits.parameters, components), self.dtype, hard=self.options.hard)
+        [result] = e_step(self.source, self.options.family, [request])
+        fits.statistics = each(lambda old, new: old.index_copy(0, components, new), fits.statistics, result.statistics)
+        fits.records["shortcut"][places] = False
+
+    def _run(self, fits: FitBatch, run: ShortRun, **changes: Any) -> FitBatch:
+        """EM under the caller's options, but for these `changes` to its settings."""
+        options = self.options
+        settings = Settings(
+            options.family,
+            self.standings.for_run(run),
+            mixing_for(options.equal_weights),
+            options.max_iter,
+            float64_steps=config.FLOAT64_STEPS if len(self.specs) == 1 and options.tol is None else 0,
+            hard=options.hard,
+            floor_share=options.floor_share,
+            racing=run.gap_share > 0,
+            abandoned_share=run.abandoned_share,
+            tick=options.tick,
+        )
+        fits = run_em(self.source, fits, replace(settings, **changes))
+        if options.compared:
+            fits.records["handicap"] = options.family.handicaps(self.source, fits)
+        return fits
+
+    def _run_on(self, chosen: np.ndarray, **changes: Any) -> None:
+        spent = chosen & (self.fits.records["n_iter"] >= self.options.max_iter)
+        self.fits.records["status"][spent] = Status.MAX_ITER
+        if (chosen := chosen & ~spent).any():
+            fits = self._run(self.fits.select(np.flatnonzero(chosen)), TO_CONVERGENCE, **changes)
+            self.keep_best(fits if chosen.all() else concatenate([self.fits.select(np.flatnonzero(~chosen)), fits]))
+
+    def _use_fallbacks(self) -> None:
+        """In cells whose fit has degenerated."""
+        fallbacks = concatenate(self.fallbacks)
+        cells = self.standings.cells(fallbacks.layout)
+        needed = (cells >= 0) & (self.standings.best[cells] < fallbacks.merit)
+        if needed.any():
+            self.keep_best(concatenate([self.fits, fallbacks.select(np.flatnonzero(needed))]))
+            self.fallbacks = [] if needed.all() else [fallbacks.select(np.flatnonzero(~needed))]

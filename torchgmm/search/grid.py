@@ -1,171 +1,149 @@
-"""Fitting a whole grid of cells from any start, and scoring each on all rows."""
+"""Fitting a whole grid of (model, K) cells from any kind of start, and scoring each on all rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Protocol
 
 import numpy as np
 import torch
 
 from torchgmm.core.fit_result import FitResult
-from torchgmm.core.models import MODELS, Model, ModelSpec
+from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import each
 from torchgmm.data.distinct import distinct_rows
 from torchgmm.data.source import Source
-from torchgmm.em.batch import FitBatch, Status, concatenate
+from torchgmm.em.accumulator import EStepInput
+from torchgmm.em.batch import FitBatch, Status
 from torchgmm.em.e_step import e_step
-from torchgmm.families.gaussian.floors import floor_reasons, ridge_reason
-from torchgmm.families.gaussian.handicaps import size_handicap
-from torchgmm.families.gaussian.m_step import orthonormalise
-from torchgmm.families.gaussian.routes.accumulator import EStepInput
-from torchgmm.families.gaussian.sub_batches import kinds
-from torchgmm.search.candidates import Candidates, Options
-from torchgmm.search.strategy import from_single_starts, plain_starts, search, single_starts
-from torchgmm.search.wide.sizes import resized
+from torchgmm.families.base import Family
+from torchgmm.search import config
+from torchgmm.search.candidates import Candidates
+from torchgmm.search.options import Options
+from torchgmm.search.starts import single_starts
+from torchgmm.search.strategy import from_starts, search
+from torchgmm.search.trust import size_handicap
 
 
 class Given(Protocol):
-    def __call__(self, cells: Sequence[ModelSpec], hard: bool = False) -> FitBatch:
-        """The caller's own start for these cells; with `hard`, each row wholly in one component."""
+    def __call__(self, specs: Sequence[ModelSpec], hard: bool = False) -> FitBatch:
+        """The caller's own start for these specs; with `hard`, each row wholly in one component."""
 
 
-Start = str | Given  # a str names a method
-_SHARP_FLOOR = 1 / 16  # neighbouring values are then eight standard deviations apart
+Start = str | Given  # a str is one of `starts.INITS`
+Refine = Callable[[Candidates], Candidates]  # changes the specs of converged fits, such as their subspace sizes
 
 
-def canonical(cell: ModelSpec) -> ModelSpec:
-    """With one component nothing can vary, so most models are the same one."""
-    if cell.k > 1 or cell.model.kind == "subspace":
-        return cell
-    return ModelSpec(MODELS[cell.model.name.replace("V", "E")], 1)
-
-
-def _started(source: Source, cells: Sequence[ModelSpec], start: Start, options: Options) -> Candidates:
+def _started(source: Source, specs: Sequence[ModelSpec], start: Start, options: Options) -> Candidates:
     if start == "search":
-        table = search(source, cells, replace(options, rules=True))
-        if len({cell.k for cell in cells}) == 1 and cells[0].k > 1:
-            # One K has few neighbours to learn from, and a race can drop the start that would have ended best.
-            plain = from_single_starts(source, cells, plain_starts(source, cells, options.seed), table.options)
-            table.run_to_convergence()
-            plain.run_to_convergence()
-            table.keep_best(concatenate([fits for fits in (table.fits, plain.fits) if fits is not None]))
-        table.run_to_convergence()
-        return table
-    starts = single_starts(source, cells, start, options.seed) if isinstance(start, str) else start(cells, options.hard)
-    if options.tol is None and isinstance(start, str):
-        return from_single_starts(source, cells, starts, options)
-    table = Candidates(source, cells, options)
-    table.fastest = source.dtype if table.fastest == torch.float32 else table.fastest
-    table.keep_best(starts)
-    return table
+        return search(source, specs, replace(options, compared=True))
+    if isinstance(start, str):
+        starts = single_starts(source, options.family, specs, start, options.seed)
+        if options.tol is None:
+            return from_starts(source, specs, starts, options)
+    else:
+        starts = start(specs, options.hard)
+    # These are run on all rows, in no less than the rows' own precision, so that each step is the textbook one.
+    candidates = Candidates(source, specs, options)
+    candidates.dtype = torch.promote_types(candidates.dtype, source.dtype)
+    candidates.keep_best(starts)
+    return candidates
 
 
 def _converged(
-    source: Source, cells: Sequence[ModelSpec], start: Start, options: Options, dims_rule: str | None
+    source: Source, specs: Sequence[ModelSpec], start: Start, options: Options, refine: Refine | None
 ) -> Candidates:
-    table = _started(source, cells, start, options)
-    if dims_rule is not None:
-        table.run_to_convergence()
-        table = resized(table, dims_rule)
+    candidates = _started(source, specs, start, options)
+    if refine is not None:
+        candidates.run_to_convergence()
+        candidates = refine(candidates)
     if options.tol is None:
-        table.run_to_convergence()
+        candidates.run_to_convergence()
     else:
-        if (start == "search" or dims_rule) and table.fits is not None:
-            table.fits = table.fits.restarted()
-        table.converge(options.tol, momentum=start == "search")
-    return table
+        if start == "search" or refine is not None:
+            candidates.fits = candidates.fits.restarted()
+        candidates.run_to_tolerance(options.tol, momentum=start == "search")
+    return candidates
 
 
-def _unused_clusters(table: Candidates) -> int:
-    """Of a table with one cell: the components that are no row's likeliest."""
-    fits = table.fits
-    assert fits is not None and fits.parameters is not None
-    if not table.options.hard and fits.records["entropy"][0] < 0.9 * fits.statistics.n_k.min():
+def _unused_clusters(lone: Candidates) -> int:
+    """The components of its one fit that are no row's likeliest."""
+    fits, options = lone.fits, lone.options
+    if not options.hard and fits.records["entropy"][0] < 0.9 * fits.statistics.n_k.min():
         return 0  # each row of such a component adds at least its share to the entropy
-    members = e_step(table.source, [EStepInput(fits.layout, fits.parameters, hard=True)])[0].statistics
-    assert members is not None
-    return int((members.n_k == 0).sum())
+    [result] = e_step(lone.source, options.family, [EStepInput(fits.layout, fits.parameters, hard=True)])
+    return int((result.statistics.n_k == 0).sum())
 
 
-def _with_every_cluster(table: Candidates, start: Start, dims_rule: str | None) -> Candidates:
+def _with_every_cluster(lone: Candidates, start: Start, refine: Refine | None) -> Candidates:
     """Floors can blur clusters into one. A lone cell has no rival to be fair to, so it turns to hard assignments."""
-    source, cells, options = table.source, table.cells, table.options
-    floored = table.fits is not None and table.fits.floored[0]
-    if not (floored or isinstance(start, str)) or not (unused := _unused_clusters(table)):
-        return table
+    source, specs, options, floored = lone.source, lone.specs, lone.options, bool(lone.fits.floored[0])
+    if not (floored or isinstance(start, str)) or not (unused := _unused_clusters(lone)):
+        return lone
     hard = replace(options, hard=True)
-    for attempt in [options] * bool(floored and start == "search") + [hard, replace(hard, tie_share=_SHARP_FLOOR)]:
-        other = _converged(source, cells, "kmeans++" if start == "search" else start, attempt, dims_rule)
-        assert other.fits is not None
-        # An MLE that no floor has to do with stands, even if one component lies hidden under another.
-        if (floored or other.fits.floored[0]) and (count := _unused_clusters(other)) < unused:
-            table, unused = other, count
-        if not unused or not (floored or other.fits.floored[0]):
+    for attempt in [options] * (floored and start == "search") + [hard, replace(hard, floor_share=config.SHARP_FLOOR)]:
+        other = _converged(source, specs, "kmeans++" if start == "search" else start, attempt, refine)
+        if not (floored or other.fits.floored[0]):
+            break  # an MLE that has nothing to do with floors stands, even if one component hides under another
+        if (count := _unused_clusters(other)) < unused:
+            lone, unused = other, count
+        if not unused:
             break
-    return table
+    return lone
 
 
-def _fit_table(
-    source: Source, cells: Sequence[ModelSpec], start: Start, options: Options, dims_rule: str | None
+def _fitted(
+    source: Source, specs: Sequence[ModelSpec], start: Start, options: Options, refine: Refine | None
 ) -> FitBatch:
-    """`cells` are all subspace models, or none is."""
-    table = _converged(source, cells, start, options, dims_rule)
-    if len(cells) == 1 and cells[0].k > 1 and options.reg_covar is None:
-        table = _with_every_cluster(table, start, dims_rule)
-    if table.options.hard == options.hard:
-        table.lift_floors()
-    assert table.fits is not None
-    return table.fits
+    candidates = _converged(source, specs, start, options, refine)
+    if len(specs) == 1 and specs[0].k > 1 and options.floor_share:
+        candidates = _with_every_cluster(candidates, start, refine)
+    if candidates.options.hard == options.hard:
+        candidates.lift_floors()
+    return candidates.fits
 
 
-def _scored_cells(source: Source, fits: FitBatch, options: Options) -> list[FitResult]:
-    """Each fit with principal axes, and the log-likelihood of exactly those parameters in float64."""
-    cells = [
-        FitResult(fit, Status(status).text, n_iter=n_iter)
-        for fit, (status, n_iter) in zip(fits.layout.specs, fits.records[["status", "n_iter"]].tolist(), strict=True)
+def _results(source: Source, family: Family, fits: FitBatch) -> list[FitResult]:
+    """Each fit's final parameters, and the log-likelihood of exactly those, in float64."""
+    outcomes = zip(fits.layout.specs, fits.records[["status", "n_iter"]].tolist(), strict=True)
+    results = [FitResult(spec, Status(status).text, n_iter=n_iter) for spec, (status, n_iter) in outcomes]
+    if not len(usable := np.flatnonzero(fits.usable)):
+        return results
+    parts = family.sub_batches(source, fits.select(usable))
+    requests = [
+        EStepInput(own.layout, family.finished(own.layout, own.parameters), statistics=False, shortcut=shortcut)
+        for _, own, shortcut, _ in parts
     ]
-    usable = np.flatnonzero(fits.usable)
-    if not len(usable):
-        return cells
-    parts = kinds(source, fits.select(usable))
-    jobs = [
-        EStepInput(part.layout, orthonormalise(part.layout, part.parameters), statistics=False, shortcut=shortcut)
-        for _, part, shortcut in parts
-        if part.parameters is not None
-    ]
-    for (ids, part, _), job, totals in zip(parts, jobs, e_step(source, jobs), strict=True):
-        bounds, floored = job.layout.bounds.tolist(), part.floored
-        figures = zip(usable[ids].tolist(), totals.log_likelihood.tolist(), totals.classification.tolist(), strict=True)
-        for f, (place, log_likelihood, classification) in enumerate(figures):
+    for part, request, scored in zip(parts, requests, e_step(source, family, requests), strict=True):
+        bounds, records, floored = request.layout.bounds.tolist(), part.fits.records, part.fits.floored
+        figures = zip(usable[part.places].tolist(), *scored.logs.tolist(), strict=True)
+        for f, (place, classification, log_likelihood) in enumerate(figures):
+            result, own = results[place], itemgetter(slice(bounds[f], bounds[f + 1]))
             if not np.isfinite(log_likelihood):
-                cells[place].status = Status.SINGULAR.text
+                result.status = Status.SINGULAR.text
                 continue
-            cell, own = cells[place], slice(bounds[f], bounds[f + 1])
-            cell.parameters = each(lambda field: field[own], job.parameters)  # noqa: B023
-            cell.log_likelihood = log_likelihood + source.log_offset
-            cell.entropy = log_likelihood - classification
-            cell.history = part.records["history"][f] + source.log_offset
-            cell.handicap = float(part.records["handicap"][f]) + size_handicap(cell.spec, source.n, source.d)
-            cell.trusted = not cell.handicap
-            cell.floor = ridge_reason(options.reg_covar)
-            if floored[f] and part.floors is not None:
-                cell.floor = floor_reasons(source, each(lambda field: field[own], part.floors))  # noqa: B023
-    return cells
+            result.parameters = each(own, request.parameters)
+            result.log_likelihood = log_likelihood + source.log_offset
+            result.entropy = log_likelihood - classification
+            result.history = records["history"][f] + source.log_offset
+            result.handicap = float(records["handicap"][f]) + size_handicap(result.spec, source.n, source.d)
+            result.trusted = not result.handicap
+            result.floor = family.floor_reason(source, each(own, part.fits.floors) if floored[f] else None)
+    return results
 
 
 @torch.inference_mode()
-def fit_cells(
-    source: Source, cells: Sequence[ModelSpec], start: Start, options: Options, dims_rule: str | None = None
+def fit_grid(
+    source: Source, specs: Sequence[ModelSpec], start: Start, options: Options, refine: Refine | None = None
 ) -> list[FitResult]:
-    """One `FitResult` for each of `cells`, in order."""
+    """One `FitResult` for each of `specs`, in order. `refine` is applied to those that have subspace sizes."""
     if start in ("search", "kmeans++", "random"):  # the hierarchy breaks ties by the rows' order, as mclust's does
         source = distinct_rows(source)
-    found: dict[tuple[Model, int], FitResult] = {}
-    wanted = dict.fromkeys(canonical(cell) for cell in cells)
-    for subspace in (False, True):
-        if group := [cell for cell in wanted if (cell.model.kind == "subspace") == subspace]:
-            found |= {cell[:2]: FitResult(cell, Status.SINGULAR.text) for cell in group}
-            fits = _fit_table(source, group, start, options, dims_rule if subspace else None)
-            found |= {cell.spec[:2]: cell for cell in _scored_cells(source, fits, options)}
-    fitted = (found[canonical(cell)[:2]] for cell in cells)
-    return [replace(fit, spec=fit.spec._replace(model=cell.model)) for cell, fit in zip(cells, fitted, strict=True)]
+    family = options.family
+    found: dict[tuple[object, int], FitResult] = {}
+    for batch in family.batches(list(dict.fromkeys(map(family.canonical, specs)))):
+        found |= {spec[:2]: FitResult(spec, Status.SINGULAR.text) for spec in batch}  # unless `refine` keeps it
+        fits = _fitted(source, batch, start, options, refine if batch[0].dims else None)
+        found |= {result.spec[:2]: result for result in _results(source, family, fits)}
+    results = (found[family.canonical(spec)[:2]] for spec in specs)
+    return [replace(own, spec=own.spec._replace(model=spec.model)) for spec, own in zip(specs, results, strict=True)]

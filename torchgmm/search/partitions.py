@@ -9,9 +9,7 @@ from torchgmm.data.source import Source
 from torchgmm.em.softmax import first_largest
 from torchgmm.em.tiles import Tile, tile_cells
 from torchgmm.search import hierarchical
-
-_LLOYD_STEPS = 10
-_GREED = 4
+from torchgmm.search.config import KMEANS_GREED, LLOYD_STEPS
 
 
 def filled_rows(sample: Source) -> tuple[Tensor, Tensor]:
@@ -48,13 +46,13 @@ def _seeds(affine: Tensor, weight: Tensor, runs: int, k: int, tries: int, rng: n
 def kmeans(x: Tensor, weight: Tensor, ks: list[int], rng: np.random.Generator) -> Tensor:
     """(len(ks), m) labels after k-means++ seeding and a few of Lloyd's steps, for all K at once."""
     runs, largest, affine = len(ks), max(ks), Tile(x).affine().T
-    # Many runs at one K should differ. A lone one should be right: a missed cluster costs EM dozens of passes.
-    tries = (2 + int(np.log(largest))) * max(_GREED * len(set(ks)) // runs, 1)
+    # Many runs at one K should differ. A lone one should be right: a missed cluster costs EM dozens of steps.
+    tries = (2 + int(np.log(largest))) * max(KMEANS_GREED * len(set(ks)) // runs, 1)
     centres = x[_seeds(affine, weight, runs, largest, tries, rng)]
     unused = torch.arange(largest, device=x.device) >= torch.tensor(ks, device=x.device)[:, None]
     parts = affine[:, :-1].split(max(2 * tile_cells(x.device) // (runs * largest), 64))
     weighted, labels = affine[:, :-1] * weight[:, None], x.new_empty(0, dtype=torch.long)
-    for _ in range(_LLOYD_STEPS):
+    for _ in range(LLOYD_STEPS):
         offset = centres.square().sum(2).mul_(-0.5).masked_fill_(unused, -torch.inf)
         planes = torch.cat([offset[..., None], centres], 2)
         before, labels = labels, torch.cat([first_largest(planes @ part.T) for part in parts], 1)

@@ -1,121 +1,106 @@
-"""Waves of restarts: each cell tries what its neighbours have found, and keeps what is better."""
+"""Rounds of restarts, in which each cell starts from its neighbours' fits and keeps what is better."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
-from torchgmm.families.gaussian.handicaps import HOPELESS
+from torchgmm.search import config
 from torchgmm.search.candidates import Candidates
+from torchgmm.search.config import Effort
 from torchgmm.search.moves import Move, apply_moves, merge_order
 from torchgmm.search.outliers import seed_rows
+from torchgmm.search.trust import HOPELESS
 
-Change = tuple[tuple[int, int] | None, tuple[int, int] | None, tuple[int, ...]]  # as in a Move
-_SPLIT_CHOICES = 6  # a fit with fewer components than this is also cut across its lesser axes
-_AS_IT_IS: list[Change] = [(None, None, ())]
-
-
-class Effort(NamedTuple):
-    """How many new starts of each kind a cell gets in a wave. The best cell at each K is its scout."""
-
-    waves: int = 3
-    borrowed: int = 1  # from the leading models at the same K
-    strangers: int = 1  # from other models at the same K, at random
-    splits: int = 2  # from K - 1
-    merges: int = 2  # from K + 1
-    scout_splits: int = 9
-    scout_thin_splits: int = 1  # across the narrowest axis, which parts parallel bands
-    scout_merges: int = 3
-    scout_births: int = 2  # at the least likely rows, where a rare cluster would be
-    leaders: int | None = None  # only this many of the best cells lend their fits, except to cells that have none
-    looseness: float = 0.1  # nats to which a start is run
-    haste: float = 0.5  # a start that trails in its cell stops once it has less than this share of the gap to gain
-    stragglers: float = 0.07  # a wave ends when only this share of it still runs; those that lead run on later
-    news: float = 0.5  # nats that a cell must gain before its neighbours try it again
+Change = tuple[tuple[int, int] | None, tuple[int, int] | None, tuple[int, ...]]  # a Move's merge, split and new
+_UNCHANGED: list[Change] = [(None, None, ())]
 
 
-class Explorer:
-    """Remembers what each cell has tried, so that a wave spends nothing on old starts."""
+class SplitAndMerge:
+    """Remembers what each cell has tried, so that a round spends nothing on old starts."""
 
-    def __init__(self, table: Candidates, rng: np.random.Generator) -> None:
-        self.table, self.rng = table, rng
-        self.ids = {(cell.model, cell.k): c for c, cell in enumerate(table.cells)}
-        self.versions = np.zeros(len(table.cells), int)
-        self.tried: set[tuple[int, int, int, Change]] = set()
+    def __init__(self, candidates: Candidates, rng: np.random.Generator) -> None:
+        self.candidates, self.rng = candidates, rng
+        self.cell_of = {(spec.model, spec.k): cell for cell, spec in enumerate(candidates.specs)}
+        self.versions = np.zeros(len(candidates.specs), int)  # how often each cell's fit has improved
+        self.tried: set[tuple[int, int, int, Change]] = set()  # cell, parent cell, its version, and the change
 
-    def explore(self, effort: Effort) -> None:
-        table = self.table
-        for _ in range(effort.waves):
-            if table.fits is None or not table.fits.usable.any():
+    def run(self, effort: Effort) -> None:
+        """Up to `effort.rounds`, for as long as they bring progress."""
+        candidates, source, family = self.candidates, self.candidates.source, self.candidates.options.family
+        for _ in range(effort.rounds):
+            if not candidates.fits.usable.any():
                 return
-            seeds = seed_rows(table.source, table.leader(), effort.scout_births)
+            seeds = seed_rows(source, family, candidates.leader(), effort.best_new_components)
             if not (moves := self._moves(effort, len(seeds))):
                 return
-            table.unpool(np.unique([move.donor for move in moves]))
-            before, top = table.standings.best + table.uncertainty(), table.scores().max()
-            starts = apply_moves(table.fits, moves, table.source.variance.sqrt(), seeds)
-            table.run_starts(starts, effort.looseness, effort.haste, effort.stragglers)
-            news = table.standings.best > before + effort.news
-            self.versions += news
-            if not (news.any() if effort.leaders is None else table.scores().max() > top + effort.news):
+            candidates.complete_statistics(np.unique([move.parent for move in moves]))
+            expected, top = candidates.standings.best + candidates.remaining(), candidates.scores().max()
+            candidates.run_starts(apply_moves(source, family, candidates.fits, moves, seeds), effort.run)
+            improved = candidates.standings.best > expected + effort.progress
+            self.versions += improved
+            if not (improved.any() if effort.parents is None else candidates.scores().max() > top + effort.progress):
                 return
 
     def _split_order(self) -> list[int]:
         """Each fit's components in a random order that favours the heavy ones."""
-        assert self.table.fits is not None
-        layout, n_k = self.table.fits.layout, self.table.fits.statistics.n_k.cpu().numpy()
+        layout, n_k = self.candidates.fits.layout, self.candidates.fits.statistics.n_k.cpu().numpy()
         order = np.lexsort((self.rng.exponential(size=len(n_k)) / np.maximum(n_k, 1e-300), layout.owner))
         return (order - layout.bounds[layout.owner]).tolist()
 
+    def _ranking(self) -> list[int]:
+        """The cells that are worth starting from, best first. A degenerate fit is not, unless it is best at its K."""
+        specs, scores, doubtful = self.candidates.specs, self.candidates.scores(), self.candidates.doubtful()
+        fitted = [cell for cell in (-scores).argsort(kind="stable").tolist() if scores[cell] > -np.inf]
+        best_at = {specs[cell].k: cell for cell in reversed(fitted)}
+        return [cell for cell in fitted if not doubtful[cell] or best_at[specs[cell].k] == cell]
+
+    def _worth_restarts(self, ranking: list[int]) -> list[int]:
+        """The cells with K > 1, less those that are too large for the data or whose whole model is far behind."""
+        specs, scores, standings = self.candidates.specs, self.candidates.scores(), self.candidates.standings
+        bar = scores[ranking[0]] - standings.hopeless
+        hopeless = {specs[c].model for c in ranking} - {specs[c].model for c in ranking if scores[c] >= bar}
+        possible = standings.size_handicap < HOPELESS
+        return [c for c, spec in enumerate(specs) if spec.k > 1 and spec.model not in hopeless and possible[c]]
+
     def _moves(self, effort: Effort, n_seeds: int) -> list[Move]:
-        table = self.table
-        assert table.fits is not None
-        scores, place, versions = table.scores(), table.place.tolist(), self.versions.tolist()
-        ranking = [c for c in (-scores).argsort(kind="stable").tolist() if scores[c] > -np.inf]
-        # A degenerate fit is a poor start, unless it is the best there is at its K.
-        doubtful = table.doubtful()
-        best_at = {table.cells[c].k: c for c in reversed(ranking)}
-        ranking = [c for c in ranking if not doubtful[c] or best_at[table.cells[c].k] == c]
-        fitted, lenders = set(ranking), set(ranking[: effort.leaders])
-        ranked = defaultdict(list)
-        for c in ranking:
-            ranked[table.cells[c].k].append(c)
-        pairs, heaviest, bounds = merge_order(table.fits), self._split_order(), table.fits.layout.bounds.tolist()
-        bar = scores[ranking[0]] - table.standings.hopeless
-        hopeless = {table.cells[c].model for c in ranking} - {table.cells[c].model for c in ranking if scores[c] >= bar}
+        candidates, specs, fits = self.candidates, self.candidates.specs, self.candidates.fits
+        place, versions, ranking = candidates.place.tolist(), self.versions.tolist(), self._ranking()
+        sound, parents, ranked_at = set(ranking), set(ranking[: effort.parents]), defaultdict(list)
+        for cell in ranking:
+            ranked_at[specs[cell].k].append(cell)
+        pairs = merge_order(candidates.options.family, fits)
+        split_order, bounds = self._split_order(), fits.layout.bounds.tolist()
         moves: list[Move] = []
 
-        def add(target: int, donors: Iterable[int], changes: list[Change], limit: int) -> None:
-            for donor in donors:
-                for change in changes if donor in lenders or target not in fitted else ():
-                    if limit and (key := (target, donor, versions[donor], change)) not in self.tried:
+        def add(cell: int, neighbours: Iterable[int], changes: list[Change], limit: int) -> None:
+            for parent in neighbours:
+                for change in changes if parent in parents or cell not in sound else ():
+                    if limit and (key := (cell, parent, versions[parent], change)) not in self.tried:
                         self.tried.add(key)
-                        moves.append(Move(table.cells[target], place[donor], *change))
+                        moves.append(Move(specs[cell], place[parent], *change))
                         limit -= 1
 
-        def neighbour(target: int, step: int) -> list[int]:
-            """The same model at another K, or else the best one there."""
-            cell = table.cells[target]
-            own = self.ids.get((cell.model, cell.k + step))
-            return [own] if own is not None and own in fitted else ranked[cell.k + step][:1]
+        def at(k: int, cell: int) -> list[int]:
+            """The same model at that K, or else the best one there."""
+            own = self.cell_of.get((specs[cell].model, k))
+            return [own] if own is not None and own in sound else ranked_at[k][:1]
 
-        for c, cell in enumerate(table.cells):
-            if cell.k == 1 or cell.model in hopeless or table.oversized[c] >= HOPELESS:
-                continue
-            scout = c in ranked[cell.k][:1] or (effort.leaders is not None and c in fitted)
-            others = [donor for donor in ranked[cell.k] if donor != c]
-            add(c, others, _AS_IT_IS, effort.borrowed)
-            add(c, self.rng.permutation(others).tolist(), _AS_IT_IS, effort.strangers)
-            for below in neighbour(c, -1):
-                order = heaviest[bounds[place[below]] : bounds[place[below] + 1]]
-                axes = range(min(table.source.d, max(_SPLIT_CHOICES // len(order), 1)))
-                cuts: list[Change] = [(None, (j, axis), ()) for axis in axes for j in order]
-                add(c, [below], cuts, effort.scout_splits if scout else effort.splits)
-                if scout:
-                    add(c, [below], [(None, (j, -1), ()) for j in order], effort.scout_thin_splits)
-                    add(c, [below], [(None, None, (seed,)) for seed in range(n_seeds)], n_seeds)
-            for above in neighbour(c, 1):
-                cheapest: list[Change] = [(pair, None, ()) for pair in pairs[place[above]][:3]]
-                add(c, [above], cheapest, effort.scout_merges if scout else effort.merges)
+        for cell in self._worth_restarts(ranking):
+            k = specs[cell].k
+            best = cell in ranked_at[k][:1] or (effort.parents is not None and cell in sound)
+            others = [other for other in ranked_at[k] if other != cell]
+            add(cell, others, _UNCHANGED, effort.from_leading_models)
+            add(cell, self.rng.permutation(others).tolist(), _UNCHANGED, effort.from_random_models)
+            for below in at(k - 1, cell):
+                order = split_order[bounds[place[below]] : bounds[place[below] + 1]]
+                directions = range(min(candidates.source.d, max(config.SPLIT_CHOICES // len(order), 1)))
+                splits: list[Change] = [(None, (j, direction), ()) for direction in directions for j in order]
+                add(cell, [below], splits, effort.best_splits if best else effort.splits)
+                if best:
+                    add(cell, [below], [(None, (j, -1), ()) for j in order], effort.best_thin_splits)
+                    add(cell, [below], [(None, None, (seed,)) for seed in range(n_seeds)], n_seeds)
+            for above in at(k + 1, cell):
+                merges: list[Change] = [(pair, None, ()) for pair in pairs[place[above]][: config.MERGE_CHOICES]]
+                add(cell, [above], merges, effort.best_merges if best else effort.merges)
         return moves

@@ -1,76 +1,66 @@
-"""Fitting many rows by way of ever larger samples."""
+"""Fitting many rows by way of ever larger samples, each of which starts from the last one's fits."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
-from torchgmm.search.candidates import Candidates, Options
+from torchgmm.search import config
+from torchgmm.search.candidates import Candidates
 from torchgmm.search.moves import Move, apply_moves
+from torchgmm.search.options import Options
 from torchgmm.search.outliers import wild_rows
-from torchgmm.search.split_merge import Effort
-
-_FIRST_SAMPLE = 2000
-_GROWTH = 8
-_WILD_ROWS = 3
-SAMPLE_LOOSENESS = 0.1
 
 
-def first_rows(cells: Sequence[ModelSpec], d: int) -> int:
-    return max(_FIRST_SAMPLE, 20 * max(cell.n_parameters(d) for cell in cells) // d)
+def first_sample_rows(specs: Sequence[ModelSpec], d: int) -> int:
+    return max(config.FIRST_SAMPLE, config.NUMBERS_PER_PARAMETER * max(spec.n_parameters(d) for spec in specs) // d)
 
 
-def ladder(source: Source, rows: int) -> list[Source]:
-    """Samples of growing size, and then all rows: each leaves the next little to do."""
-    rungs = [] if source.resident and source.n_rows <= 2 * rows else [source.sample(rows)]
-    while 3 * (rows := _GROWTH * rows) <= source.n_rows and rungs[-1].n_rows < source.sample_limit:
-        rungs.append(source.sample(rows))
-    return [*rungs, source]
+def subsample_schedule(source: Source, specs: Sequence[ModelSpec]) -> list[Source]:
+    """Samples of growing size, and then `source` itself."""
+    rows = first_sample_rows(specs, source.d)
+    samples = [] if source.resident and source.n_rows <= 2 * rows else [source.sample(rows)]
+    while 3 * (rows := config.GROWTH * rows) <= source.n_rows and samples[-1].n_rows < source.sample_limit:
+        samples.append(source.sample(rows))
+    return [*samples, source]
 
 
-def sample_options(options: Options, sample: Source, source: Source) -> Options:
-    """On a mere sample, a collapse is no reason to give up a fit, even if the caller wants no floors."""
-    return options if sample is source or options.reg_covar != 0 else replace(options, reg_covar=None)
+def candidates_on(sample: Source, source: Source, specs: Sequence[ModelSpec], options: Options) -> Candidates:
+    """With no fits yet. On a mere sample a collapse is no reason to give up, even if the caller wants no floors."""
+    if sample is not source and not options.floor_share:
+        options = replace(options, floor_share=1.0)
+    return Candidates(sample, specs, options, source.n)
 
 
-def climb(
-    table: Candidates,
-    source: Source,
-    cells: Sequence[ModelSpec],
-    options: Options,
-    population: float,
-    searching: bool = False,
-) -> Candidates:
+def warm_start(larger: Candidates, smaller: Candidates, run: config.ShortRun, searching: bool = False) -> None:
     """Carry a sample's fits over to more rows."""
-    larger = Candidates(source, cells, options, population)
-    fits = table.fits
+    source, fits = larger.source, smaller.fits
     if source.ranks.size > 1:  # each rank searched the sample alone, and machines round differently
-        fits = source.ranks.agree(fits and fits.to(torch.device("cpu")))
-    if fits is None:
-        return larger
+        fits = source.ranks.agree(fits.to(torch.device("cpu")))
     fits = replace(fits.to(source.device).restarted(), floors=None)  # what collapsed on a sample may not here
     wanted = larger.standings.cells(fits.layout) >= 0
-    larger.keep_best(fits.select(np.flatnonzero(wanted & ~fits.usable)))
-    final = source.n == population and not searching
-    larger.run_starts(fits.select(np.flatnonzero(wanted & fits.usable)), 0.0 if final else SAMPLE_LOOSENESS)
-    if searching and fits.usable.any():
-        _make_room(larger, fits, wild_rows(source, table.source, table.leader(), _WILD_ROWS))
-    return larger
+    if len(failed := np.flatnonzero(wanted & ~fits.usable)):
+        larger.keep_best(fits.select(failed))
+    if len(usable := np.flatnonzero(wanted & fits.usable)):
+        larger.run_starts(fits.select(usable), run)
+        if searching:
+            _start_at_wild_rows(larger, smaller, fits)
 
 
-def _make_room(table: Candidates, fits: FitBatch, wild: Tensor) -> None:
+def _start_at_wild_rows(larger: Candidates, smaller: Candidates, fits: FitBatch) -> None:
     """Give rows unlike any in the sample components of their own, or they would drag the sample's fits apart."""
-    cells = {cell[:2]: cell for cell in table.cells}
+    source, family = larger.source, larger.options.family
+    wild = wild_rows(source, smaller.source, family, smaller.leader(), config.WILD_ROWS)
+    specs = {(spec.model, spec.k): spec for spec in larger.specs}
     moves = [
-        Move(cells[fit.model, fit.k + count], donor, births=tuple(range(count)))
-        for donor, (fit, usable) in enumerate(zip(fits.layout.specs, fits.usable, strict=True))
+        Move(specs[spec.model, spec.k + count], parent, new=tuple(range(count)))
+        for parent, (spec, usable) in enumerate(zip(fits.layout.specs, fits.usable, strict=True))
         for count in range(1, len(wild) + 1)
-        if usable and (fit.model, fit.k + count) in cells
+        if usable and (spec.model, spec.k + count) in specs
     ]
     if moves:
-        table.run_starts(apply_moves(fits, moves, table.source.variance.sqrt(), wild), SAMPLE_LOOSENESS, Effort().haste)
+        larger.run_starts(apply_moves(source, family, fits, moves, wild), config.AT_WILD_ROWS)

@@ -1,6 +1,5 @@
 """How a component can degenerate: a singular covariance, or one that is narrower than its data's tied values."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,11 +11,6 @@ from torchgmm.families.gaussian.parameters import Parameters, Statistics
 
 _POINT = 1e-26  # a variance this small beside the squared coordinates is rounding error
 _NARROW = 0.1  # share of the data's own variance, above which a component is not said to sit on ties
-
-
-def by_fit(layout: Layout, flags: Tensor) -> np.ndarray:
-    """Whether any of each fit's components is flagged."""
-    return layout.any(flags.cpu().numpy())
 
 
 def column_scatter(s: Statistics) -> Tensor:

@@ -132,8 +132,3 @@ def floor_reasons(source: Source, floors: Floors) -> str:
     if shrunk := int((floors.pseudo_rows > 0).sum()):
         reasons.append(f"{'a cluster has' if shrunk == 1 else f'{shrunk} clusters have'} a singular covariance")
     return ", and ".join(reasons)
-
-
-def ridge_reason(reg_covar: float | None) -> str:
-    """The same for a floor that the caller gave; empty if there is none."""
-    return f"reg_covar adds {reg_covar:g} to every variance" if reg_covar else ""

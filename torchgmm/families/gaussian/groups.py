@@ -5,14 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from torchgmm.core import hardware
 from torchgmm.core.layout import Segments
 from torchgmm.core.linalg import add_by_label
 from torchgmm.data.devices import block_rows
 from torchgmm.data.source import Source
 from torchgmm.families.gaussian.parameters import Statistics
 from torchgmm.families.gaussian.routes.moments import centred
-
-_GROUP_ROWS = 128  # of each group in a chunk, to repay a product of its own
 
 
 def _members(
@@ -27,7 +26,7 @@ def _members(
 
 
 def group_means(source: Source, labels: Tensor, groups: Segments) -> tuple[Tensor, Tensor]:
-    """Each group's n_k, and its mean but for the rounding of a long sum. `labels` has a row for each partition."""
+    """Each group's weight, and its mean but for the rounding of a long sum. `labels` has a row for each partition."""
     c = len(groups.owner)
     n_k, first = source.variance.new_zeros(c), source.variance.new_zeros(c, source.d)
     for x, weight, own in _members(source, labels, groups):
@@ -42,7 +41,7 @@ def group_statistics(source: Source, labels: Tensor, groups: Segments, full: boo
     n_k, mean = group_means(source, labels, groups)
     c, d = mean.shape
     first, second = torch.zeros_like(mean), mean.new_zeros((c, d, d) if full else (c, d))
-    for x, weight, own in _members(source, labels, groups, _GROUP_ROWS * c if full else 0):
+    for x, weight, own in _members(source, labels, groups, hardware.GROUP_ROWS * c if full else 0):
         if full:
             own, order = own.sort(stable=True)
             z, weight = x.index_select(0, order), None if weight is None else weight[order]

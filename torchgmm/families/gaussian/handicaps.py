@@ -4,39 +4,20 @@ The likelihood is unbounded, and a good search finds its spikes. Such a fit stil
 for being narrow, and needs overwhelming evidence besides.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.criteria import penalty
-from torchgmm.core.fit_result import FitResult
+from torchgmm.core.criteria import OVERWHELMING, too_many_parameters
 from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import finite, identity
-from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
 from torchgmm.families.gaussian.degeneracy import column_precision, column_variance, missing_floor
 from torchgmm.families.gaussian.floors import Floors, handful, rows_needed
 from torchgmm.families.gaussian.parameters import Parameters
 
-OVERWHELMING = 10.0  # nats, or 20 in BIC: twice what Kass and Raftery call very strong evidence
-HOPELESS = 1e9  # nats, for a model with as many parameters as the data has numbers
 _NEGLIGIBLE_NOISE = 1e-10
-
-
-def too_many_parameters(fit: ModelSpec, n: float, d: int) -> bool:
-    """Whether there are fewer than three numbers in the data for each parameter."""
-    return fit.k > 1 and fit.n_parameters(d) > n * d / 3
-
-
-def size_handicap(fit: ModelSpec, n: float, d: int) -> float:
-    """In nats. As in the corrected AIC, it grows without bound as the parameters use up the data."""
-    if not too_many_parameters(fit, n, d):
-        return 0.0
-    size = fit.n_parameters(d)
-    return OVERWHELMING + penalty("bic", size, n) * size / (n * d - size) if size < n * d else HOPELESS
 
 
 def _own_rows(layout: Layout, d: int) -> Tensor:
@@ -109,11 +90,3 @@ def tie_handicaps(source: Source, fits: FitBatch) -> np.ndarray:
         return np.zeros(len(layout))
     bought = layout.total((floor * precision).clamp_(min=1).log_().sum(1).nan_to_num_() * p.weight * source.n / 2)
     return (bought + OVERWHELMING * (bought > 0)).cpu().numpy()
-
-
-def grant_trust(cells: Sequence[FitResult], criterion: str, n: float, d: int, equal_weights: bool) -> None:
-    """Trust the cells that have no handicap, and the best of all if it wins in spite of one."""
-    fitted = [cell for cell in cells if cell.parameters is not None]
-    best = max((cell.score(criterion, n, d, equal_weights) for cell in fitted), default=0.0)
-    for cell in fitted:
-        cell.trusted = not cell.handicap or cell.score(criterion, n, d, equal_weights) == best

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.linalg import is_ill_scaled
 from torchgmm.core.models import Model, ModelSpec, for_width
 from torchgmm.data.ranks import Ranks
 from torchgmm.data.source import Source
-from torchgmm.em.batch import FitBatch
+from torchgmm.em.batch import FitBatch, shared_starts
 from torchgmm.em.loop import Settings, run_em
+from torchgmm.families.base import Flooring
 from torchgmm.families.gaussian.dims import Dims, dims_of_partition
-from torchgmm.families.gaussian.floored_step import StepRules, floored_step
+from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.m_step import orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters
-from torchgmm.families.gaussian.starts import from_partitions
+from torchgmm.mixing import mixing_for
 
 
 def _factorized(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -58,7 +58,7 @@ def labelled_fit(source: Source, codes: Tensor, model: Model, dims: Dims) -> Mod
 
 
 def labelled_start(source: Source, codes: Tensor, fit: ModelSpec) -> FitBatch:
-    fits = from_partitions(source, [fit], codes[None], [fit.k])
+    fits = shared_starts([fit], Gaussian().group_statistics(source, [fit], codes[None], [fit.k]), [fit.k])
     source.check_order()
     if not (fits.statistics.n_k > 0).all():
         raise ValueError("A group has no rows with positive weight. Drop its label, or give its rows weight.")
@@ -71,14 +71,15 @@ def fit_labelled(
 ) -> Parameters:
     fits = labelled_start(source, codes, fit)
     fits.labels = codes[None]
-    # These have no closed form, and rounds of the M-step are cheaper than passes.
+    # These have no closed form, and rounds of the M-step are cheaper than E-steps.
     iterative = fit.model.name in ("VEI", "VEE", "EVE", "VVE", "VEV")
-    rules = StepRules(equal_weights, reg_covar, may_floor=reg_covar != 0, rounds=10 if iterative else 1)
+    family, mixing = Gaussian(reg_covar, rounds=10 if iterative else 1), mixing_for(equal_weights)
     if iterative or fit.model.kind == "subspace" or source.has_missing:
-        fits = run_em(source, fits, Settings(1e-11, step=rules))
+        fits = run_em(source, fits, Settings(family, 1e-11, mixing, floor_share=float(reg_covar != 0)))
         usable = fits.usable[0]
     else:
-        step = floored_step(source, fits, fits.statistics, rules, is_ill_scaled(source.variance), np.ones(1, bool))
+        weight = mixing.m_step(fits.layout, fits.statistics.n_k)
+        step = family.step(source, fits, fits.statistics, weight, Flooring(np.array([reg_covar != 0])))
         fits.parameters, usable = step.parameters, not step.degenerate[0]
     if not usable or fits.parameters is None:
         raise ValueError(

@@ -13,20 +13,20 @@ from torchgmm.families.gaussian.rotation import rotate_shared_axes
 from torchgmm.families.gaussian.subspace_step import subspace_step
 
 
-class _Part(NamedTuple):
+class _Pooled(NamedTuple):
     """Some components of a batch, in pools that share an orientation."""
 
     components: Tensor
     pools: Segments
 
 
-def _part(layout: Layout, fits: np.ndarray) -> _Part | None:
+def _pooled(layout: Layout, fits: np.ndarray) -> _Pooled | None:
     if not fits.any():
         return None
     chosen = np.flatnonzero(fits)
     sizes, own = layout.sizes[chosen], layout.where(lambda model: model.orientation == "V")[chosen]
     pools = np.repeat(np.where(own, 1, sizes), np.where(own, sizes, 1))
-    return _Part(layout.tensor(np.flatnonzero(fits[layout.owner])), Segments(pools, layout.device))
+    return _Pooled(layout.tensor(np.flatnonzero(fits[layout.owner])), Segments(pools, layout.device))
 
 
 class _Rules:
@@ -45,15 +45,15 @@ class _Rules:
         # A batch of only these reads its variances off the Cholesky factors.
         self.own_factors = bool((together & (own | (layout.sizes == 1))).all())
         self.one_factor = bool(layout.where(lambda model: model.name == "EEE").all())
-        self.triangular = _part(layout, together)
-        self.principal = _part(layout, oriented & ~together & own)
-        self.rotated = _part(layout, oriented & ~together & ~own)
+        self.triangular = _pooled(layout, together)
+        self.principal = _pooled(layout, oriented & ~together & own)
+        self.rotated = _pooled(layout, oriented & ~together & ~own)
 
 
-def _orient(rules: _Rules, scatter: Tensor, size: Tensor, old: Parameters | None, ill_scaled: bool) -> Tensor:
+def _orient(rules: _Rules, scatter: Tensor, volume: Tensor, old: Parameters | None, ill_scaled: bool) -> Tensor:
     axes = identity(scatter).expand_as(scatter).clone()
     if part := rules.triangular:
-        pooled = part.pools.total((scatter / size[:, :, None]).index_select(0, part.components))
+        pooled = part.pools.total((scatter / volume[:, :, None]).index_select(0, part.components))
         axes.index_copy_(0, part.components, part.pools.spread(triangular_axes(pooled)[0]))
     if part := rules.principal:
         axes.index_copy_(0, part.components, principal_axes(scatter.index_select(0, part.components), ill_scaled))
@@ -68,24 +68,28 @@ def _orient(rules: _Rules, scatter: Tensor, size: Tensor, old: Parameters | None
     return axes
 
 
-def _variances(layout: Layout, spread: Tensor, size: Tensor, n_k: Tensor, total: Tensor) -> Tensor:
-    """Shape times volume, from the scatter along the axes."""
-    rules, d = layout.derived(_Rules), spread.shape[1]
+def _variances(layout: Layout, diagonal: Tensor, volume: Tensor, n_k: Tensor, total: Tensor) -> Tensor:
+    """Shape times volume, from the scatter's `diagonal` along the axes, and any multiple of the last volumes."""
+    rules, d = layout.derived(_Rules), diagonal.shape[1]
     if rules.free:
-        return spread / n_k
+        return diagonal / n_k
     shape: Tensor | float = 1.0
     if d > 1:
-        logs = torch.where(rules.own_shape, spread, layout.pool(spread / size)).masked_fill_(rules.round, 1.0).log2_()
+        logs = (
+            torch.where(rules.own_shape, diagonal, layout.pool(diagonal / volume))
+            .masked_fill_(rules.round, 1.0)
+            .log2_()
+        )
         shape = logs.sub_(logs.sum(1, keepdim=True), alpha=1 / d).exp2_()
-        spread = (spread / shape).mean(1, keepdim=True)
-    return torch.where(rules.own_volume, spread / n_k, layout.pool(spread).div_(total)) * shape
+        diagonal = (diagonal / shape).mean(1, keepdim=True)
+    return torch.where(rules.own_volume, diagonal / n_k, layout.pool(diagonal).div_(total)) * shape
 
 
 def m_step(
     layout: Layout,
     s: Statistics,
+    weight: Tensor,
     old: Parameters | None = None,
-    equal_weights: bool = False,
     ill_scaled: bool = True,
     added: Tensor | None = None,
 ) -> Parameters:
@@ -95,7 +99,6 @@ def m_step(
     `added` (C, d) are variances to add to each component's own before its model's constraints apply.
     """
     total = layout.pool(s.n_k)
-    weight = layout.spread(layout.offsets.diff()).double().reciprocal_() if equal_weights else s.n_k / total
     if s.trace is not None:
         return subspace_step(layout, s, weight, old, None if added is None else added.mean(1, keepdim=True))
     if added is not None:
@@ -103,21 +106,23 @@ def m_step(
         s = s._replace(scatter=s.scatter + (extra if s.scatter.ndim == 2 else extra.diag_embed()))
     rules = layout.derived(_Rules)
     # Under a shared shape, any one variance is proportional to the volume.
-    size = torch.ones_like(weight)[:, None] if old is None else old.variance[:, :1]
-    axes, spread = None, s.scatter
-    if spread.ndim == 3 and rules.own_factors:
-        axes, spread = triangular_axes(s.scatter)
-    elif spread.ndim == 3 and rules.one_factor:  # any split of the pooled variances among the components will do
-        axes, spread = map(layout.spread, triangular_axes(layout.total(s.scatter)))
-        spread *= (s.n_k / total).unsqueeze(1)
-    elif spread.ndim == 3:
-        axes = _orient(rules, s.scatter, size, old, ill_scaled)
-        spread = variances_along(axes, s.scatter)
+    volume = torch.ones_like(weight)[:, None] if old is None else old.variance[:, :1]
+    axes, diagonal = None, s.scatter
+    if diagonal.ndim == 3 and rules.own_factors:
+        axes, diagonal = triangular_axes(s.scatter)
+    elif diagonal.ndim == 3 and rules.one_factor:  # any split of the pooled variances among the components will do
+        axes, diagonal = map(layout.spread, triangular_axes(layout.total(s.scatter)))
+        diagonal *= (s.n_k / total).unsqueeze(1)
+    elif diagonal.ndim == 3:
+        axes = _orient(rules, s.scatter, volume, old, ill_scaled)
+        diagonal = variances_along(axes, s.scatter)
     if axes is not None and rules.stretched:
         # An equal volume would stretch what rounding leaves of a singular scatter until it passed for a variance.
         rounding = torch.bmm(s.scatter.diagonal(dim1=1, dim2=2)[:, None], axes.square())[:, 0].mul_(COLLINEAR)
-        spread.masked_fill_(spread < rounding, 0.0)
-    return Parameters(weight, s.mean, _variances(layout, spread, size, s.n_k.unsqueeze(1), total.unsqueeze(1)), axes)
+        diagonal.masked_fill_(diagonal < rounding, 0.0)
+    return Parameters(
+        weight, s.mean, _variances(layout, diagonal, volume, s.n_k.unsqueeze(1), total.unsqueeze(1)), axes
+    )
 
 
 def orthonormalise(layout: Layout, p: Parameters) -> Parameters:

@@ -1,11 +1,11 @@
-"""Densities in plain, differentiable torch: the definition that every fast route is held to."""
+"""Densities and statistics in plain, differentiable torch: the definition that every fast route is held to."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.families.gaussian.parameters import Parameters, Statistics
 
 
 def log_normaliser(p: Parameters) -> Tensor:
@@ -38,3 +38,11 @@ def whitened(p: Parameters, offset: Tensor) -> Tensor:
 def log_joint(p: Parameters, x: Tensor) -> Tensor:
     """(m, C) log weight + log density."""
     return log_normaliser(p).to(x.dtype) - 0.5 * squared_distances(p, x)
+
+
+def statistics(x: Tensor, responsibilities: Tensor) -> Statistics:
+    """Of the rows x (m, d) under responsibilities (C, m), with full scatter matrices."""
+    n_k = responsibilities.sum(1)
+    mean = responsibilities @ x / n_k.clamp_min(1e-300)[:, None]
+    offset = x - mean[:, None]
+    return Statistics(n_k, mean, (offset * responsibilities[:, :, None]).mT @ offset)

@@ -12,7 +12,7 @@ from torchgmm.core.tensors import all_alike, each
 from torchgmm.em.tiles import Tile, tile_cells
 from torchgmm.families.gaussian.missing import marginals
 from torchgmm.families.gaussian.parameters import Parameters
-from torchgmm.families.gaussian.routes import choice as routes
+from torchgmm.families.gaussian.routes import choice
 from torchgmm.families.gaussian.routes.choice import Route
 from torchgmm.families.gaussian.routes.densities import Density, SquaresDensity
 
@@ -29,18 +29,18 @@ class Scorer:
             [ModelSpec(MODELS["VVE" if self.shares_axes and self.k > 2 else "VVV"], self.k)], p.mean.device
         )
         spread = p.weight @ (p.mean.square() + (p.variance if p.axes is None else p.variance.mean(1, keepdim=True)))
-        self.cancellation = routes.cancellation(self.layout, p, spread)
+        self.cancellation = choice.cancellation(self.layout, p, spread)
         self.route = self._route(Route.SPHERICAL if p.axes is None and d > 3 and all_alike(p.variance.T) else None)
         width = d * d // 2 if self.route[0] == Route.FEATURES and p.axes is not None else d
         self.rows = max(2 * tile_cells(p.mean.device) // max(self.k, width), 256)
 
     def _route(self, shortcut: Route | None) -> tuple[Route, torch.dtype]:
-        return routes.choose(self.layout, self.p, self.dtype, self.cancellation, 1e4, False, shortcut)[0][:2]
+        return choice.choose(self.layout, self.p, self.dtype, self.cancellation, 1e4, False, shortcut)[0][:2]
 
     def _density(self, route: Route, dtype: torch.dtype) -> tuple[Density, torch.dtype]:
         if route == Route.FEATURES and self.p.axes is None and max(self.k, 4) <= self.p.mean.shape[1]:
             return SquaresDensity(self.p, dtype), dtype
-        return routes.density(route, self.layout, self.p, dtype, self.n_rows), dtype
+        return choice.density(route, self.layout, self.p, dtype, self.n_rows), dtype
 
     @cached_property
     def _whole(self) -> tuple[Density, torch.dtype]:

@@ -12,10 +12,10 @@ from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
 from torchgmm.families.gaussian.dims import DEFAULT_DIMS, dims_of_partition
 from torchgmm.families.gaussian.scoring import log_joint
-from torchgmm.families.gaussian.starts import from_partitions
-from torchgmm.search.candidates import Options
-from torchgmm.search.grid import fit_cells
-from torchgmm.search.subsamples import first_rows, ladder
+from torchgmm.search.grid import fit_grid
+from torchgmm.search.options import Options
+from torchgmm.search.starts import from_partitions
+from torchgmm.search.subsamples import subsample_schedule
 from torchgmm.search.wide.separation import Projection
 
 
@@ -41,11 +41,11 @@ def _overlooked(
 
 
 def _fitted(source: Source, sample: Source, fit: ModelSpec, labels: Tensor, options: Options) -> FitResult:
-    def start(cells: Sequence[ModelSpec], hard: bool = False) -> FitBatch:
-        return from_partitions(sample, cells, labels[None], [fit.k])
+    def start(specs: Sequence[ModelSpec], hard: bool = False) -> FitBatch:
+        return from_partitions(sample, options.family, specs, labels[None], [fit.k])
 
     # A shared covariance cannot collapse onto a component, however few rows that has.
-    [cell] = fit_cells(source, [fit], start, options)
+    [cell] = fit_grid(source, [fit], start, options)
     return cell if fit.model.varies else replace(cell, handicap=0.0, trusted=True)
 
 
@@ -59,7 +59,7 @@ def unmerged_cells(source: Source, cells: Sequence[FitResult], options: Options)
     fitted = [cell for cell in cells if cell.parameters is not None and cell.trusted]
     if not fitted or len(ks) == 1:
         return []
-    sample = ladder(source, first_rows([cell.spec for cell in cells], source.d))[0]
+    sample = subsample_schedule(source, [cell.spec for cell in cells])[0]
     winner = max(fitted, key=lambda cell: cell.score(options.criterion, source.n, source.d, options.equal_weights))
     starts = source.ranks.agree(_overlooked(sample, fitted, winner.spec, ks))
     return [_fitted(source, sample, fit, labels, options) for fit, labels in starts]

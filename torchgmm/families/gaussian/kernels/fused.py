@@ -1,4 +1,4 @@
-"""The kernels as a density, a posterior and moments. Importing this loads Triton."""
+"""The kernels as a density, a softmax and moments. Importing this loads Triton."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from torchgmm.core.layout import Layout
-from torchgmm.em.softmax import Posterior
+from torchgmm.em.softmax import Softmax
 from torchgmm.em.tiles import Tile
 from torchgmm.families.gaussian import reference
 from torchgmm.families.gaussian.kernels import programs
@@ -60,7 +60,7 @@ class FusedDensity:
             )
 
 
-class FusedPosterior(Posterior):
+class FusedSoftmax(Softmax):
     """EM's responsibilities in one launch, whatever the numbers of components."""
 
     def __init__(self, layout: Layout, m: int, dtype: torch.dtype, slabs: tuple[int, ...], memory: Tensor) -> None:

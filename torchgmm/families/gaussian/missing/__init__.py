@@ -1,1 +1,1 @@
-"""The pass over rows with missing cells: marginal densities, and expected complete-data statistics."""
+"""The E-step on rows with missing cells: marginal densities, and expected complete-data statistics."""

@@ -11,7 +11,7 @@ from torchgmm.data.source import Chunk, Source
 from torchgmm.em.tiles import Tile, tile_cells
 from torchgmm.families.gaussian.missing.patterns import Patterns
 
-_KEPT_TILES = 16  # what is derived from the rows is kept between passes if it fits in this many
+_KEPT_TILES = 16  # what is derived from the rows is kept between E-steps if it fits in this many
 
 
 class Piece:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import take
 from torchgmm.data.source import Source
-from torchgmm.em.softmax import Posterior
+from torchgmm.em.accumulator import EStepInput
+from torchgmm.em.softmax import Softmax
 from torchgmm.families.gaussian import kernels
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.routes.densities import (
@@ -37,7 +38,7 @@ class Route(IntEnum):
     SPHERICAL = 6
 
 
-Shares = list[tuple[Route, torch.dtype, np.ndarray | None]]  # each lane's fits; None for all of them
+Shares = list[tuple[Route, torch.dtype, np.ndarray | None]]  # each accumulator's fits; None for all of them
 FLOAT32_UP_TO = 1000  # cancellation that float32 may bear
 _LINEAR_ROUNDING = 30
 
@@ -77,6 +78,13 @@ def cancellation(layout: Layout, p: Parameters, spread: Tensor) -> np.ndarray:
     else:
         reach /= p.variance
     return np.fmax.reduceat(reach.sum(1).cpu().numpy(), layout.bounds[:-1]) / reach.shape[1]
+
+
+def allowed_cancellation(source: Source, request: EStepInput) -> float:
+    """The `cancellation` that float64 may bear."""
+    if not request.statistics:  # the likelihood will be reported, so its error is bounded for the whole sum
+        return min(1e6, max(1e3, 1e8 / source.n))
+    return 1e8 if request.dtype == torch.float32 else 1e6
 
 
 def exceeds(layout: Layout, p: Parameters, loss: np.ndarray, allowed: float) -> np.ndarray:
@@ -170,5 +178,5 @@ def moments(route: Route, layout: Layout, p: Parameters, dtype: torch.dtype, sou
     return (_fused().FusedMoments if kernels.enabled(p.mean.device) else WhitenedMoments)(p.mean, dtype)
 
 
-def posterior(device: torch.device) -> type[Posterior]:
-    return _fused().FusedPosterior if kernels.enabled(device) else Posterior
+def softmax(device: torch.device) -> type[Softmax]:
+    return _fused().FusedSoftmax if kernels.enabled(device) else Softmax

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchgmm.core.layout import Layout
 from torchgmm.core.products import product
-from torchgmm.em.tiles import Tile, feature_index, tile_cells
+from torchgmm.em.tiles import Tile, tile_cells
 from torchgmm.families.gaussian import reference
 from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.families.gaussian.routes.features import feature_index, features
 
 LOG2_E = math.log2(math.e)
 HALF = 0.5 * LOG2_E  # a squared distance's share of a base-2 log density
@@ -48,7 +49,7 @@ class FeatureDensity:
         self.coefficients = self.exact.to(dtype)
 
     def __call__(self, tile: Tile, out: Tensor) -> None:
-        product(self.coefficients, tile.features(self.full), out)
+        product(self.coefficients, features(tile, self.full), out)
 
 
 class SquaresDensity(FeatureDensity):

@@ -107,7 +107,7 @@ class FirstMoments:
 
 
 class PooledMoments(FirstMoments):
-    """Each component is given its share, by n_k, of its fit's pooled scatter."""
+    """Each component is given its share, by weight, of its fit's pooled scatter."""
 
     def __init__(self, layout: Layout, p: Parameters, source: Source) -> None:
         super().__init__(p.mean, lengths=False)

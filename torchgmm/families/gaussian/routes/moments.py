@@ -1,4 +1,4 @@
-"""Two ways to add up a pass's moments from responsibilities r (C, m)."""
+"""Two ways to add up an E-step's moments from responsibilities r (C, m)."""
 
 from typing import Protocol
 
@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from torchgmm.core import hardware
 from torchgmm.core.layout import Segments
 from torchgmm.core.linalg import low_rank_factor
 from torchgmm.core.products import product
-from torchgmm.em.tiles import WIDE, Tile, feature_index, n_features, over_slabs, tile_cells
+from torchgmm.em.tiles import Tile, over_slabs, tile_cells
 from torchgmm.families.gaussian.parameters import Statistics
+from torchgmm.families.gaussian.routes.features import feature_index, features, n_features
 
 _NEGLIGIBLE = {torch.float32: 1e-8, torch.float64: 1e-13}
 _EMPTY = 1e-300  # keeps the mean of an empty component finite
@@ -48,11 +50,11 @@ def _listed_product(phi: Tensor, r: Tensor, cells: Tensor) -> Tensor:
 
 
 class WeightedSums:
-    """phi r' for the tiles of one pass, by the quickest product."""
+    """phi r' for the tiles of one E-step, by the quickest product."""
 
     def __init__(self, origin: Tensor, may_list: bool) -> None:
         # Among many components in many columns, a row mostly belongs to few. This holds until a tile shows otherwise.
-        self.sparse = may_list and origin.shape[1] >= WIDE and len(origin) >= 48 and origin.is_cpu
+        self.sparse = may_list and origin.shape[1] >= hardware.TRANSPOSE_BELOW and len(origin) >= 48 and origin.is_cpu
 
     def __call__(self, phi: Tensor, r: Tensor, weight: Tensor | None) -> Tensor:
         if self.sparse:
@@ -73,7 +75,7 @@ class FeatureMoments:
         self.weighted = WeightedSums(origin, may_list=not full)
 
     def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
-        self.sums += self.weighted(tile.features(self.full), r, weight)
+        self.sums += self.weighted(features(tile, self.full), r, weight)
 
     def statistics(self) -> Statistics:
         d, sums = self.d, self.sums

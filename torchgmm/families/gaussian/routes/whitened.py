@@ -5,14 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from torchgmm.core import hardware
 from torchgmm.core.products import product
 from torchgmm.em.tiles import Tile, over_slabs, slab_count, tile_cells
 from torchgmm.families.gaussian import reference
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.routes.densities import HALF, LOG2_E, affine_root
 from torchgmm.families.gaussian.routes.moments import ListedMoments, non_negligible
-
-_FEW = 6  # columns, up to which listing the rows costs more than it can save
 
 
 def whitening(p: Parameters, triangular: bool) -> Tensor:
@@ -74,7 +73,10 @@ class WhitenedMoments(ListedMoments):
 
     def add(self, tile: Tile, r: Tensor, weight: Tensor | None) -> None:
         d = tile.x.shape[1]
-        if d > _FEW and (listed := non_negligible(r, weight)).count_nonzero() < min(d / 60, 0.4) * r.numel():
+        if (
+            d > hardware.LISTS_FROM
+            and (listed := non_negligible(r, weight)).count_nonzero() < min(d / 60, 0.4) * r.numel()
+        ):
             self._add_listed(tile.x, r, listed)
             return
         first, second = self._over_all_rows(tile, r)

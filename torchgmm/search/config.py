@@ -1,0 +1,82 @@
+"""Every constant of the search.
+
+They are held to two benchmarks. `python -m benchmarks optima` compares each cell with mclust's on 18 tables, of which
+at most 2% may be worse, and `python -m benchmarks.truth` checks that rare, thin and numerous clusters are found.
+Tolerances are in nats of log-likelihood that a fit is estimated to have left to gain.
+"""
+
+from typing import NamedTuple
+
+# First starts
+MODEL_BASED_ROWS = 600  # up to which mclust's own agglomeration, whose cost is quadratic, is affordable
+WARD_COMPONENTS = 100  # with more, a tree on 2,000 rows has too few rows for each
+KMEANS_WORK = 2e5  # densities that extra k-means starts may cost; a small grid has few neighbours to learn from
+MOST_KMEANS_STARTS = 8
+LLOYD_STEPS = 10
+KMEANS_GREED = 4  # times the usual k-means++ draws, for a lone start: a missed cluster costs EM dozens of iterations
+FULL_RANGE = 9  # with K from 1 to this, no further K - 1 and K + 1 need be searched
+
+# Subsamples
+FIRST_SAMPLE = 2000  # rows
+NUMBERS_PER_PARAMETER = 20  # that the first sample has at least, for the largest model
+GROWTH = 8  # of each sample over the last; each then leaves the next little to do
+SEARCHED_IN_FULL = 20_000  # rows up to which the last round for every cell runs on all of them
+WILD_ROWS = 3  # unlike any in the sample, which get components of their own
+WILD_NATS = 25.0  # by which they lie below the sample's least likely row, and one more for each column
+LEAST_LIKELY_ROWS = 64  # among which new components are seeded
+
+# How far a fit is run
+TOLERANCE_PER_NAT_BEHIND = 3e-3  # how a cell's tolerance grows with its distance from the best cell
+LARGE_DATA = 4e4  # numbers, from which iterations are dear and that slope rises, to at most tenfold
+MODEL_LEADER_SHARE = 0.02  # each model's best K is quoted too, so its distance counts for this share only
+LOOSEST, LOOSEST_PER_NUMBER = 0.3, 8e-6  # however far behind a cell is
+HOPELESS_PER_ROW = 2.0  # on wide data, a cell this many nats a row behind is exempt from LOOSEST, and gets no restarts
+PATIENCE = 10  # iterations, after which a trailing degenerate fit's tolerance grows; some crawl for thousands
+STEADY = 1.0  # a fit with less than this left to gain is unlikely to degenerate
+FLOAT64_STEPS = 4  # a lone fit must end in float64, and an easy one is done after these
+CONVERGENCE_ROUNDS = 20  # each can change which cell leads, and so which must run on
+
+# Degenerate fits
+SHARP_FLOOR = 1 / 16  # share of the floor at which neighbouring tied values are eight standard deviations apart
+
+
+class ShortRun(NamedTuple):
+    """Short-run EM: starts race, and only each cell's best goes on."""
+
+    tolerance: float = 0.1  # even for the leaders
+    gap_share: float = 0.5  # a start that trails in its cell stops once it has less than this share of the gap to gain
+    abandoned_share: float = 0.07  # the slowest are not waited for; those that lead their cells run on later
+
+
+class Effort(NamedTuple):
+    """How many new starts of each kind a cell gets in a round of splits and merges."""
+
+    rounds: int = 3  # on tables of about 50 rows, a fourth cut the cells worse than mclust's from 2.0% to 1.6%
+    from_leading_models: int = 1  # at the same K
+    from_random_models: int = 1
+    splits: int = 2  # from K - 1
+    merges: int = 2  # from K + 1
+    # The best cell at each K gets more.
+    best_splits: int = 9
+    best_thin_splits: int = 1  # across the narrowest axis, which parts parallel bands
+    best_merges: int = 3
+    best_new_components: int = 2  # at the least likely rows, where a rare cluster would be
+    parents: int | None = None  # only this many of the best cells are parents, except for cells without a sound fit
+    progress: float = 0.5  # nats that a cell must gain before its neighbours start from it again
+    run: ShortRun = ShortRun()
+
+
+SPLIT_CHOICES = 6  # a fit with fewer components than this is also cut across its lesser axes
+MERGE_CHOICES = 3  # the cheapest pairs
+
+TO_CONVERGENCE = ShortRun(0.0, 0.0, 0.0)
+ON_A_SAMPLE = ShortRun(gap_share=0.0, abandoned_share=0.0)
+FIRST_STARTS = ShortRun(gap_share=0.002)  # a partition is far from any optimum, so its first steps say little
+AT_WILD_ROWS = ShortRun(abandoned_share=0.0)
+
+EVERY_CELL = Effort()
+EVERY_WIDE_CELL = Effort(best_splits=4, best_thin_splits=0, best_merges=2, best_new_components=1)
+ON_ALL_ROWS = Effort(rounds=1, from_random_models=0, splits=1, merges=1, best_splits=3, best_merges=1)
+LEADERS = Effort(
+    rounds=12, from_random_models=0, best_thin_splits=0, parents=2, progress=2.0, run=ShortRun(abandoned_share=0.0)
+)

@@ -1,0 +1,79 @@
+"""How the cells of a grid compare so far, and from that how precisely each fit must converge."""
+
+from collections.abc import Sequence
+from copy import copy
+
+import numpy as np
+
+from torchgmm.core.criteria import penalty
+from torchgmm.core.layout import Layout
+from torchgmm.core.models import WIDE, ModelSpec
+from torchgmm.data.source import Source
+from torchgmm.em.batch import FitBatch
+from torchgmm.em.stopping import HARD_TOLERANCE, LEADER_TOLERANCE
+from torchgmm.search import config
+from torchgmm.search.options import Options
+from torchgmm.search.trust import HOPELESS, size_handicap
+
+
+class Standings:
+    """The best merit so far in each cell. A fit that cannot change the choice needs no precise likelihood."""
+
+    def __init__(self, source: Source, specs: Sequence[ModelSpec], options: Options, population: float) -> None:
+        """`population` is the n on which the cells will be compared in the end, if `source` is a sample."""
+        d, share = source.d, source.n / population
+        sizes = np.array([spec.n_parameters(d, options.equal_weights) for spec in specs])
+        self.size_handicap = np.array([size_handicap(spec, population, d) for spec in specs])
+        # On a sample, a fit flatters itself by about a nat per parameter.
+        self.penalty = (
+            share * (penalty(options.criterion, sizes, population) + self.size_handicap) + (1 - share) * sizes
+        )
+        self.best, self.entropy = np.full(len(specs), -np.inf), np.zeros(len(specs))
+        self.with_entropy = options.criterion == "icl"
+
+        numbers = source.n_rows * d
+        self.tightest, self.gap_share = HARD_TOLERANCE if options.hard else LEADER_TOLERANCE, 0.0
+        self.slope = config.TOLERANCE_PER_NAT_BEHIND * min(max(numbers / config.LARGE_DATA, 1) ** 0.5, 10)
+        self.loosest = config.LOOSEST + config.LOOSEST_PER_NUMBER * numbers
+        self.hopeless = config.HOPELESS_PER_ROW * source.n_rows if d > WIDE else HOPELESS / 2
+
+        grid = Layout(specs, source.device)
+        self._models, self._rows = grid.model_index, {model: row for row, model in enumerate(grid.models)}
+        self._places = np.full((len(grid.models) + 1, grid.sizes.max() + 2), -1)  # model by K, with a margin of -1
+        self._places[grid.model_index, grid.sizes] = np.arange(len(specs))
+
+    def cells(self, layout: Layout) -> np.ndarray:
+        """Each fit's place among the specs, or -1."""
+        rows = np.array([self._rows.get(model, -1) for model in layout.models])
+        return self._places[rows[layout.model_index], np.minimum(layout.sizes, self._places.shape[1] - 1)]
+
+    def for_run(self, run: config.ShortRun) -> "Standings":
+        """A copy with that run's tolerances, in which it can record its provisional figures."""
+        own = copy(self)
+        own.best, own.entropy = self.best.copy(), self.entropy.copy()
+        own.tightest, own.gap_share = max(self.tightest, run.tolerance), run.gap_share
+        return own
+
+    def record(self, fits: FitBatch) -> None:
+        np.fmax.at(self.best, self.cells(fits.layout), fits.merit)
+
+    def scores(self, best: np.ndarray) -> np.ndarray:
+        """Each cell's criterion in nats; higher is better."""
+        return best - self.penalty - self.entropy
+
+    def tolerance(self, fits: FitBatch) -> np.ndarray:
+        """For running fits, which count towards the standings without being recorded in them."""
+        best, cells, merit, records = self.best.copy(), self.cells(fits.layout), fits.merit, fits.records
+        np.fmax.at(best, cells, merit)
+        gap = best[cells] - merit
+        if self.with_entropy:
+            self.entropy[cells[gap == 0]] = records["entropy"][gap == 0]
+        scores = self.scores(best)
+        model_best = np.full(len(scores), -np.inf)
+        np.fmax.at(model_best, self._models, scores)
+        behind = model_best.max() - scores
+        counted = np.minimum(behind, 10 * (model_best[self._models] - scores) + config.MODEL_LEADER_SHARE * behind)
+        slack = np.where(behind > self.hopeless, self.slope * behind, np.minimum(self.slope * counted, self.loosest))
+        doubtful = (records["handicap"] > 0) | (self.size_handicap[cells] > 0)
+        impatience = np.maximum(doubtful * records["n_iter"] / config.PATIENCE, 1) ** 2
+        return self.tightest + slack[cells] * impatience + self.gap_share * gap

@@ -1,0 +1,69 @@
+"""The fits from which a search begins: partitions of a sample's rows, as statistics."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.models import WIDE, ModelSpec
+from torchgmm.data.source import Source
+from torchgmm.em.batch import FitBatch, concatenate, shared_starts
+from torchgmm.families.base import Family
+from torchgmm.search import config, hierarchical, partitions
+from torchgmm.search.subsamples import first_sample_rows
+
+INITS = ("search", "hierarchical", "kmeans++", "random")
+
+
+def from_partitions(
+    source: Source, family: Family, specs: Sequence[ModelSpec], labels: Tensor, ks: list[int]
+) -> FitBatch:
+    """Every spec from every partition in `labels` (len(ks), rows) that has its K."""
+    return shared_starts(specs, family.group_statistics(source, specs, labels, ks), ks)
+
+
+def single_starts(source: Source, family: Family, specs: Sequence[ModelSpec], init: str, seed: int) -> FitBatch:
+    """One partition for each K, shared by all models."""
+    sample = source.sample(hierarchical.MAX_ROWS if init == "hierarchical" else first_sample_rows(specs, source.d))
+    x, weight = partitions.filled_rows(sample)
+    ks, rng = sorted({spec.k for spec in specs}), np.random.default_rng(seed)
+    if init == "hierarchical":
+        labels = partitions.model_based(partitions.as_given(sample), weight, ks)
+    else:
+        labels = (partitions.kmeans if init == "kmeans++" else partitions.random_rows)(x, weight, ks, rng)
+    return from_partitions(sample, family, specs, labels, ks)
+
+
+def cheap_single_starts(source: Source, family: Family, specs: Sequence[ModelSpec], seed: int) -> FitBatch:
+    """The very starts of the other `init` methods, as far as the table is small enough for them."""
+    inits = ["kmeans++"]
+    if source.n_rows <= 2 * first_sample_rows(specs, source.d):
+        inits.append("random")
+    if source.n_rows <= config.MODEL_BASED_ROWS and source.d <= WIDE:
+        inits.append("hierarchical")
+    return concatenate([single_starts(source, family, specs, init, seed) for init in inits])
+
+
+def search_starts(sample: Source, family: Family, specs: Sequence[ModelSpec], rng: np.random.Generator) -> FitBatch:
+    """Hierarchical partitions that do not depend on the columns' units, and some by k-means if they are cheap."""
+    ks = sorted({spec.k for spec in specs})
+    if ks[-1] <= config.WARD_COMPONENTS:
+        sample = sample.sample(hierarchical.MAX_ROWS)
+    x, weight = partitions.filled_rows(sample)
+    work = sum(spec.k for spec in specs) * (len(x) + 200) * max(sample.d / 8, 1)
+    repeats = int(np.clip(config.KMEANS_WORK // work, 0, config.MOST_KMEANS_STARTS))
+    wide = bool(specs[0].dims) or sample.d > WIDE
+    if ks[-1] > config.WARD_COMPONENTS:
+        views, repeats = [], 1
+    elif wide:  # z-scores and sphering would blow up the directions that hold only noise
+        views, repeats = [x], max(repeats, 1)
+    else:
+        views = [partitions.z_scores(x), partitions.sphered(x, 0.5)]
+    second = partitions.model_based if len(x) <= config.MODEL_BASED_ROWS else partitions.ward
+    if sample.d == 1:
+        second = partitions.quantiles
+    labels = [method(view, weight, ks) for method, view in zip((partitions.ward, second), views, strict=False)]
+    if repeats:
+        labels.append(partitions.kmeans(views[0] if views else x, weight, ks * repeats, rng))
+    return from_partitions(sample, family, specs, torch.cat(labels), ks * (len(views) + repeats))
