@@ -20,7 +20,7 @@ from torchgmm.core.models import MODELS, ModelSpec
 from torchgmm.data.prepare import make_source
 from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.e_step import e_step
-from torchgmm.families.base import Family
+from torchgmm.families.base import Family, OwnModel
 from torchgmm.families.gaussian.family import Gaussian
 
 
@@ -134,7 +134,7 @@ def case(request):
     """A family, its source and layout, and the statistics of soft, random memberships."""
     family = Poisson() if request.param == "Poisson" else Gaussian()
     source = make_source(counts(90)[0], raw=True)
-    layout = Layout([ModelSpec(MODELS.get(request.param, family), 3)], source.device)
+    layout = Layout([ModelSpec(MODELS.get(request.param) or OwnModel.of(family), 3)], source.device)
     memberships = torch.randn(3, 90, generator=torch.Generator().manual_seed(0), dtype=torch.float64).mul(3).softmax(0)
     return family, source, layout, memberships
 

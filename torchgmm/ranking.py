@@ -72,7 +72,7 @@ class RankedFits:
         losses = np.nan_to_num([self.loss(row) for row in rows], nan=np.finfo(float).max)
         order = losses.argsort(kind="stable")
         ranks = np.cumsum(np.diff(losses[order], prepend=-math.inf) > _TIE * (abs(losses[order]) + self.n))
-        simplicity = [(self.cells[c].spec.k, self.cells[c].spec.model.code) for c in order]
+        simplicity = [self.cells[c].spec.k for c in order]  # and then the order of fitting, simplest model first
         indices = [c for _, _, c in sorted(zip(ranks.tolist(), simplicity, order.tolist(), strict=True))]
         fitted = [c for c in indices if self.cells[c].parameters is not None]
         first = next((rank for rank, c in enumerate(fitted) if self.cells[c].trusted), 0)

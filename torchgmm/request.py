@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from torch.nn import Module
 
 from torchgmm.core.counts import is_count
 from torchgmm.core.criteria import too_many_parameters
@@ -13,6 +14,7 @@ from torchgmm.core.memory import require_memory
 from torchgmm.core.models import WIDE, Model, ModelSpec, subspace_dims
 from torchgmm.data.source import Source
 from torchgmm.em.stopping import MAX_ITER
+from torchgmm.families.base import Family
 from torchgmm.families.gaussian.dims import DEFAULT_DIMS, Dims, rule_of
 from torchgmm.families.gaussian.starts import subspace_width
 
@@ -105,3 +107,19 @@ def check_memory(source: Source, cells: Sequence[ModelSpec]) -> None:
     axes = subspace_width(cells, d)
     needed = 8 * _COPIES * d * sum(cell.k * (axes if cell.dims else dense) for cell in cells)
     require_memory(needed, source.device, d, 'models="diagonal" or a subspace model such as "AkjBkQkD"')
+
+
+def check_own_family(
+    family: Family, method: str, init: Any, standardize: bool, reduce: Any, dims: Any, reg_covar: float | None
+) -> None:
+    """Refuse the options that mean nothing for a family that the caller wrote."""
+    given = {
+        f"method={method!r}": method in ("map", "vi"),
+        "A mixture as init": isinstance(init, Module),
+        "standardize": standardize,
+        "reduce": reduce is not None,
+        "dims": dims is not None,
+        "reg_covar": reg_covar is not None,
+    }
+    for option in filter(given.get, given):
+        raise ValueError(f"{option} is for Gaussian components, and these are {family.name}. Leave it out.")

@@ -3,20 +3,22 @@
 import os
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from torchgmm import summary
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import for_width, get_model
-from torchgmm.core.tensors import each
+from torchgmm.core.tensors import each, take
 from torchgmm.data.devices import CPU, working_device
 from torchgmm.data.source import Source
+from torchgmm.families.base import OwnModel
 from torchgmm.io import archive
 from torchgmm.io.archive import Header, Tensors
 from torchgmm.io.format_1.result import pack_result, read_result
 from torchgmm.nn import GaussianMixture
+from torchgmm.nn.family_mixture import FamilyMixture
 from torchgmm.nn.posterior import Posterior
 from torchgmm.ranking import RankedFits
 
@@ -117,7 +119,9 @@ class Result(RankedFits):
             The same module on every call. A cell that was not asked for, or has no fit, is a `KeyError`.
         """
         name, k = key if isinstance(key, tuple) else (key, None)
-        name, cells = for_width(get_model(name), self.transform.d).name, self.cells
+        cells = self.cells
+        if all(cell.spec.model.name != name for cell in cells):
+            name = for_width(get_model(name), self.transform.d).name
         matching = [c for c, row in self._ranking.items() if row["model"] == name and k in (None, row["n_components"])]
         if matching:
             return self._mixture(min(matching, key=lambda c: (cells[c].parameters is None, not cells[c].trusted)))
@@ -137,6 +141,9 @@ class Result(RankedFits):
                 f"{fit.model.name} with K = {fit.k} has no fit: {cell.status}. "
                 f"Use a simpler model or fewer components, or {summary.firmer_floor(self.method)}."
             )
+        if isinstance(fit.model, OwnModel):
+            p = take(p, p.weight.argsort(descending=True, stable=True))
+            return cast(GaussianMixture, FamilyMixture(fit.model.family, p, self.transform).to(self._device))
         order = p.order()
         if p.axes is not None and fit.model.orientation != "V":
             # Copies of shared axes can differ by rounding, and a saved result keeps the first.
@@ -154,6 +161,8 @@ class Result(RankedFits):
         Args:
             path: The file to write. One that exists is replaced.
         """
+        if isinstance(model := self.winner.spec.model, OwnModel):
+            raise ValueError(f"A file cannot hold your own family, {model.name}. Save result.best.state_dict().")
         trained = {}
         for index, mixture in self._mixtures.items():
             if not archive.same_contents(packed := mixture.pack(), self._as_fitted(index).pack()):

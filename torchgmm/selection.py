@@ -10,9 +10,19 @@ from torchgmm import request, summary
 from torchgmm.bayes import checks
 from torchgmm.bayes.prior import Prior, checked_prior
 from torchgmm.core.fit_result import FitResult
-from torchgmm.core.models import OWN_MODEL, SHARED_MODEL, WIDE, WIDE_MODEL, WIDE_RIVALS, named_models, resolve_models
+from torchgmm.core.models import (
+    OWN_MODEL,
+    SHARED_MODEL,
+    WIDE,
+    WIDE_MODEL,
+    WIDE_RIVALS,
+    Model,
+    named_models,
+    resolve_models,
+)
 from torchgmm.data.prepare import make_source
 from torchgmm.data.ranks import Ranks
+from torchgmm.families.base import Family, OwnModel
 from torchgmm.families.gaussian.dims import Dims, rule_of
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.floors import checked_reg_covar
@@ -51,7 +61,7 @@ def _wide_notes(d: int, added: list[FitResult]) -> list[str]:
 def fit_select(
     x: Any,
     n_components: int | Iterable[int] | None = None,
-    models: str | Iterable[str] = "auto",
+    models: str | Iterable[str] | Family = "auto",
     method: str = "em",
     *,
     criterion: str | None = None,
@@ -81,6 +91,7 @@ def fit_select(
         models: Names such as "VVV", or families: "spherical", "diagonal", "ellipsoidal", "subspace", "all".
             "auto" is all 14 for up to 50 columns, and beyond that AkjBkQkD, EII and VII; if their winner
             seems to merge separate clusters, AjBQD and AkjBkQkDk are fitted too (see docs/models.md).
+            Or your own `Family` of components (see docs/architecture.md).
         method: "em" (the exact MLE), "cem" (classification EM), or, with Pyro, "map" or "vi".
         criterion: "bic", "icl" or "aic" (lower is better), or "elbo", the default under "vi" (higher is better).
         init: "search" tries many starts for each cell. "hierarchical", "kmeans++" and "random" try one. Labels (n,) or
@@ -111,6 +122,13 @@ def fit_select(
 
     Returns:
         A `Result`, with the chosen mixture as `best`, each row's cluster as `labels`, and every fit in `table`.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> result = torchgmm.fit_select(load_iris().data, models="all")
+        >>> result.best.model, result.best.n_components, result.sizes
+        ('VEV', 2, [100, 50])
     """
     ranks = Ranks(process_group)
     with ranks.together():
@@ -119,7 +137,11 @@ def fit_select(
         max_iter, seed = request.checked_max_iter(tol, max_iter), request.checked_seed(seed)
         ridge = checked_reg_covar(reg_covar)
         request.check_switches(equal_weights=equal_weights, standardize=standardize)
-        ks, asked, rule = request.checked_components(n_components), named_models(models), rule_of(dims)
+        ks, rule = request.checked_components(n_components), rule_of(dims)
+        family = models if isinstance(models, Family) else Gaussian(ridge)
+        asked: list[Model] | None = [OwnModel.of(models)] if isinstance(models, Family) else named_models(models)
+        if own_family := family is models:
+            request.check_own_family(family, method, init, standardize, reduce, dims, ridge)
         if isinstance(init, str):
             init = request.one_of("init", init, INITS)
         if prior is not None and method in ("em", "cem"):
@@ -129,7 +151,7 @@ def fit_select(
             checks.check_method(method, prior)
     ranks.check_same(
         n_components=ks,
-        models=asked and set(asked),
+        models=asked and {model.name for model in asked},
         method=method,
         criterion=criterion,
         init=_outline(init),
@@ -153,15 +175,17 @@ def fit_select(
         reduce=reduce,
         keep_columns=cope_with_any_column,
         drop_wild_rows=True,
+        raw=own_family,
         seed=seed,
         device=device,
         process_group=process_group,
         work=sum(ks or range(10)) * (len(asked) if asked else 14),
     )
-    family = Gaussian(ridge)
+    if source.has_missing and not family.takes_missing_cells:
+        raise ValueError(f"x has missing cells, which {family.name} does not take. Drop those rows, or fill them in.")
     start: Start = init if isinstance(init, str) else GivenStart(init, x, source, family)
     with ranks.together():
-        chosen = resolve_models(asked, source.d)
+        chosen = asked if asked and own_family else resolve_models(asked, source.d)
         if isinstance(start, GivenStart):
             ks, dims = start.components(ks), start.dims(dims, chosen)
         grid = request.grid(source, chosen, ks, dims)

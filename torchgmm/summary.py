@@ -5,7 +5,6 @@ from html import escape
 from typing import Any
 
 from torchgmm.core.fit_result import REGULARIZED, FitResult
-from torchgmm.core.models import get_model
 from torchgmm.data.arrays import as_tensor
 from torchgmm.em.batch import Status
 from torchgmm.ranking import RankedFits
@@ -153,7 +152,7 @@ def _lines(result: RankedFits) -> list[str]:
     if transform.projection is not None:
         columns = f"{transform.d} principal components of {len(transform.columns)} columns"
     lines = [
-        f"Best by {criterion.upper()}: {_name(best)} ({get_model(best['model']).describe()})",
+        f"Best by {criterion.upper()}: {_name(best)} ({result.winner.spec.model.describe()})",
         f"Fitted by {result.method.upper()} to {amount(result.n, ',')} rows and {columns}"
         + (", standardised" if transform.standardized else ""),
         f"Log-likelihood {best['log_likelihood']:,.2f}, {best['n_parameters']:,} parameters, {', '.join(figures)} "

@@ -216,5 +216,3 @@ def test_raw_rows_are_as_they_came() -> None:
     np.testing.assert_allclose(source.variance, want.var(ddof=0))
     assert (source.transform.names, source.transform.missing) == (tuple(frame), (-9999,))
     assert source.has_missing and source.log_offset == 0 and not source.left_out and not source.notes
-    with pytest.raises(ValueError, match="values as they are"):
-        make_source(frame, raw=True, standardize=True)

@@ -10,9 +10,9 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-from torchgmm.families.gaussian import kernels  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
+from torchgmm.families.gaussian import kernels  # noqa: E402
 from torchgmm.families.gaussian.kernels import fused, programs  # noqa: E402
 
 INDICES = ("bounds", "cells")

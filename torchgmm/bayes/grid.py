@@ -15,12 +15,12 @@ from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
 from torchgmm.em.batch import Status
 from torchgmm.families.gaussian.degeneracy import column_precision, missing_floor
+from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.floors import Floors, floor_reasons
 from torchgmm.families.gaussian.handicaps import charges, too_few_rows
-from torchgmm.search.options import Options
 from torchgmm.search.grid import Start, fit_grid
+from torchgmm.search.options import Options
 from torchgmm.search.trust import size_handicap
-from torchgmm.families.gaussian.family import Gaussian
 
 
 def _set_handicaps(target: Target, results: list[FitResult], criterion: str) -> None:

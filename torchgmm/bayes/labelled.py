@@ -13,9 +13,9 @@ from torchgmm.core.layout import Layout
 from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch, Status
+from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.labelled import labelled_start
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
-from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.search.options import Options
 
 _TOLERANCE = 1e-9  # nats

@@ -16,12 +16,12 @@ from torchgmm.core.models import MODELS, ModelSpec, for_width
 from torchgmm.core.tensors import each, join
 from torchgmm.em.batch import FitBatch
 from torchgmm.families.gaussian.degeneracy import column_variance
+from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.m_step import m_step, orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
-from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.mixing import mixing_for
-from torchgmm.search.options import Options
 from torchgmm.search.grid import Start, fit_grid
+from torchgmm.search.options import Options
 from torchgmm.search.starts import from_partitions, single_starts
 
 Candidate = tuple[ModelSpec, Parameters]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from torchgmm.core.counts import is_count
@@ -28,11 +27,6 @@ class Model:
     @property
     def kind(self) -> Kind:
         return "diagonal" if self.orientation == "I" else "full"
-
-    @cached_property
-    def code(self) -> int:
-        """This model's row in the table."""
-        return list(MODELS).index(self.name)
 
     @property
     def varies(self) -> bool:
@@ -120,7 +114,7 @@ _BY_LOWER_NAME = {name.lower(): model for name, model in MODELS.items()}
 class ModelSpec(NamedTuple):
     """One mixture's structure. `dims` has a subspace size per component, and is empty for other models."""
 
-    model: Model  # or a `Family` that has just one model, and the same `name`, `describe` and `n_parameters`
+    model: Model
     k: int
     dims: tuple[int, ...] = ()
 

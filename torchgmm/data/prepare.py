@@ -54,8 +54,6 @@ def make_source(
     ranks = Ranks(process_group)
     with ranks.together():
         check_reduce(reduce)
-        if raw and (standardize or reduce is not None):
-            raise ValueError("This family needs the values as they are. Leave out standardize and reduce.")
         check_weight_type(weight_type)
         codes = checked_codes(missing)
         reader = open_reader(x, sample_weight, codes=codes or ())

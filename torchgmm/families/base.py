@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
-from torchgmm.core.models import ModelSpec
+from torchgmm.core.models import Model, ModelSpec
 from torchgmm.core.tensors import along_components, each
 from torchgmm.data.source import Source
 from torchgmm.em.accumulator import Accumulator, EStepInput
@@ -182,6 +183,26 @@ class Family(ABC):
     def handicaps(self, source: Source, fits: FitBatch, final: bool = True) -> np.ndarray:
         """(F,) nats that degenerate components cost each fit beside others. Unless `final`, a quick estimate."""
         return np.zeros(len(fits))
+
+
+@dataclass(frozen=True, eq=False)
+class OwnModel(Model):
+    """The one model of a family that is not in the table of covariance models."""
+
+    family: Family
+
+    @classmethod
+    def of(cls, family: Family) -> "OwnModel":
+        return cls(family.name, "V", "V", "I", family)  # like VVI: a few numbers for each column and component
+
+    def n_parameters(self, spec: ModelSpec, d: int) -> int:
+        return self.family.n_parameters(spec, d)
+
+    def describe(self) -> str:
+        return self.family.describe()
+
+    def __reduce__(self) -> tuple[object, tuple[Any]]:
+        return OwnModel.of, (self.family,)
 
 
 def _chunk_rows(source: Source, components: int) -> int:

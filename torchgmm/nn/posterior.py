@@ -20,13 +20,13 @@ from torchgmm.core.tensors import each
 from torchgmm.data.devices import returned
 from torchgmm.data.prepare import source_for
 from torchgmm.data.transform import Transform
+from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.m_step import orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import units
 from torchgmm.nn.evaluation import ScoringState
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.parts import ExactBuffers
-from torchgmm.families.gaussian.family import Gaussian
 
 if TYPE_CHECKING:
     import pandas as pd
