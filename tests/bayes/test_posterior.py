@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from safetensors.numpy import load_file
 from scipy.special import logsumexp, softmax
 
 import torchgmm
@@ -95,6 +96,12 @@ def test_a_posterior_travels_with_its_mixture(result, tmp_path):
             assert torch.equal(*(m.posterior.sample(3, seed=0)["covariances"] for m in (new, old)))
     blank.load_state_dict(torchgmm.GaussianMixture.from_labels(X, LABELS, "VVE").state_dict())
     assert blank.posterior is None
+
+
+def test_a_file_holds_the_priors_settings_in_the_documented_order(tmp_path):
+    prior = torchgmm.Prior(concentration=3, mean_sd=4, rate=0.5, shape_dof=6)
+    torchgmm.fit_select(ROWS, 1, "EII", "vi", prior=prior, max_iter=1).best.save(tmp_path / "mixture")
+    assert load_file(tmp_path / "mixture")["posterior.prior"].tolist() == [3, 4, 0.5, 6]
 
 
 def test_pyro_users_get_the_same_model_and_guide(result):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
+SAVED_SETTINGS = ("concentration", "mean_sd", "rate", "shape_dof")  # their order in files, which must never change
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prior:

@@ -5,7 +5,6 @@ SVI runs in rounds. After each, the ELBO is estimated on the same fixed draws, s
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
 from itertools import count
 
 import numpy as np
@@ -17,6 +16,7 @@ from torchgmm.bayes.effort import share_effort
 from torchgmm.bayes.optimisers import NaturalSteps
 from torchgmm.bayes.parameterisation import axes_form
 from torchgmm.bayes.preconditioner import Preconditioner, inverse_roots
+from torchgmm.bayes.prior import SAVED_SETTINGS
 from torchgmm.bayes.program import Program
 from torchgmm.bayes.results import fail, fitted, in_batches, joined, move
 from torchgmm.bayes.target import Target
@@ -167,14 +167,18 @@ def find_posteriors(target: Target, results: Sequence[FitResult], options: Optio
     mean_scale, d = target.mean_scale, target.source.d
     if not (results := fitted(results)):
         return
+    prior = [getattr(target.prior, name) for name in SAVED_SETTINGS]
     for result in results:
         zeros = mean_scale.new_zeros(result.spec.n_parameters(d, target.equal_weights))
         result.guide = {"loc": zeros, "log_scale": zeros, "spread": mean_scale, "scale": target.scale}
-        result.guide |= {"n": zeros.new_tensor(target.source.n), "prior": zeros.new_tensor(astuple(target.prior))}
+        result.guide |= {"n": zeros.new_tensor(target.source.n), "prior": zeros.new_tensor(prior)}
         if target.correlated is not None and axes_form(result.spec.model) == "triangular":
             result.guide["correlated"] = target.correlated
-        assert result.parameters is not None
-        result.guide |= {name: field for name, field in result.parameters._asdict().items() if field is not None}
+        mode = result.parameters
+        assert mode is not None
+        result.guide |= {"weight": mode.weight, "mean": mode.mean, "variance": mode.variance}
+        if mode.axes is not None:
+            result.guide["axes"] = mode.axes
         result.status, result.n_iter, result.history = Status.OK.text, 0, np.empty(0)
     contenders, preconditioned = share_effort(target, results, refine_all=options.tol is not None)
     for result, (triangle, log_determinant) in zip(preconditioned, inverse_roots(target, preconditioned), strict=True):

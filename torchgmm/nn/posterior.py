@@ -11,7 +11,7 @@ from torch import Tensor
 from torchgmm.bayes.checks import require_pyro
 from torchgmm.bayes.parameterisation import Parameterisation
 from torchgmm.bayes.preconditioner import Preconditioner, paired_noise
-from torchgmm.bayes.prior import Prior
+from torchgmm.bayes.prior import SAVED_SETTINGS, Prior
 from torchgmm.bayes.target import Target
 from torchgmm.core.counts import whole_number
 from torchgmm.core.layout import Layout
@@ -170,7 +170,7 @@ class Posterior(ExactBuffers):
 
         tensors = self._guide
         source = source_for(x, self._transform, sample_weight, tensors["loc"].device, weight_type)
-        prior = Prior(**dict(zip(vars(Prior()), tensors["prior"].tolist(), strict=True)))
+        prior = Prior(**dict(zip(SAVED_SETTINGS, tensors["prior"].tolist(), strict=True)))
         target = Target(
             source, prior, tensors["spread"], tensors["scale"], tensors.get("correlated"), self.equal_weights
         )
