@@ -14,6 +14,7 @@ import torchgmm
 from tests.devices import calls
 from tests.devices.simulated import simulated
 from torchgmm.nn.posterior import Posterior
+from torchgmm.ranking import RankedFits
 from torchgmm.sklearn import ModelBasedClustering
 
 # The steps of saving, which run inside `save` and `load`, and reading files, which makes no tensor.
@@ -73,7 +74,7 @@ def test_with_cpu_input_under_another_default_device(program, check, tmp_path):
 
 def test_no_public_call_is_left_out():
     names = {*torchgmm.__all__, *torchgmm.metrics.__all__, *torchgmm.plot.__all__} - {"Result"}
-    for owner in torchgmm.GaussianMixture, torchgmm.Result, Posterior, ModelBasedClustering:
+    for owner in torchgmm.GaussianMixture, torchgmm.Result, RankedFits, Posterior, ModelBasedClustering:
         members = (name for name, member in vars(owner).items() if hasattr(member, "__get__"))
         names |= {name for name in members if not re.match(r"_|set_.*_request", name) and not hasattr(nn.Module, name)}
     assert names - set(re.findall(r"\w+", getsource(calls))) <= NOT_CALLED
