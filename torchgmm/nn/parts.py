@@ -22,6 +22,12 @@ class ExactBuffers(nn.Module):
     """
 
     def keep(self, name: str, value: Tensor | None) -> None:
+        """Register a detached, contiguous copy of a tensor as a buffer.
+
+        Args:
+            name: The buffer's name.
+            value: The tensor, or None for a buffer that this module lacks.
+        """
         copy = None if value is None else value.detach().clone(memory_format=torch.contiguous_format)
         self.register_buffer(name, copy)
 

@@ -36,7 +36,18 @@ class MixtureState(parts.ExactBuffers):
         equal_weights: bool = False,
         classes: np.ndarray | None = None,
     ) -> Self:
-        """A float64 module in eval mode, from one fit's components with orthonormal axes."""
+        """The module for one fit, as `fit_select` and `from_labels` build it.
+
+        Args:
+            fit: The model, K and any subspace sizes.
+            parameters: The K components in working coordinates, with orthonormal axes.
+            transform: The map from input rows to those coordinates.
+            equal_weights: Whether every mixing proportion is held at 1/K.
+            classes: (K,) the label of each component, if the fit had labels.
+
+        Returns:
+            A float64 module in eval mode.
+        """
         module = cls.__new__(cls)
         nn.Module.__init__(module)
         module._build(fit, parameters, transform, equal_weights, classes)
@@ -70,7 +81,11 @@ class MixtureState(parts.ExactBuffers):
         return self.preprocessing.forward()
 
     def working_parameters(self) -> Parameters:
-        """The K components in working coordinates: float64, and differentiable."""
+        """The components in working coordinates, which `transform` maps the input rows to.
+
+        Returns:
+            The K weights, means, variances and axes: float64, and differentiable.
+        """
         model, mean = self.fit_spec.model, self.mean_part()
         k, d = mean.shape
         weight = mean.new_full((k,), 1 / k) if self.equal_weights else self.weight_part()
