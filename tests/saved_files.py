@@ -22,4 +22,5 @@ def contents(path):
 @contextmanager
 def altering(path):
     yield (file := contents(path))
+    file.metadata.pop("crc32", None)
     safetensors.torch.save_file(file.tensors, path, file.metadata | {"header": json.dumps(file.header)})

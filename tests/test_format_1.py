@@ -67,6 +67,6 @@ def test_a_file_is_written_again_under_the_same_keys(path, tmp_path):
     torchgmm.load(path).save(tmp_path / "again")
     old, new = contents(path), contents(tmp_path / "again")
     torch.testing.assert_close(new.tensors, old.tensors, rtol=0, atol=0, equal_nan=True)
-    assert new.metadata == old.metadata
+    assert new.metadata == old.metadata | {"crc32": new.metadata["crc32"]}  # optional, and unknown to 0.2.0
     assert {key: new.header[key] for key in old.header} == old.header
     assert new.header.keys() - old.header.keys() <= {"n_rows", "weight_type"}  # which are optional

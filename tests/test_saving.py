@@ -123,3 +123,17 @@ def test_a_result_with_impossible_values_is_refused(name, value, tmp_path):
         file.tensors[name][0] = value
     with pytest.raises(ValueError, match="damaged"):
         torchgmm.load(tmp_path / "result")
+
+
+@pytest.mark.parametrize("kind", ["result", "mixture"])
+def test_a_flipped_bit_is_refused_or_harmless(tmp_path, kind):
+    result, path = torchgmm.fit_select(X, 2, "VVV"), tmp_path / "file"
+    (result if kind == "result" else result.best).save(path)
+    whole, rng = path.read_bytes(), np.random.default_rng(0)
+    for place in range(0, len(whole), 7):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << rng.integers(8)]) + whole[place + 1 :])
+        try:
+            loaded = torchgmm.load(path)
+        except ValueError:
+            continue
+        assert np.array_equal((loaded.best if kind == "result" else loaded).log_prob(X), result.best.log_prob(X))

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import zlib
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,10 +59,19 @@ def _version(header: Header) -> int:
     return 2 if "missing" in header.get("preprocessing", ()) else 1
 
 
+def _checksum(tensors: Mapping[str, Tensor], header: str) -> str:
+    """safetensors has none, and most flipped bits turn one plausible parameter into another."""
+    crc = zlib.crc32(header.encode())
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, zlib.crc32(name.encode(), crc))
+    return f"{crc:08x}"
+
+
 def write(path: str | os.PathLike[str], kind: str, tensors: Mapping[str, Tensor], header: Header) -> None:
     # safetensors refuses tensors that share memory or have gaps.
     own = {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
     metadata = {"format": FORMAT, "version": str(_version(header)), "kind": kind, "header": json.dumps(header)}
+    metadata["crc32"] = _checksum(own, metadata["header"])
     with atomic_path(path) as draft:
         draft.write_bytes(safetensors.torch.save(own, metadata))
 
@@ -76,6 +86,11 @@ def read(path: str | os.PathLike[str]) -> Archive:
             header = _checked_header(path, metadata)
             # Copied out of the file's memory map, so that they outlive a change to the file.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if "crc32" in metadata and metadata["crc32"] != _checksum(tensors, metadata["header"]):
+            raise ValueError(
+                f"{path} is damaged: its contents do not match its checksum. Copy it again, or if you edited it, "
+                "delete crc32 from its metadata."
+            )
         return Archive(metadata["kind"], tensors, header)
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, AttributeError, TypeError) as error:
         raise ValueError(
