@@ -46,3 +46,18 @@ def test_equal_weights_count_only_as_frequencies(command, blobs, kind, copies):
     assert best["log_likelihood"] == pytest.approx(copies * log_densities(blobs).sum())
     merged = command(f"{line} --models EII --components 2 --merge 2 --json").json["merge"]
     assert sorted(merged["sizes"]) == pytest.approx([30 * copies, 50 * copies])
+
+
+def test_a_models_codes_do_not_hide_another_in_new_rows(command, coded):
+    command(f"fit coded.csv {ONE} --missing -999 --out run")
+    coded.loc[5, "a"] = -9999
+    coded.to_csv("new.csv", index=False)
+    assert command("predict run new.csv").refused("Column 'a' has -9999 in row 7 (data row 6)")
+    found = pd.read_csv(io.StringIO(command("predict run new.csv --missing -9999").out))
+    assert_allclose(found["log_density"], log_densities(coded.replace([-999, -9999], np.nan)), atol=0.3)
+    assert pd.read_csv(io.StringIO(command("predict run new.csv --missing", "").out))["log_density"][5] < -1e5
+
+
+def test_the_comparison_keeps_the_names_of_its_columns(command, blobs):
+    lines = command("compare blobs.csv --methods em --models EII --components 2").out.splitlines()
+    assert next(line for line in lines if line.startswith("method")).split()[:3] == ["method", "model", "n_components"]

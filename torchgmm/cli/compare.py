@@ -21,7 +21,8 @@ def run(settings: Settings) -> None:
         check_targets([folder / _TABLE_FILE, *models.values()], settings)
     comparison = torchgmm.compare(table.features, methods=methods, labels=table.labels, **fit_options(settings, table))
 
-    text = [describe(table, settings["data"]), with_flags(str(comparison))]
+    heading, rest = str(comparison).split("\n", 1)  # in the heading, n_components is a column and no argument
+    text = [describe(table, settings["data"]), f"{heading}\n{with_flags(rest)}"]
     if "out" in settings:
         writers: Writers = {folder / _TABLE_FILE: partial(write_csv, comparison.table)}
         writers |= {models[method]: result.save for method, result in comparison.results.items()}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torchgmm.data.frames import is_numbering
 from torchgmm.io.tables.roles import NoColumnError
+from torchgmm.io.tables.table import refuse_codes
 
 from .assignments import assignments
 from .inputs import describe, load_mixture, model_path, read_data
@@ -18,6 +19,7 @@ def run(settings: Settings) -> None:
     check_targets([out] if out else [], settings | {"model": model_path(settings["model"])})
     mixture = load_mixture(settings["model"])
     names = None if is_numbering(mixture.transform.names) else mixture.transform.names
+    declared = "missing" in settings
     if codes := mixture.transform.missing:
         settings = settings | {"missing": [*settings.get("missing", ()), *codes]}
     # A model fitted on a bare array has no names, and takes the file's features in their order.
@@ -25,6 +27,8 @@ def run(settings: Settings) -> None:
         table = read_data(settings if names is None else {"columns": list(map(str, mixture.columns))} | settings)
     except NoColumnError as error:
         raise ValueError(f"{error} Where names differ, list them in the model's order with --columns.") from error
+    if codes and not declared:  # the model's codes say nothing of others in this file
+        refuse_codes({name: column.to_numpy() for name, column in table.features.items()}, table.rows)
     needed = range(mixture.n_features) if names is None else mixture.columns
     if table.features.shape[1] != len(needed):
         raise ValueError(

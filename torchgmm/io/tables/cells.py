@@ -56,8 +56,12 @@ class Body:
     is_list: bool = False  # numbered notes: its only numbers count its rows
 
     def place(self, index: int) -> str:
-        row = self.rows[index]
-        return f"row {row}" if row == index + 1 else f"row {row} (data row {index + 1})"
+        return place(self.rows, index)
+
+
+def place(rows: np.ndarray, index: int) -> str:
+    """A data row's position in the file, for messages."""
+    return f"row {rows[index]}" + f" (data row {index + 1})" * bool(rows[index] != index + 1)
 
 
 def transpose(rows: Sequence[Sequence[str]]) -> list[pa.ChunkedArray]:

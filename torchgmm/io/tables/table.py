@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from torchgmm.data.codes import missing_codes, spelt
 from torchgmm.data.names import is_id_name
 
-from .cells import Body
+from .cells import Body, place
 from .formats import read_body
 from .numbers import MISSING, NO_LABEL, NumberReader
 from .roles import NoColumnError, find_columns, loose, survey_metadata, unique_names, why_not_measured
@@ -170,7 +170,7 @@ class _Columns:
             raise ValueError(f"No column is left to cluster ({reasons}). Name some with columns=.")
         row_weights = self._weights(weight[0]) if weight else None
         if self.detect_codes:
-            self._refuse_codes(features | ({} if row_weights is None else {weight[0]: row_weights.to_numpy()}))
+            refuse_codes(features | {name: np.asarray(row_weights) for name in weight}, self.body.rows)
         holes = {name: int(count) for name, values in features.items() if (count := np.count_nonzero(np.isnan(values)))}
         if holes:
             listed = ", ".join(f"{count} in {name!r}" for name, count in list(holes.items())[:8])
@@ -236,17 +236,6 @@ class _Columns:
             )
         return values
 
-    def _refuse_codes(self, columns: dict[str, np.ndarray]) -> None:
-        """The remedy lists the codes of all columns, since any missing= ends the search for them."""
-        found = [(name, code) for name, values in columns.items() for code in missing_codes(values)]
-        if found:
-            name, code = found[0]
-            raise ValueError(
-                f"Column {name!r} has {spelt([code])} in {self.body.place(int((columns[name] == code).argmax()))}, "
-                "far from its other values. If that marks a missing cell, use "
-                f"missing={spelt(sorted(code for _, code in found))}; if it is a measurement, use missing=()."
-            )
-
     def _as_written(self, name: str) -> pd.Series:
         cells = self.cells[name]
         if not isinstance(cells, np.ndarray):
@@ -280,6 +269,18 @@ class _Columns:
                 "Give every row a weight; 0 leaves it out of the fit."
             )
         return pd.Series(values, name=name)
+
+
+def refuse_codes(columns: dict[str, np.ndarray], rows: np.ndarray) -> None:
+    """The remedy lists the codes of all columns, since any missing= ends the search for them."""
+    found = [(name, code) for name, values in columns.items() for code in missing_codes(values)]
+    if found:
+        name, code = found[0]
+        raise ValueError(
+            f"Column {name!r} has {spelt([code])} in {place(rows, int((columns[name] == code).argmax()))}, "
+            "far from its other values. If that marks a missing cell, use "
+            f"missing={spelt(sorted(code for _, code in found))}; if it is a measurement, use missing=()."
+        )
 
 
 def _mostly_numbers(cells: pa.ChunkedArray, numbers: np.ndarray, words: np.ndarray) -> bool:
