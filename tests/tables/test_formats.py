@@ -4,9 +4,11 @@ import datetime
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 from openpyxl import Workbook
+from pyarrow import parquet
 
 from torchgmm import read_table
 
@@ -125,3 +127,43 @@ def test_a_path_that_is_no_file(tmp_path):
         read_table(tmp_path / "absent.csv")
     with pytest.raises(ValueError, match="folder"):
         read_table(tmp_path)
+
+
+@pytest.mark.parametrize("levels", [[1, 2, 1], ["1", "2", "1"]])
+def test_parquet_categories_are_no_measurements(tmp_path, levels):
+    pd.DataFrame({"x": [1.5, 2, 4], "site": pd.Categorical(levels)}).to_parquet(tmp_path / "t.parquet")
+    assert read_table(tmp_path / "t.parquet").left_out == {"site": "categories"}
+    assert read_table(tmp_path / "t.parquet", "site").features["site"].tolist() == [1, 2, 1]
+    assert read_table(tmp_path / "t.parquet", labels="site").labels.tolist() == [1, 2, 1]
+
+
+def test_parquet_nulls_and_bytes_lose_nothing(tmp_path):
+    columns = {"e": [None, [1.0, 2.0], None], "user_id": [2**60 + 1, None, 2**60 + 3], "hash": [b"\xff", None, b"a"]}
+    parquet.write_table(pa.table(columns), tmp_path / "t.parquet")
+    table = read_table(tmp_path / "t.parquet")
+    assert_array_equal(table.features, [[np.nan, np.nan], [1, 2], [np.nan, np.nan]])
+    assert table.left_out == {"user_id": "an id", "hash": "bytes"}
+    assert table.ids["user_id"].tolist() == [str(2**60 + 1), "", str(2**60 + 3)]
+
+
+def test_a_parquet_index_of_row_positions_and_a_folders_name_are_no_columns(tmp_path):
+    (folder := tmp_path / "year=2024").mkdir()
+    pd.DataFrame({"n": [4, 1, 9]}, index=[0, 1, 2]).to_parquet(folder / "t.parquet")
+    table = read_table(folder / "t.parquet")
+    assert (table.features.to_dict("list"), table.left_out) == ({"n": [4, 1, 9]}, {})
+
+
+@pytest.mark.parametrize("name", ["t.npy", "t.parquet", "t.csv.gz"])
+def test_a_damaged_file_is_refused_with_a_remedy(tmp_path, name):
+    frame, path = pd.DataFrame({"x": [1.5, 2, 4], "y": [3.5, 1, 2]}), tmp_path / name
+    writers = {".npy": lambda path: np.save(path, frame), ".parquet": frame.to_parquet, ".gz": frame.to_csv}
+    writers[path.suffix](path)
+    whole, refusals = path.read_bytes(), []
+    for place in range(0, len(whole), len(whole) // 50 + 1):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        try:
+            read_table(path, missing=())
+        except ValueError as error:
+            refusals.append(str(error))
+    assert refusals
+    assert all(message.endswith(("again.", "numpy.save.")) for message in refusals)

@@ -261,3 +261,29 @@ def test_a_line_longer_than_the_csv_modules_limit(read):
     x = np.random.default_rng(0).normal(size=(3, 8000))
     lines = [[f'"gene {column}"' for column in range(8000)], *(map(repr, row) for row in x.tolist())]
     assert_array_equal(read("\n".join(map(",".join, lines))).features, x)
+
+
+@pytest.mark.parametrize(
+    "below",
+    [["Who,How old?,How tall?", "text,number,number"], ["Who,How old?,How tall?", ",Response,Response"]],
+)
+def test_rows_that_describe_the_columns_are_skipped(read, below):
+    table = read("\n".join(["id,q1,q2", *below, "a,31,1.5", "b,45,1.75", "c,27,1.25"]))
+    assert table.features.to_dict("list") == {"q1": [31, 45, 27], "q2": [1.5, 1.75, 1.25]}
+    assert table.notes[0].startswith("Skipped row")
+
+
+def test_survey_metadata_is_known_by_the_second_header_row_too(read):
+    table = read("Progress,Duration (in seconds),Finished,Response ID,Age\n100,85,1,R_a,31\n40,12,0,R_b,45\n")
+    assert table.features.to_dict("list") == {"Age": [31, 45]}
+
+
+def test_a_row_of_answers_below_the_questions_is_skipped(read):
+    table = read("id,Price,Taste,Age\n,Response,Response,Open-Ended Response\na,1,4,31\nb,5,2,45\n")
+    assert_array_equal(table.features, [[1, 4, 31], [5, 2, 45]])
+
+
+@pytest.mark.parametrize("rows", ["a,ND,ND,ND\nb,1,4,2", "a,ND,<LOD,ND\nb,1,ND,2"])
+def test_a_first_row_of_words_for_missing_cells_is_data(read, rows):
+    table = read(f"id,x,y,z\n{rows}\nc,5,2,3\nd,2,2,7\n", missing=["ND", "<LOD"])
+    assert table.ids["id"].tolist() == ["a", "b", "c", "d"]

@@ -170,3 +170,26 @@ def test_a_file_of_another_kind_is_refused(read, suffix, library, text):
     pytest.importorskip(library)
     with pytest.raises(ValueError, match=rf"t\.{suffix}: This does not read as"):
         read(text, f"t.{suffix}")
+
+
+@pytest.mark.parametrize("gap", ["\t", "  ", " ,\t", ","])
+def test_arff_as_weka_accepts_it(read, gap):
+    head = "@relation\tmy data\n@attribute 'it\\'s 5 %' real\n@attribute c {'a %b', d} % the {class}\n@data\n"
+    table = read(f"{head}1.5{gap}'a %b' % first\n?{gap}d\n{{0 3, 1 d}} % sparse\n", "t.arff", labels="c")
+    assert_array_equal(table.features, [[1.5], [np.nan], [3]])
+    assert table.labels.tolist() == ["a %b", "d", "d"]
+
+
+def test_spss_portable(tmp_path):
+    frame = pd.DataFrame({"X": [1.5, np.nan, 4.25], "KIND": ["a", "b", "a"]})
+    pytest.importorskip("pyreadstat").write_por(frame, tmp_path / "t.por")
+    table = read_table(tmp_path / "t.por", labels="kind")
+    assert_array_equal(table.features, frame[["X"]])
+    assert table.labels.tolist() == ["a", "b", "a"]
+
+
+def test_an_annotation_does_not_take_a_genes_name(tmp_path):
+    obs, var = pd.DataFrame({"CD4": -X[:, 0]}, list("abcdefghijkl")), pd.DataFrame(index=["CD4", "CD8A", "LYZ"])
+    pytest.importorskip("anndata").AnnData(X, obs, var).write_h5ad(tmp_path / "t.h5ad")
+    assert_array_equal(read_table(tmp_path / "t.h5ad", "CD4").features, X[:, :1])
+    assert read_table(tmp_path / "t.h5ad").left_out["CD4 (obs)"] == "an annotation"

@@ -9,7 +9,10 @@ from .cells import Body
 from .frames import from_frame
 
 _START = re.compile(rb"(?:\s|%[^\r\n]*)*+@relation\s", re.IGNORECASE)
-_ATTRIBUTE = re.compile(r"""^\s*@attribute\s+("[^"]*"|'[^']*'|[^\s{]+)\s*(\{.*\}|\w+).*""", re.IGNORECASE)
+_QUOTED = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+_ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\{{.*\}}|\w+).*", re.IGNORECASE)
+_COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)%.*")
+_GAP = re.compile(rf"({_QUOTED})|\s*,\s*|\s+")
 # liac-arff knows no dates and cuts the decimals off an `integer`, which to Weka is any number.
 _TYPES = {"date": "string", "integer": "real"}
 
@@ -20,7 +23,7 @@ def is_arff(data: bytes) -> bool:
 
 def read_arff(data: bytes) -> Body:
     """Only numeric attributes are measurements, though nominal ones such as {1,2,3} may look like them."""
-    lines = [_ATTRIBUTE.sub(_plain_attribute, line.decode()) for line in data.splitlines()] or [""]
+    lines = [_plain(line.decode().strip()) for line in data.splitlines()] or [""]
     try:
         content = arff.load(lines)
     except arff.ArffException as error:  # its own message cannot be printed if the line has a % in it
@@ -37,7 +40,15 @@ def read_arff(data: bytes) -> Body:
     return body
 
 
-def _plain_attribute(declared: re.Match[str]) -> str:
-    """Without what Weka allows after the type: a range, a date format or a comment."""
-    name, kind = declared.groups()
-    return f"@attribute {name} {_TYPES.get(kind.lower(), kind)}"
+def _plain(line: str) -> str:
+    """A line without what Weka allows and liac-arff does not."""
+    if "%" in line:
+        line = _COMMENT.sub(r"\1", line).rstrip()
+    if declared := _ATTRIBUTE.fullmatch(line):  # a range or a date format may follow the type
+        name, kind = declared.groups()
+        return f"@attribute {name} {_TYPES.get(kind.lower(), kind)}"
+    if line[:9].lower() == "@relation":
+        return "@relation table"
+    if not line.startswith(("@", "{")) and (" " in line or "\t" in line):  # these part values as commas do
+        return _GAP.sub(lambda gap: gap[1] or ",", line)
+    return line

@@ -1,10 +1,12 @@
 """Workbooks as grids; Parquet and .npy files as columns."""
 
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pyarrow import parquet
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
 
 from .cells import Body, Grid, transpose
@@ -47,17 +49,31 @@ def _spell(cell: object) -> str:
 
 def read_parquet(path: Path) -> Body:
     try:
-        frame = pd.read_parquet(path)
-    except (pa.ArrowException, OSError) as error:
+        with path.open("rb") as file:  # given a path, Arrow would add a column for a folder such as year=2024
+            frame = _as_frame(parquet.read_table(file))
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:  # pandas' note may be damaged too
         raise ValueError(f"This is not a whole Parquet file ({error}). Export it again.") from error
     return from_frame(frame)
+
+
+def _as_frame(table: pa.Table) -> pd.DataFrame:
+    frame = table.to_pandas()
+    # Parquet itself keeps only text as categories; pandas leaves a note of the others.
+    noted = (table.schema.pandas_metadata or {}).get("columns", ())
+    categories = {column["name"] for column in noted if column["pandas_type"] == "categorical"}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name in frame and name in categories:
+            frame[name] = frame[name].astype("category")
+        elif name in frame and column.null_count and pa.types.is_integer(column.type):
+            frame[name] = pd.arrays.ArrowExtensionArray(column)  # not floats, which would round long ids
+    return frame
 
 
 def read_npy(path: Path) -> Body:
     try:
         with path.open("rb") as file:
             array = np.lib.format.read_array(file, allow_pickle=False)
-    except ValueError as error:
+    except (ValueError, SyntaxError, TokenError) as error:  # its header is parsed as Python
         raise ValueError(f"This is not a whole array of numbers ({error}). Save one with numpy.save.") from error
     if array.ndim not in (1, 2) or not array.size:
         raise ValueError(f"The array has shape {array.shape}. Save it as (rows, columns), with at least one of each.")

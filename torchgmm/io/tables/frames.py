@@ -15,26 +15,35 @@ def from_frame(frame: pd.DataFrame) -> Body:
     if frame.index.names != [None] or not frame.index.equals(pd.RangeIndex(len(frame))):
         frame = frame.reset_index(names=[name or "" for name in frame.index.names], allow_duplicates=True)
     for name, series in frame.items():
-        if series.dtype == object and isinstance(series.iloc[0], np.ndarray) and series.iloc[0].dtype.kind == "f":
-            vectors = _stack(str(name), series)
+        first = series.iloc[series.notna().argmax()] if series.dtype == object else None
+        if isinstance(first, np.ndarray) and first.dtype.kind == "f":
+            vectors = _stack(str(name), series, first)
             body.names += [f"{name}[{index}]" for index in range(len(vectors))]
             body.columns += list(vectors)
             continue
+        if isinstance(series.dtype, pd.CategoricalDtype):
+            body.unmeasured[len(body.names)] = "categories"
         body.names.append(str(name))
-        if series.dtype.kind in "iuf":
+        if isinstance(first, bytes):  # such as images or hashes
+            body.unmeasured[len(body.names) - 1] = "bytes"
+            body.columns.append(as_text(series.str.decode("utf-8", "backslashreplace")))
+        elif series.dtype.kind in "iu" and series.hasnans and (series.abs() > 2**53).any():
+            body.columns.append(as_text(series))  # as floats, long ids would lose their last digits
+        elif series.dtype.kind in "iuf":
             body.columns.append(series.to_numpy(float, na_value=np.nan) if series.hasnans else series.to_numpy())
         else:
             body.columns.append(as_text(series))
     return body
 
 
-def _stack(name: str, series: pd.Series) -> np.ndarray:
-    """A column of vectors, such as embeddings, as one column per entry."""
-    if len({np.shape(vector) for vector in series}) > 1:
+def _stack(name: str, series: pd.Series, first: np.ndarray) -> np.ndarray:
+    """A column of vectors, such as embeddings, as one column per entry. A null is a vector of missing cells."""
+    vectors = [vector if isinstance(vector, np.ndarray) else np.full_like(first, np.nan) for vector in series]
+    if len({vector.shape for vector in vectors}) > 1:
         raise ValueError(
             f"Column {name!r} holds lists of different lengths. Give every row the same number, or drop it."
         )
-    return np.stack(series.tolist(), axis=1)
+    return np.stack(vectors, axis=1)
 
 
 def as_text(series: pd.Series) -> pa.ChunkedArray:

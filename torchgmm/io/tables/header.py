@@ -127,7 +127,15 @@ class _Head:
                 f"{'both' if len(alike) == 2 else 'all'} look like column names. "
                 f"Choose with {' or '.join(f'header={row + 1}' for row in alike)}."
             )
-        return [max(upper, lower, key=merit.__getitem__)]
+        if merit[lower] > merit[upper]:
+            return [lower]
+        # The lower row describes the columns, with types or answers, unless it is data full of a word such as "ND".
+        words = set(self.cells(lower)[self.word[lower]])
+        if words & set(self.cells(slice(lower + 1, None)).ravel()):
+            return [upper]
+        if upper - 1 in merit and merit[upper - 1] >= merit[upper]:  # questions stand between it and the names
+            return rows[-3:]
+        return [upper, lower] if len(words) > 1 else [upper]
 
     def first_data_row(self) -> int:
         filled = self.cells(slice(None)) != ""

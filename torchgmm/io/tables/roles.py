@@ -58,7 +58,8 @@ def find_columns(wanted: str | int | Iterable[str | int] | None, names: list[str
 
 def survey_metadata(names: list[str]) -> dict[int, str]:
     """The columns of a survey export that tell how it was filled in, and not what was answered."""
-    if not {"Progress", "Finished"} <= set(names) or not {"ResponseId", "StartDate"} & set(names):
+    marks = {"ResponseId", "StartDate", "Response ID", "Start Date"}  # as the first header row has them, and the second
+    if not {"Progress", "Finished"} <= set(names) or not marks & set(names):
         return {}
     return {index: "survey metadata" for index, name in enumerate(names) if _PARADATA.fullmatch(loose(name))}
 

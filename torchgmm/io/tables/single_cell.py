@@ -29,7 +29,8 @@ def read_h5ad(path: Path, sheet: str | None) -> Body:
     measured = from_frame(pd.DataFrame(dense, columns=names, copy=False))
     body = from_frame(cells.obs.reset_index(names=cells.obs.index.name or "obs_names", allow_duplicates=True))
     body.unmeasured = dict.fromkeys(range(len(body.names)), "an annotation") | {0: "row names"}
-    body.names += measured.names
+    taken = set(measured.names)  # a gene's values are often copied to obs; the name stays the gene's
+    body.names = [f"{name} (obs)" if name in taken else name for name in body.names] + measured.names
     body.columns += measured.columns
     if matrices and sheet is None:
         body.notes.append(f"Read the matrix X. For another, give sheet= one of {', '.join(map(repr, matrices))}.")
@@ -41,8 +42,8 @@ def read_fcs(path: Path) -> Body:
     with reading("FCS", "flowio", "fcs") as flowio:
         # Many cytometers put the end of the data one byte too far.
         sample = flowio.FlowData(path, ignore_offset_error=True)
-        events = sample.as_array()
-    body = from_frame(pd.DataFrame(events, columns=sample.pnn_labels, copy=False))
+        events = pd.DataFrame(sample.as_array(), columns=sample.pnn_labels, copy=False)
+    body = from_frame(events)
     body.unmeasured = {index: "acquisition time" for index, name in enumerate(body.names) if name.lower() == "time"}
     stains = zip(sample.pnn_labels, sample.pns_labels, strict=True)
     if markers := [f"{name} is {marker}" for name, marker in stains if marker.strip() not in ("", name)]:

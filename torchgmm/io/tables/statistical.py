@@ -19,6 +19,12 @@ def read_spss(path: Path, encoding: str | None) -> Body:
     return _with_meanings(frame, meta)
 
 
+def read_portable(path: Path) -> Body:
+    with reading("SPSS", "pyreadstat", "spss") as pyreadstat:
+        frame, meta = pyreadstat.read_por(path)
+    return _with_meanings(frame, meta)
+
+
 def read_stata(path: Path, encoding: str | None) -> Body:
     with reading("Stata", "pyreadstat", "stata") as pyreadstat:
         frame, meta = pyreadstat.read_dta(path, encoding=encoding)

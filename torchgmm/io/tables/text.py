@@ -25,7 +25,10 @@ _GLUED = re.compile(r"\d[\t;|, ]+[+-]?\d")
 def read_utf8(path: Path, encoding: str | None) -> tuple[bytes, str]:
     """The file's text as UTF-8, and the encoding that it was read in."""
     with pa.input_stream(path) as stream:  # unpacks .gz, .bz2 and .zst
-        data = stream.read()
+        try:
+            data = stream.read()
+        except OSError as error:
+            raise ValueError(f"It is cut short or damaged ({error}). Copy or export it again.") from error
     encoding = encoding or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
         raise ValueError("This is not a text file. Save it as CSV, or give it its format's extension, such as .xlsx.")
