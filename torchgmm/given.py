@@ -11,21 +11,22 @@ from torchgmm.core.models import Model, ModelSpec, SubspaceModel
 from torchgmm.core.tensors import each
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
-from torchgmm.families.base import Family
 from torchgmm.families.gaussian.dims import Dims
 from torchgmm.families.gaussian.given import from_mixture, with_probes
 from torchgmm.families.gaussian.labelled import label_codes
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.starts import subspace_width
+from torchgmm.families.student.density import FIRST_DOF
 from torchgmm.nn import GaussianMixture
+from torchgmm.search.options import Options
 from torchgmm.search.starts import INITS, from_partitions
 
 
 class GivenStart:
     """Makes the start of any specs with its number of components, `k`."""
 
-    def __init__(self, init: Any, x: Any, source: Source, family: Family) -> None:
-        self.x, self.source, self.family = x, source, family
+    def __init__(self, init: Any, x: Any, source: Source) -> None:
+        self.x = x
         self.mixture = init if isinstance(init, GaussianMixture) else None
         if self.mixture is None:
             if not hasattr(init, "__len__"):
@@ -58,38 +59,44 @@ class GivenStart:
             return asked
         return own if all(model.own_dims for model in subspace) else max(own)
 
-    def __call__(self, specs: Sequence[ModelSpec], hard: bool = False) -> FitBatch:
-        if self.mixture is None:
-            return self._from_labels(specs, self.codes)
-        p = self._converted(self.mixture, specs)
-        if p is None:
-            return self._from_labels(specs, torch.as_tensor(self.mixture.predict(self.x), device=self.source.device))
-        starts = from_mixture(self.source, specs, p, hard)
+    def __call__(self, source: Source, specs: Sequence[ModelSpec], options: Options) -> FitBatch:
+        mixture = self.mixture
+        p = None if mixture is None else self._converted(source, mixture, specs)
+        if mixture is None or p is None:
+            starts = from_partitions(source, options.family, specs, self._labels(source)[None], [self.k])
+            source.check_order()
+            return starts
+        starts = from_mixture(source, specs, p, options.hard, options.family)
         # EVE and VVE cannot be rebuilt from statistics alone.
-        rescaled = self.mixture.transform.standardized or self.source.transform.standardized
-        if not rescaled and starts.layout.specs == [self.mixture.fit_spec]:
+        rescaled = mixture.transform.standardized or source.transform.standardized
+        if not rescaled and starts.layout.specs == [mixture.fit_spec]:
             starts.parameters = p
         return starts
 
-    def _from_labels(self, specs: Sequence[ModelSpec], codes: Tensor) -> FitBatch:
-        if self.source.streamed and self.mixture is not None:
+    def _labels(self, source: Source) -> Tensor:
+        if self.mixture is None:
+            return self.codes
+        if source.streamed:
             raise ValueError(
                 "The mixture given as init has other columns or another kind of covariance than these models, and a "
                 "stream cannot be relabelled. Fit the same kind of model with the same options, or drop init."
             )
-        starts = from_partitions(self.source, self.family, specs, codes[None], [self.k])
-        self.source.check_order()
-        return starts
+        return torch.as_tensor(self.mixture.predict(self.x), device=source.device)
 
-    def _converted(self, mixture: GaussianMixture, specs: Sequence[ModelSpec]) -> Parameters | None:
+    def _converted(self, source: Source, mixture: GaussianMixture, specs: Sequence[ModelSpec]) -> Parameters | None:
         """The mixture in the source's coordinates, where those can express it."""
-        device = self.source.device
-        old, new = mixture.transform.to(device), self.source.transform.to(device)
+        device = source.device
+        old, new = mixture.transform.to(device), source.transform.to(device)
         p = each(lambda field: field.detach().to(device, torch.float64), mixture.working_parameters())
         if old.projection is not None or new.projection is not None or not torch.equal(old.columns, new.columns):
             return None
         if old.names and new.names and old.names != new.names:
             return None
+        if not torch.equal(old.log_columns, new.log_columns):
+            return None
+        model = specs[0].model
+        first_dof = torch.full_like(p.weight, FIRST_DOF)
+        p = p._replace(dof=(first_dof if p.dof is None else p.dof) if model.student else None)
         ratio = old.scale / new.scale
         unit = ratio.log().mean().exp()
         p = p._replace(mean=(old.centre - new.centre) / new.scale + p.mean * ratio)

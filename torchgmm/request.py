@@ -11,7 +11,7 @@ from torch.nn import Module
 from torchgmm.core.counts import is_count
 from torchgmm.core.criteria import too_many_parameters
 from torchgmm.core.memory import require_memory
-from torchgmm.core.models import WIDE, Model, ModelSpec, subspace_dims
+from torchgmm.core.models import WIDE, Model, ModelSpec, check_combination, subspace_dims
 from torchgmm.data.source import Source
 from torchgmm.em.stopping import MAX_ITER
 from torchgmm.families.base import Family
@@ -83,6 +83,8 @@ def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims |
             "Ask for fewer components than rows."
         )
     cells = [ModelSpec(model, k, subspace_dims(model, k, source.d, sizes)) for k in ks for model in models]
+    for cell in cells:
+        check_combination(cell.model, cell.k, source.d, source.transform.projection is not None)
     return [_affordable(cell, source) for cell in cells] if rule_of(dims) else cells
 
 

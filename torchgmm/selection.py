@@ -27,6 +27,7 @@ from torchgmm.families.gaussian.dims import Dims, rule_of
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.floors import checked_reg_covar
 from torchgmm.given import GivenStart
+from torchgmm.mixing.base import Mixing
 from torchgmm.nn import GaussianMixture
 from torchgmm.progress import progress_bar
 from torchgmm.result import Result
@@ -34,6 +35,7 @@ from torchgmm.search.grid import Start, fit_grid
 from torchgmm.search.options import Options
 from torchgmm.search.starts import INITS
 from torchgmm.search.trust import grant_trust
+from torchgmm.search.variants import fit_variants
 from torchgmm.search.wide.sizes import resized
 from torchgmm.search.wide.unmerge import unmerged_cells
 
@@ -164,7 +166,7 @@ def fit_select(
     )
 
     def cope_with_any_column(width: int) -> bool:
-        return width > WIDE if asked is None else all(m.kind == "subspace" or m.name[1:] == "II" for m in asked)
+        return width > WIDE if asked is None else all(m.kind == "subspace" or m.name in ("EII", "VII") for m in asked)
 
     source = make_source(
         x,
@@ -183,7 +185,7 @@ def fit_select(
     )
     if source.has_missing and not family.takes_missing_cells:
         raise ValueError(f"x has missing cells, which {family.name} does not take. Drop those rows, or fill them in.")
-    start: Start = init if isinstance(init, str) else GivenStart(init, x, source, family)
+    start: Start = init if isinstance(init, str) else GivenStart(init, x, source)
     with ranks.together():
         chosen = asked if asked and own_family else resolve_models(asked, source.d)
         if isinstance(start, GivenStart):
@@ -203,7 +205,7 @@ def fit_select(
             family,
             criterion,
             method == "cem",
-            equal_weights,
+            Mixing(equal_weights),
             tol,
             max_iter,
             seed,
@@ -216,7 +218,10 @@ def fit_select(
 
             cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi")
         else:
-            cells = fit_grid(source, grid, start, options, partial(resized, rule=rule) if rule else None)
+            refine = partial(resized, rule=rule) if rule else None
+            cells = fit_variants(
+                source, grid, options, lambda rows, specs, own: fit_grid(rows, specs, start, own, refine)
+            )
         added = unmerged_cells(source, cells, options) if wide_default and dims is None else []
     grant_trust(cells + added, criterion, source.n, source.d, equal_weights)
     notes = [*source.notes, *(_wide_notes(source.d, added) if wide_default else [])]

@@ -21,7 +21,7 @@ from torchgmm.em.loop import Settings
 from torchgmm.em.stopping import HARD_TOLERANCE
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.parameters import Parameters
-from torchgmm.mixing import mixing_for
+from torchgmm.mixing.base import Mixing
 from torchgmm.nn import GaussianMixture, units
 from torchgmm.nn.posterior import central_interval
 from torchgmm.request import one_of
@@ -181,7 +181,7 @@ def stability(
     # A rare collapse is left out and counted. If most refits collapse, the mixture itself needs floors, and so do they.
     for family, floor_share in (Gaussian(reg_covar=0.0), 0.0), (Gaussian(), 1.0):
         settings = Settings(
-            family, tolerance, mixing_for(gmm.equal_weights), dtype=dtype, hard=hard, floor_share=floor_share
+            family, tolerance, Mixing(gmm.equal_weights), dtype=dtype, hard=hard, floor_share=floor_share
         )
         parts = list(bootstrap(source, gmm.fit_spec, parameters_of(gmm), labels, n_refits, restarts, settings, seed))
         if 2 * (done := sum(len(part.jaccard) for part in parts)) > n_refits:

@@ -19,7 +19,7 @@ from torchgmm.families.gaussian.degeneracy import column_variance
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.m_step import m_step, orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
-from torchgmm.mixing import mixing_for
+from torchgmm.mixing.base import Mixing
 from torchgmm.search.grid import Start, fit_grid
 from torchgmm.search.options import Options
 from torchgmm.search.starts import from_partitions, single_starts
@@ -43,7 +43,7 @@ def _ridge_step(target: Target, layout: Layout, s: Statistics, old: Parameters |
         s = s._replace(scatter=s.scatter.diagonal(dim1=1, dim2=2))
     ridge = 2 * target.prior.rate * (target.scale if s.scatter.ndim == 2 else target.scale.diag())
     s = s._replace(n_k=s.n_k + 1, scatter=s.scatter + ridge)
-    weight = mixing_for(target.equal_weights).m_step(layout, s.n_k)
+    weight = Mixing(target.equal_weights).m_step(layout, s.n_k)
     return m_step(layout, s, weight, old, added=target.floor(layout, s.mean, column_variance(s)))
 
 
@@ -83,7 +83,7 @@ def _partitions(
     elif unfitted and isinstance(start, str):
         found = from_statistics(on_sample, single_starts(source, Gaussian(), unfitted, start, seed))
     elif unfitted and callable(start):
-        return from_statistics(target, start(unfitted))
+        return from_statistics(target, start(source, unfitted, Options(Gaussian())))
     fitted |= {spec for spec, _ in found}
     if unfitted := [spec for spec in unfitted if spec not in fitted]:  # more components than distinct rows
         ks = sorted({spec.k for spec in unfitted})

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchgmm.core.background import Background
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import each
+from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.parameters import Parameters
 
 REGULARIZED = "regularized"  # the status that a table shows for a fit with a floor under its variances
@@ -32,6 +34,8 @@ class FitResult:
     elbo: float = math.nan
     elbo_se: float = math.nan
     guide: dict[str, Tensor] = field(default_factory=dict)  # after VI, what a Posterior is made of
+    background: Background | None = None  # of a +noise model
+    transform: Transform | None = None  # of a +log model, whose working coordinates are not those of its result
 
     def score(self, criterion: str, n: float, d: int, equal_weights: bool) -> float:
         """The criterion in nats; higher is better. `handicap` is taken off the log-likelihood."""
@@ -39,5 +43,8 @@ class FitResult:
         return fit - penalty(criterion, self.spec.n_parameters(d, equal_weights), n)
 
     def to(self, device: torch.device) -> "FitResult":
-        p = self.parameters and each(lambda values: values.to(device), self.parameters)
-        return replace(self, parameters=p, guide={name: values.to(device) for name, values in self.guide.items()})
+        p = self.parameters and each(lambda field: field.to(device), self.parameters)
+        background = self.background and each(lambda field: field.to(device), self.background)
+        guide = {name: values.to(device) for name, values in self.guide.items()}
+        transform = self.transform and self.transform.to(device)
+        return replace(self, parameters=p, guide=guide, background=background, transform=transform)

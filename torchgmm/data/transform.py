@@ -12,7 +12,10 @@ from torchgmm.data.frames import Names
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    """working = ((x[:, columns] - centre) / scale) @ projection, with float64 tensors."""
+    """working = ((x[:, columns] - centre) / scale) @ projection, with float64 tensors.
+
+    With `log_floor`, some of those columns are first replaced by their logs.
+    """
 
     width: int
     names: Names  # of all input columns
@@ -23,6 +26,8 @@ class Transform:
     projection: Tensor | None = None  # (kept, d) orthonormal axes
     residual_variance: float | None = None  # pooled variance off the projection; None if nothing is left over
     missing: Codes = ()  # values that stand for missing cells
+    # (kept,) 0 where no log is taken. Otherwise half the least fitted value, which stands in for any at or below 0.
+    log_floor: Tensor | None = None
 
     @classmethod
     def identity(cls, d: int) -> "Transform":
@@ -33,6 +38,11 @@ class Transform:
     def d(self) -> int:
         return self.columns.shape[0] if self.projection is None else self.projection.shape[1]
 
+    @property
+    def log_columns(self) -> Tensor:
+        """(kept,) whether logs are taken."""
+        return torch.zeros_like(self.columns, dtype=torch.bool) if self.log_floor is None else self.log_floor > 0
+
     def to(self, device: torch.device | str) -> "Transform":
         if self.centre.device == device:
             return self
@@ -42,6 +52,7 @@ class Transform:
             centre=self.centre.to(device),
             scale=self.scale.to(device),
             projection=None if self.projection is None else self.projection.to(device),
+            log_floor=None if self.log_floor is None else self.log_floor.to(device),
         )
 
     def select(self, x: Tensor) -> Tensor:
@@ -54,13 +65,22 @@ class Transform:
         return self._centred(x).div_(self.scale)
 
     def _centred(self, x: Tensor) -> Tensor:
-        return self.select(x).to(torch.float64, memory_format=torch.contiguous_format, copy=True).sub_(self.centre)
+        return self.logged(x).to(torch.float64, memory_format=torch.contiguous_format, copy=True).sub_(self.centre)
+
+    def logged(self, x: Tensor) -> Tensor:
+        """The used columns of x (m, width), with logs where they are taken."""
+        rows = self.select(x)
+        if self.log_floor is None:
+            return rows
+        rows, chosen = rows.double(), self.log_columns
+        logs = torch.where(rows > 0, rows, self.log_floor + ~chosen).log()
+        return torch.where(chosen & ~rows.isnan(), logs, rows)
 
     def apply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """(m, width) -> (m, d). Differentiable; NaN stays NaN, and under a projection fills its row."""
         if self.projection is not None:
             return (self._centred(x) @ (self.projection / self.scale[:, None])).to(dtype)
-        if x.dtype == dtype == torch.float32:
+        if x.dtype == dtype == torch.float32 and self.log_floor is None:
             # Subtracting the rounded centre and then its rounding error is as accurate as working in float64.
             head = self.centre.float()
             rows = (self.select(x) - head).contiguous()
@@ -75,7 +95,15 @@ class Transform:
         return working, torch.addmm(rows, working, axes.mT, alpha=-1).square().sum(1)
 
     def log_offset(self, x: Tensor) -> Tensor:
-        """(m,) float64: what turns a log density in working coordinates into one of the input rows."""
+        """(m,) float64: what turns a log density in working coordinates into one of the input rows.
+
+        It is -inf for a row that has no log where one is taken.
+        """
+        if self.log_floor is not None:
+            rows, chosen = self.select(x), self.log_columns
+            stretch = self.scale.log() + torch.where(chosen, self.logged(x), 0.0)
+            offset = -torch.where(rows.isnan(), 0.0, stretch).sum(1)
+            return offset.masked_fill(((rows <= 0) & chosen).any(1), -torch.inf)
         if self.projection is None:
             return -torch.where(self.select(x).isnan(), 0.0, self.scale.log()).sum(1)
         if self.residual_variance is None:

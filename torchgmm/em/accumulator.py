@@ -13,6 +13,7 @@ from torchgmm.core.tensors import take
 from torchgmm.data.source import Source
 from torchgmm.em.softmax import Softmax, Workspace
 from torchgmm.em.tiles import Tile
+from torchgmm.mixing.base import Mixing, Rows
 
 
 class EStepInput(NamedTuple):
@@ -26,6 +27,7 @@ class EStepInput(NamedTuple):
     labels: Tensor | None = None  # (F, rows): or to this one
     weights: Tensor | None = None  # (F, rows): each fit's own row weights, on top of the source's
     shortcut: Any = None  # from the family's `SubBatch`
+    mixing: Mixing = Mixing()
 
     def select(self, fits: np.ndarray) -> "EStepInput":
         layout, components = self.layout.select(fits)
@@ -43,6 +45,8 @@ class Accumulator(ABC):
     def __init__(self, source: Source, request: EStepInput, softmax: type[Softmax] = Softmax) -> None:
         self.request = request
         self.logs = source.variance.new_zeros(2, len(request.layout))  # as in `Softmax`, summed over rows
+        # (F,) the weight of rows that go to no component
+        self.unassigned = torch.zeros_like(self.logs[0]) if request.mixing.leaves_rows else None
         key = softmax, torch.is_inference_mode_enabled()  # memory from inference mode cannot be written outside it
         if key not in source.cache:
             source.cache[key] = Workspace(source.device, softmax)
@@ -56,11 +60,19 @@ class Accumulator(ABC):
     def finish(self, source: Source) -> tuple[Tensor, Any]:
         """`logs` and the statistics, both summed over all ranks."""
 
-    def _assign(self, softmax: Softmax, tile: Tile, columns: Callable[[Tensor], Tensor]) -> None:
-        """Turn the tile's log densities into responsibilities. `columns` picks its rows out of any (F, rows)."""
+    def _assign(
+        self, softmax: Softmax, tile: Tile, columns: Callable[[Tensor], Tensor], missing: Tensor | None = None
+    ) -> None:
+        """Turn the tile's log densities into responsibilities. `columns` and `missing` are as in `Rows`."""
         request = self.request
         weight = None if tile.weight is None else tile.weight.unsqueeze(-2)
         if request.weights is not None:
             weight = columns(request.weights).to(tile.x) * (1 if weight is None else weight)
         labels = None if request.labels is None else columns(request.labels).to(tile.x.device)
-        self.logs += softmax.assign(weight, request.hard, labels, request.statistics)
+        rows = Rows(weight, labels, missing, columns)
+        logs, unassigned = request.mixing.assign(
+            softmax, request.layout, request.parameters.weight, rows, request.hard, request.statistics
+        )
+        self.logs += logs
+        if self.unassigned is not None and unassigned is not None:
+            self.unassigned += unassigned

@@ -36,6 +36,7 @@ _RECORD = np.dtype(
         ("history", object),  # the log-likelihood after each iteration
         ("float32", bool),  # whether the last run was in that precision
         ("shortcut", bool),  # whether the statistics come from a shortcut, and so serve only this model
+        ("noise_odds", float),  # the rows in no component, over those in the statistics; NaN if that is not known
     ]
 )
 
@@ -54,8 +55,8 @@ class FitBatch:
 
     @classmethod
     def start(cls, layout: Layout, statistics: Any, parameters: Any = None) -> "FitBatch":
-        records = np.array([(-np.inf, 0.0, 0.0, np.inf, 0, Status.OK, (), False, False)], _RECORD).repeat(len(layout))
-        return cls(layout, statistics, parameters, records)
+        record = np.array([(-np.inf, 0.0, 0.0, np.inf, 0, Status.OK, (), False, False, np.nan)], _RECORD)
+        return cls(layout, statistics, parameters, record.repeat(len(layout)))
 
     def __len__(self) -> int:
         return len(self.layout)
@@ -99,6 +100,7 @@ class FitBatch:
         """The same parameters with a clean record, as for other rows. Failures stand."""
         fresh = replace(self, records=FitBatch.start(self.layout, self.statistics).records)
         fresh.records[~self.usable] = self.records[~self.usable]
+        fresh.records["noise_odds"] = self.records["noise_odds"]
         return fresh
 
     @property

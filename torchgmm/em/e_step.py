@@ -20,6 +20,7 @@ class EStepResult(NamedTuple):
 
     logs: Tensor  # (2, F): the two likelihoods
     statistics: Any  # the family's own; None unless they were asked for
+    unassigned: Tensor | None = None  # (F,) the weight of the rows that went to no component, such as noise
 
     @property
     def classification(self) -> Tensor:
@@ -35,12 +36,14 @@ def _gathered(source: Source, layout: Layout, shares: Sequence[Share]) -> EStepR
     """The accumulators' results, with the fits back in the order of `layout`."""
     parts = [share.accumulator.finish(source) for share in shares]
     logs, statistics = parts[0]
+    left = [source.total(own) for share in shares if (own := share.accumulator.unassigned) is not None]
     if len(parts) > 1:
         fits = np.concatenate([share.fits for share in shares if share.fits is not None])
-        logs = torch.cat([part for part, _ in parts], 1)[:, layout.tensor(fits.argsort())]
+        order = layout.tensor(fits.argsort())
+        logs, left = torch.cat([part for part, _ in parts], 1)[:, order], left and [torch.cat(left)[order]]
         if statistics is not None:
             statistics = take(join([part for _, part in parts]), layout.tensor(layout.members(fits).argsort()))
-    return EStepResult(logs.cumsum(0).mul_(math.log(2)), statistics)
+    return EStepResult(logs.cumsum(0).mul_(math.log(2)), statistics, *left)
 
 
 def e_step(source: Source, family: Family, requests: Sequence[EStepInput]) -> list[EStepResult]:

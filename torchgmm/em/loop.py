@@ -16,7 +16,7 @@ from torchgmm.em.e_step import EStepResult, e_step
 from torchgmm.em.reseeding import EMPTY, MOST_RESEEDINGS, reseeded
 from torchgmm.em.stopping import MAX_ITER, Tolerances, float32_resolution, remaining_gain
 from torchgmm.families.base import Family, Flooring, SubBatch
-from torchgmm.mixing import FreeWeights, Mixing
+from torchgmm.mixing.base import Mixing
 
 _COPIES = 16  # of a batch's statistics that an iteration holds
 
@@ -25,7 +25,7 @@ _COPIES = 16  # of a batch's statistics that an iteration holds
 class Settings:
     family: Family
     tolerance: float | Tolerances  # nats; 0 runs to max_iter
-    mixing: Mixing = field(default_factory=FreeWeights)
+    mixing: Mixing = field(default_factory=Mixing)
     max_iter: int = MAX_ITER
     dtype: torch.dtype = torch.float64
     float64_steps: int = 0  # before `dtype` takes over
@@ -74,13 +74,13 @@ class _Run:
         if self.extended.any():
             reach = layout.tensor((1 + self.extended * (self.rising_steps - 1) / (self.rising_steps + 1))[layout.owner])
             statistics = each(lambda old, new: old.lerp(new, along_components(reach, old)), self.previous, statistics)
-        weight = settings.mixing.m_step(layout, statistics.n_k)
+        weight = settings.mixing.m_step(layout, statistics.n_k, fits)
         flooring = Flooring(self.running & ~self.extended & (settings.floor_share > 0), settings.floor_share or 1.0)
         self.step = settings.family.step(self.source, fits, statistics, weight, flooring)
         dtype = torch.float64 if self.iteration < settings.float64_steps else settings.dtype
         self.resolution = float32_resolution(self.source) if dtype == torch.float32 else 0.0
-        parameters = self.step.parameters
-        return EStepInput(layout, parameters, dtype, True, settings.hard, fits.labels, fits.weights, self.shortcut)
+        given = fits.labels, fits.weights, self.shortcut, settings.mixing
+        return EStepInput(layout, self.step.parameters, dtype, True, settings.hard, *given)
 
     def accept(self, result: EStepResult) -> None:
         """Keep the proposals that are sound, and stop the fits that are done."""
@@ -90,11 +90,17 @@ class _Run:
         classification, reached = result.logs.cpu().numpy()
         broken = ~np.isfinite(reached) | self.step.degenerate
         fell = (reached < records["log_likelihood"]) & (self.iteration > 0)
+        tentative = self.step.tentative & ~self.floored & ~self.extended
         # An exact, plain step falls only by rounding, so the fit has converged.
-        stalled = fell & ~self.extended & ~self.floored & (settings.tolerance != 0)
-        accepted = self.running & ~broken & ~(fell & self.extended) & ~stalled
+        stalled = fell & ~self.extended & ~tentative & ~self.floored & (settings.tolerance != 0)
+        accepted = self.running & ~broken & ~(fell & (self.extended | tentative)) & ~stalled
 
         self._keep(accepted, result)
+        if (overshot := fell & tentative).any():
+            fits.statistics = settings.family.shortened(fits, overshot)
+        if result.unassigned is not None:
+            odds = result.unassigned / fits.layout.total(result.statistics.n_k)
+            np.copyto(records["noise_odds"], odds.cpu().numpy(), where=accepted)
         np.copyto(records["log_likelihood"], reached, where=accepted)
         np.copyto(records["entropy"], reached - classification, where=accepted)
         records["n_iter"] += self.running

@@ -80,6 +80,11 @@ class Softmax:
         for joint, _, _, share in self.groups:
             joint.mul_(share)
 
+    def scale(self, share: Tensor) -> None:
+        """Multiply the responsibilities by `share`, which broadcasts to (F, m)."""
+        self.share.copy_(share)
+        self._scale()
+
     def soften(self, weight: Tensor | None, normalise: bool) -> None:
         """EM's responsibilities, times `weight`, which broadcasts to (F, m)."""
         self._exponentiate(weight, normalise)
@@ -95,8 +100,7 @@ class Softmax:
                 torch.gather(joint, -2, own, out=top)
                 joint.zero_().scatter_(-2, own, 1.0)
         if weight is not None:
-            self.share.copy_(weight)
-            self._scale()
+            self.scale(weight)
         self.total.zero_()
 
     def assign(self, weight: Tensor | None, hard: bool, labels: Tensor | None, normalise: bool) -> Tensor:

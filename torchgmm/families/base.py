@@ -43,6 +43,7 @@ class Step(NamedTuple):
     parameters: Any
     degenerate: np.ndarray  # (F,) fits whose parameters must not be used
     floored: np.ndarray  # (F,) fits that this step regularised, so that their likelihood may fall
+    tentative: np.ndarray | bool = False  # (F,) fits whose step may have gone too far, and is then taken back
 
 
 class Flooring(NamedTuple):
@@ -139,6 +140,10 @@ class Family(ABC):
         none = np.zeros(len(fits), bool)
         return Step(self.m_step(fits.layout, statistics, weight, fits.parameters), none, none)
 
+    def shortened(self, fits: FitBatch, overshot: np.ndarray) -> Any:
+        """The statistics of `fits`, such that those whose tentative step `overshot` (F,) next take a shorter one."""
+        return fits.statistics
+
     def finished(self, layout: Layout, parameters: Any) -> Any:
         """The same distributions, in the form that users see."""
         return parameters
@@ -214,13 +219,13 @@ class _PlainAccumulator(Accumulator):
 
     def __init__(self, family: Family, source: Source, request: EStepInput) -> None:
         super().__init__(source, request)
-        self.family, self.statistics = family, None
+        self.family, self.statistics, self.has_missing = family, None, source.has_missing
 
     def add(self, chunk: Tile) -> None:
         family, parameters = self.family, self.request.parameters
         softmax = self.workspace.softmax(self.request.layout, chunk.x)
         torch.div((family.log_prob(parameters, chunk.x) + parameters.weight.log()).T, math.log(2), out=softmax.joint)
-        self._assign(softmax, chunk, chunk.columns)
+        self._assign(softmax, chunk, chunk.columns, chunk.x.isnan() if self.has_missing else None)
         if self.request.statistics:
             part = family.accumulate(chunk.x, softmax.joint)
             self.statistics = part if self.statistics is None else family.merge(self.statistics, part)

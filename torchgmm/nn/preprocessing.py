@@ -5,7 +5,7 @@ from dataclasses import fields
 from torchgmm.data.transform import Transform
 from torchgmm.nn.parts import ExactBuffers
 
-_TENSORS = ("columns", "centre", "scale", "projection")
+_TENSORS = ("columns", "centre", "scale", "projection", "log_floor")
 
 
 class Preprocessing(ExactBuffers):

@@ -16,7 +16,6 @@ from torchgmm.em.batch import FitBatch, Status, concatenate
 from torchgmm.em.e_step import e_step
 from torchgmm.em.loop import Settings, run_em
 from torchgmm.em.stopping import float32_resolution
-from torchgmm.mixing import mixing_for
 from torchgmm.search import config
 from torchgmm.search.config import TO_CONVERGENCE, ShortRun
 from torchgmm.search.options import Options
@@ -140,7 +139,7 @@ class Candidates:
         settings = Settings(
             options.family,
             self.standings.for_run(run),
-            mixing_for(options.equal_weights),
+            options.mixing,
             options.max_iter,
             float64_steps=config.FLOAT64_STEPS if len(self.specs) == 1 and options.tol is None else 0,
             hard=options.hard,

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from torchgmm.data.source import Source
 from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.batch import FitBatch, Status
 from torchgmm.em.e_step import e_step
-from torchgmm.families.base import Family
 from torchgmm.search import config
 from torchgmm.search.candidates import Candidates
 from torchgmm.search.options import Options
@@ -26,27 +26,38 @@ from torchgmm.search.trust import size_handicap
 
 
 class Given(Protocol):
-    def __call__(self, specs: Sequence[ModelSpec], hard: bool = False) -> FitBatch:
-        """The caller's own start for these specs; with `hard`, each row wholly in one component."""
+    def __call__(self, source: Source, specs: Sequence[ModelSpec], options: Options) -> FitBatch:
+        """The caller's own start for these specs."""
 
 
-Start = str | Given  # a str is one of `starts.INITS`
+class Strategy(NamedTuple):
+    """A search other than the usual one. Cells that it gives up have no fit."""
+
+    run: Callable[[Source, Sequence[ModelSpec], Options], Candidates]
+
+
+Start = str | Given | Strategy  # a str is one of `starts.INITS`
 Refine = Callable[[Candidates], Candidates]  # changes the specs of converged fits, such as their subspace sizes
 
 
 def _started(source: Source, specs: Sequence[ModelSpec], start: Start, options: Options) -> Candidates:
     if start == "search":
         return search(source, specs, replace(options, compared=True))
+    if isinstance(start, Strategy):
+        return start.run(source, specs, options)
     if isinstance(start, str):
-        starts = single_starts(source, options.family, specs, start, options.seed)
+        starts = options.mixing.variations(single_starts(source, options.family, specs, start, options.seed))
         if options.tol is None:
             return from_starts(source, specs, starts, options)
     else:
-        starts = start(specs, options.hard)
+        starts = options.mixing.variations(start(source, specs, options))
     # These are run on all rows, in no less than the rows' own precision, so that each step is the textbook one.
     candidates = Candidates(source, specs, options)
     candidates.dtype = torch.promote_types(candidates.dtype, source.dtype)
-    candidates.keep_best(starts)
+    if len(starts) > len(specs) and options.tol != 0:
+        candidates.run_starts(starts, config.ON_A_SAMPLE)
+    else:
+        candidates.keep_best(starts)
     return candidates
 
 
@@ -103,15 +114,16 @@ def _fitted(
     return candidates.fits
 
 
-def _results(source: Source, family: Family, fits: FitBatch) -> list[FitResult]:
+def _results(source: Source, options: Options, fits: FitBatch) -> list[FitResult]:
     """Each fit's final parameters, and the log-likelihood of exactly those, in float64."""
     outcomes = zip(fits.layout.specs, fits.records[["status", "n_iter"]].tolist(), strict=True)
     results = [FitResult(spec, Status(status).text, n_iter=n_iter) for spec, (status, n_iter) in outcomes]
     if not len(usable := np.flatnonzero(fits.usable)):
         return results
+    family, scoring = options.family, partial(EStepInput, statistics=False, mixing=options.mixing)
     parts = family.sub_batches(source, fits.select(usable))
     requests = [
-        EStepInput(own.layout, family.finished(own.layout, own.parameters), statistics=False, shortcut=shortcut)
+        scoring(own.layout, family.finished(own.layout, own.parameters), shortcut=shortcut)
         for _, own, shortcut, _ in parts
     ]
     for part, request, scored in zip(parts, requests, e_step(source, family, requests), strict=True):
@@ -122,7 +134,7 @@ def _results(source: Source, family: Family, fits: FitBatch) -> list[FitResult]:
             if not np.isfinite(log_likelihood):
                 result.status = Status.SINGULAR.text
                 continue
-            result.parameters = each(own, request.parameters)
+            result.parameters, result.background = options.mixing.separated(each(own, request.parameters))
             result.log_likelihood = log_likelihood + source.log_offset
             result.entropy = log_likelihood - classification
             result.history = records["history"][f] + source.log_offset
@@ -137,13 +149,14 @@ def fit_grid(
     source: Source, specs: Sequence[ModelSpec], start: Start, options: Options, refine: Refine | None = None
 ) -> list[FitResult]:
     """One `FitResult` for each of `specs`, in order. `refine` is applied to those that have subspace sizes."""
-    if start in ("search", "kmeans++", "random"):  # the hierarchy breaks ties by the rows' order, as mclust's does
+    # The hierarchy breaks ties by the rows' order, as mclust's does.
+    if start in ("search", "kmeans++", "random") or isinstance(start, Strategy):
         source = distinct_rows(source)
     family = options.family
     found: dict[tuple[object, int], FitResult] = {}
     for batch in family.batches(list(dict.fromkeys(map(family.canonical, specs)))):
         found |= {spec[:2]: FitResult(spec, Status.SINGULAR.text) for spec in batch}  # unless `refine` keeps it
         fits = _fitted(source, batch, start, options, refine if batch[0].dims else None)
-        found |= {result.spec[:2]: result for result in _results(source, family, fits)}
+        found |= {result.spec[:2]: result for result in _results(source, options, fits)}
     results = (found[family.canonical(spec)[:2]] for spec in specs)
     return [replace(own, spec=own.spec._replace(model=spec.model)) for spec, own in zip(specs, results, strict=True)]

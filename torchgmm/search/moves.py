@@ -79,4 +79,6 @@ def apply_moves(source: Source, family: Family, fits: FitBatch, moves: Sequence[
     kind, number = np.array(picks).T
     starts = np.cumsum([0, len(n_k), len(merges), len(splits), len(splits)])
     targets = Layout([move.target for move in moves], layout.device)
-    return FitBatch.start(targets, take(join(made), layout.tensor(starts[kind] + number)))
+    moved = FitBatch.start(targets, take(join(made), layout.tensor(starts[kind] + number)))
+    moved.records["noise_odds"] = fits.records["noise_odds"][[move.parent for move in moves]]
+    return moved

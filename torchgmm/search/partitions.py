@@ -21,7 +21,8 @@ def filled_rows(sample: Source) -> tuple[Tensor, Tensor]:
 def as_given(sample: Source) -> Tensor:
     """The rows in their own units, bit for bit where that is possible: ties between merges then fall as in mclust."""
     transform = sample.transform
-    if transform.standardized or transform.projection is not None or sample.has_missing or sample.streamed:
+    changed = transform.standardized or transform.projection is not None or transform.log_floor is not None
+    if changed or sample.has_missing or sample.streamed:
         return filled_rows(sample)[0] * (1.0 if transform.standardized else float(transform.scale[0]))
     raw = torch.cat([rows for rows, _ in sample.reader.blocks(sample.device, sample.n_rows)])
     return raw[:, transform.columns.to(raw.device)].double()

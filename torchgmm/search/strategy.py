@@ -50,7 +50,8 @@ def _split_and_merged(source: Source, specs: Sequence[ModelSpec], options: Optio
     rng, grid = np.random.default_rng(options.seed), _with_neighbours(specs, source)
     first, *larger = subsample_schedule(source, grid)
     candidates = candidates_on(first, source, grid, options)
-    candidates.run_starts(search_starts(first, options.family, grid, rng), config.FIRST_STARTS)
+    starts = options.mixing.variations(search_starts(first, options.family, grid, rng))
+    candidates.run_starts(starts, config.FIRST_STARTS)
 
     last_round_in_full = bool(larger) and source.n_rows <= config.SEARCHED_IN_FULL
     effort = config.EVERY_WIDE_CELL if source.d > WIDE else config.EVERY_CELL

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
-from torchgmm.core.models import MODELS, ModelSpec
+from torchgmm.core.models import ModelSpec, get_model
 from torchgmm.data.source import Source
-from torchgmm.em.accumulator import EStepInput
+from torchgmm.em.accumulator import Accumulator, EStepInput
 from torchgmm.em.batch import FitBatch
 from torchgmm.em.tiles import Tile
 from torchgmm.families.base import Family, Flooring, Share, Step, SubBatch
@@ -59,11 +59,14 @@ class Gaussian(Family):
         loss = choice.cancellation(layout, p, source.variance)
         figures = layout, p, request.dtype, loss, choice.allowed_cancellation(source, request), request.statistics
         routes = missing.choose(*figures) if source.has_missing else choice.choose(*figures, request.shortcut)
-        make = missing.accumulator if source.has_missing else complete.CompleteRows
+        make = self._accumulator
         return [
             Share(make(source, (request if fits is None else request.select(fits))._replace(dtype=dtype), route), fits)
             for route, dtype, fits in routes
         ]
+
+    def _accumulator(self, source: Source, request: EStepInput, route: choice.Route) -> Accumulator:
+        return (missing.accumulator if source.has_missing else complete.CompleteRows)(source, request, route)
 
     def chunks(self, source: Source, accumulators: Sequence[Any]) -> Iterator[Any]:
         return (missing.chunks_for if source.has_missing else complete.tiles_for)(source, accumulators)
@@ -97,7 +100,7 @@ class Gaussian(Family):
         """With one component nothing can vary, so most models are the same one."""
         if spec.k > 1 or spec.model.kind == "subspace":
             return spec
-        return ModelSpec(MODELS[spec.model.name.replace("V", "E")], 1)
+        return ModelSpec(get_model(spec.model.name.replace("V", "E")), 1)
 
     def group_statistics(self, source: Source, specs: Sequence[ModelSpec], labels: Tensor, ks: list[int]) -> Statistics:
         full = any(spec.model.kind == "full" for spec in specs)

@@ -23,7 +23,7 @@ _SLOW_COLLAPSE = 1e9  # under EVE, whose shared axes creep towards a flat cluste
 def _collapse_ratios(layout: Layout) -> tuple[Tensor, Tensor]:
     """(C,) each, for small components and for the others. Only an axis of a component's own can collapse."""
     own_shape = layout.where(lambda model: model.shape == "V") & (layout.sizes > 1)
-    turning = own_shape & layout.where(lambda model: model.name == "EVE")
+    turning = own_shape & layout.where(lambda model: model.covariance == "EVE")
     small, large = np.where(own_shape, _SMALL_COLLAPSE, np.inf), np.where(turning, _SLOW_COLLAPSE, np.inf)
     return layout.tensor(small[layout.owner]), layout.tensor(large[layout.owner])
 

@@ -13,7 +13,7 @@ from torchgmm.data.source import Source
 from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.batch import FitBatch, shared_starts
 from torchgmm.em.e_step import e_step
-from torchgmm.families.gaussian.family import Gaussian
+from torchgmm.families.base import Family
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.routes.choice import Route
 from torchgmm.families.gaussian.sub_batches import shortcuts
@@ -49,13 +49,11 @@ def _shortcut(source: Source, specs: Sequence[ModelSpec], p: Parameters) -> Rout
     return route if all(map(all_alike, alike)) else None
 
 
-def from_mixture(source: Source, specs: Sequence[ModelSpec], p: Parameters, hard: bool) -> FitBatch:
+def from_mixture(source: Source, specs: Sequence[ModelSpec], p: Parameters, hard: bool, family: Family) -> FitBatch:
     """One E-step with `p`, which is in the source's coordinates and holds the kind of axes that the specs need."""
     k, dtype = len(p.weight), torch.float64 if hard else source.dtype
     if all(spec.model.kind == "diagonal" for spec in specs):
         p = _without_axes(p)
     layout = Layout([ModelSpec(MODELS["VVV"], k)], source.device)
-    [result] = e_step(
-        source, Gaussian(), [EStepInput(layout, p, dtype, hard=hard, shortcut=_shortcut(source, specs, p))]
-    )
+    [result] = e_step(source, family, [EStepInput(layout, p, dtype, hard=hard, shortcut=_shortcut(source, specs, p))])
     return shared_starts(specs, result.statistics, [k])

@@ -16,7 +16,7 @@ from torchgmm.families.gaussian.dims import Dims, dims_of_partition
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.m_step import orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters
-from torchgmm.mixing import mixing_for
+from torchgmm.mixing.base import Mixing
 
 
 def _factorized(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -72,13 +72,13 @@ def fit_labelled(
     fits = labelled_start(source, codes, fit)
     fits.labels = codes[None]
     # These have no closed form, and rounds of the M-step are cheaper than E-steps.
-    iterative = fit.model.name in ("VEI", "VEE", "EVE", "VVE", "VEV")
-    family, mixing = Gaussian(reg_covar, rounds=10 if iterative else 1), mixing_for(equal_weights)
+    iterative = fit.model.covariance in ("VEI", "VEE", "EVE", "VVE", "VEV")
+    family, mixing = Gaussian(reg_covar, rounds=10 if iterative else 1), Mixing(equal_weights)
     if iterative or fit.model.kind == "subspace" or source.has_missing:
         fits = run_em(source, fits, Settings(family, 1e-11, mixing, floor_share=float(reg_covar != 0)))
         usable = fits.usable[0]
     else:
-        weight = mixing.m_step(fits.layout, fits.statistics.n_k)
+        weight = mixing.m_step(fits.layout, fits.statistics.n_k, fits)
         step = family.step(source, fits, fits.statistics, weight, Flooring(np.array([reg_covar != 0])))
         fits.parameters, usable = step.parameters, not step.degenerate[0]
     if not usable or fits.parameters is None:

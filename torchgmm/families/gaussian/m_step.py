@@ -36,15 +36,15 @@ class _Rules:
         self.own_volume = layout.mask(lambda model: model.volume == "V")
         self.own_shape = layout.mask(lambda model: model.shape == "V")
         self.round = layout.mask(lambda model: model.shape == "I")
-        self.free = bool(layout.where(lambda model: model.name in ("V", "VVI", "VVV")).all())
-        self.stretched = bool(layout.where(lambda model: model.name in ("EVE", "EVV")).any())
+        self.free = bool(layout.where(lambda model: model.covariance in ("V", "VVI", "VVV")).all())
+        self.stretched = bool(layout.where(lambda model: model.covariance in ("EVE", "EVV")).any())
         oriented = layout.where(lambda model: model.orientation != "I")
         # Where shape and orientation go together, any axes that make the matrix diagonal will do.
         together = oriented & (layout.where(lambda model: model.shape == model.orientation) | (layout.sizes == 1))
         own = layout.where(lambda model: model.orientation == "V")
         # A batch of only these reads its variances off the Cholesky factors.
         self.own_factors = bool((together & (own | (layout.sizes == 1))).all())
-        self.one_factor = bool(layout.where(lambda model: model.name == "EEE").all())
+        self.one_factor = bool(layout.where(lambda model: model.covariance == "EEE").all())
         self.triangular = _pooled(layout, together)
         self.principal = _pooled(layout, oriented & ~together & own)
         self.rotated = _pooled(layout, oriented & ~together & ~own)

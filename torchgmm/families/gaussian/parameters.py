@@ -14,6 +14,8 @@ class Parameters(NamedTuple):
               while EM iterates, some models hold unit upper triangular ones.
     subspace  `variance` (C, q) along the first q of the orthonormal `axes` (C, d, r), and `noise` (C) in every
               other direction. A subspace smaller than q is padded with variances equal to its noise.
+
+    With `dof` (C,) they are the locations and scale matrices of Student's t components.
     """
 
     weight: Tensor
@@ -21,6 +23,7 @@ class Parameters(NamedTuple):
     variance: Tensor
     axes: Tensor | None = None
     noise: Tensor | None = None
+    dof: Tensor | None = None
 
     def log_determinant(self) -> Tensor:
         total = self.variance.log().sum(1)
@@ -53,9 +56,12 @@ class Statistics(NamedTuple):
     diagonal  `scatter` (C, d) is the diagonal of W.
     full      `scatter` (C, d, d) is W.
     subspace  `scatter` (C, d, r) is a factor F with FF' ≤ W, exact along the current axes, and `trace` (C) is tr W.
+
+    For t components, `mean` and `scatter` give far rows less weight, and `inverse_dof` (C,) is the next 1/ν to try.
     """
 
     n_k: Tensor
     mean: Tensor
     scatter: Tensor
     trace: Tensor | None = None
+    inverse_dof: Tensor | None = None

@@ -8,6 +8,7 @@ import torch
 from torchgmm.core import hardware
 from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import identity
+from torchgmm.core.models import FactorModel
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
 from torchgmm.families.base import SubBatch
@@ -39,7 +40,9 @@ def shortcuts(source: Source, layout: Layout, among: np.ndarray, full: bool) -> 
         able = {} if full else {Route.SPHERICAL: layout.where(lambda model: model.shape == "I")}
         if source.resident or not source.streamed:  # it counts on the same rows in every E-step
             able[Route.LINEAR] = layout.where(lambda model: not model.varies and model.kind != "subspace")
-        for route, fits in able.items():
+        # Both leave out terms that t densities, noise or factors would need.
+        plain = layout.where(lambda model: not (model.student or model.noise or isinstance(model, FactorModel)))
+        for route, fits in ((route, fits & plain) for route, fits in able.items()):
             if fits[among].all() or layout.sizes[fits & among].sum() * work > hardware.BATCH_OVERHEAD:
                 found.append((fits & among, route))
                 among = among & ~fits

@@ -41,7 +41,7 @@ def _overlooked(
 
 
 def _fitted(source: Source, sample: Source, fit: ModelSpec, labels: Tensor, options: Options) -> FitResult:
-    def start(specs: Sequence[ModelSpec], hard: bool = False) -> FitBatch:
+    def start(source: Source, specs: Sequence[ModelSpec], options: Options) -> FitBatch:
         return from_partitions(sample, options.family, specs, labels[None], [fit.k])
 
     # A shared covariance cannot collapse onto a component, however few rows that has.

@@ -50,18 +50,22 @@ class IncompleteRows(GaussianAccumulator):
     @abstractmethod
     def _add_moments(self, piece: Piece, tile: Tile, r: Tensor) -> None: ...
 
+    def _unscaled(self, r: Tensor) -> Tensor:
+        """What weighs the missing cells' conditional covariances, for the last rows of the tile, whose means have r."""
+        return r
+
     def add(self, rows: SortedRows) -> None:
         request = self.request
         for piece in rows.pieces(self.rows, self.squares):
             tile = piece.tile(request.dtype)
             softmax = self.workspace.softmax(request.layout, tile.x)
             self._densities(piece, tile, softmax.joint)
-            self._assign(softmax, tile, piece.of)
+            self._assign(softmax, tile, piece.of, piece.missing if len(piece.missing) else None)
             if request.statistics:
                 self._add_moments(piece, tile, softmax.joint)
 
 
-class _CorrectedRows(IncompleteRows):
+class CorrectedRows(IncompleteRows):
     """An ordinary route on all rows, corrected for the incomplete ones."""
 
     def __init__(self, source: Source, request: EStepInput, route: Route) -> None:
@@ -81,7 +85,8 @@ class _CorrectedRows(IncompleteRows):
     def _add_moments(self, piece: Piece, tile: Tile, r: Tensor) -> None:
         self.moments.add(tile, r, tile.weight)
         if len(piece.missing):
-            self.correction.add(piece, r[:, piece.whole :])
+            r = r[:, piece.whole :]
+            self.correction.add(piece, r, self._unscaled(r))
 
     def _statistics(self, source: Source, logs: Tensor) -> Statistics:
         rounding, first, second = self.correction.finish(source)
@@ -133,7 +138,7 @@ class _SubspaceRows(_CompletedRows):
         self.moments.add_listed(x, missing, r, weight)
 
 
-class _CentredRows(_CompletedRows):
+class CentredRows(_CompletedRows):
     """The reference formula: nothing cancels, however tight and distant a component is."""
 
     def __init__(self, source: Source, request: EStepInput, route: Route) -> None:
@@ -148,10 +153,10 @@ class _CentredRows(_CompletedRows):
         torch.mul(self.completion.log_joint(self.request.parameters).T, LOG2_E, out=joint)
 
     def _add_incomplete(self, x: Tensor, missing: Tensor, r: Tensor, weight: Tensor | None) -> None:
-        self.moments.add_completed(self.completion, r)
+        self.moments.add_completed(self.completion, r, self._unscaled(r))
 
 
-_BY_ROUTE: dict[Route, type[IncompleteRows]] = {Route.SUBSPACE: _SubspaceRows, Route.CENTRED: _CentredRows}
+_BY_ROUTE: dict[Route, type[IncompleteRows]] = {Route.SUBSPACE: _SubspaceRows, Route.CENTRED: CentredRows}
 
 
 def chunks_for(source: Source, accumulators: Sequence[IncompleteRows]) -> Iterator[SortedRows]:
@@ -159,4 +164,4 @@ def chunks_for(source: Source, accumulators: Sequence[IncompleteRows]) -> Iterat
 
 
 def accumulator(source: Source, request: EStepInput, route: Route) -> IncompleteRows:
-    return _BY_ROUTE.get(route, _CorrectedRows)(source, request, route)
+    return _BY_ROUTE.get(route, CorrectedRows)(source, request, route)

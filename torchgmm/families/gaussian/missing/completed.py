@@ -57,8 +57,8 @@ class CompletedMoments(ListedMoments):
         super().__init__(p.mean, p.axes is not None, None if p.noise is None else p.axes, dtype)
         self.p = p._replace(mean=self.origin)
 
-    def add_completed(self, rows: Completion, r: Tensor) -> None:
-        self.sums += self._sums(self.p, rows, r)
+    def add_completed(self, rows: Completion, r: Tensor, covariance_weight: Tensor) -> None:
+        self.sums += self._sums(self.p, rows, r, covariance_weight)
 
     def add_listed(self, x: Tensor, missing: Tensor, r: Tensor, weight: Tensor | None) -> None:
         """For subspaces. In many dimensions a row belongs to few components, and only those pairs are completed."""
@@ -71,10 +71,11 @@ class CompletedMoments(ListedMoments):
             owner = owners[block]
             runs = Segments(np.bincount(owner - owner[0]), x.device)
             own = each(lambda field: field.to(x.dtype), take(p, runs.tensor(owner)))
-            sums = self._sums(own, complete(own, x[rows[block]], missing[rows[block]]), roots[block].square())
+            share = roots[block].square()
+            sums = self._sums(own, complete(own, x[rows[block]], missing[rows[block]]), share, share)
             self.sums[owner[0] : owner[-1] + 1] += runs.total(sums)
 
-    def _sums(self, p: Parameters, rows: Completion, r: Tensor) -> Tensor:
+    def _sums(self, p: Parameters, rows: Completion, r: Tensor, covariance_weight: Tensor) -> Tensor:
         z = rows.offset
         weighted = z * r[:, :, None]
         if p.axes is None:
@@ -84,4 +85,5 @@ class CompletedMoments(ListedMoments):
         else:
             along = product(product(z, p.axes).mT, weighted)
             second = torch.cat([along.flatten(1), (weighted * z).sum((1, 2))[:, None]], 1)
-        return torch.cat([r.sum(1, keepdim=True), weighted.sum(1), second + rows.covariance(r).flatten(1)], 1)
+        second = second + rows.covariance(covariance_weight).flatten(1)
+        return torch.cat([r.sum(1, keepdim=True), weighted.sum(1), second], 1)

@@ -24,8 +24,11 @@ class Correction(Protocol):
     def density(self, piece: Piece, x: Tensor, joint: Tensor) -> None:
         """Add to the base-2 logs `joint` (C, n) of the piece's incomplete rows `x`."""
 
-    def add(self, piece: Piece, r: Tensor) -> None:
-        """Take in the responsibilities of the rows that `density` saw last."""
+    def add(self, piece: Piece, r: Tensor, covariance_weight: Tensor) -> None:
+        """Take in the rows that `density` saw last: their conditional means under r, and then their covariances."""
+
+    def log_volumes(self, piece: Piece) -> Tensor:
+        """(C, n) the part of what `density` added that does not depend on the observed values."""
 
     def finish(self, source: Source) -> tuple[Tensor, Tensor, Tensor]:
         """What rounded coefficients took from each component's logs, then what to add to Σ r x and to Σ r xx'."""
@@ -44,7 +47,7 @@ class DiagonalCorrection:
     """The mask is one more block of features."""
 
     def __init__(self, p: Parameters, dtype: torch.dtype) -> None:
-        self.p, self.n_k = p, torch.zeros_like(p.mean)
+        self.p, self.sums = p, p.mean.new_zeros(2, *p.mean.shape)  # the weights of means, and of covariances
         self.exact = HALF * (p.mean.square() / p.variance + p.variance.log() + LOG_2PI)
         self.gain = self.exact.to(dtype)
 
@@ -52,12 +55,17 @@ class DiagonalCorrection:
         self.gaps = piece.missing.to(x.dtype)
         joint += product(self.gain, self.gaps.T)
 
-    def add(self, piece: Piece, r: Tensor) -> None:
-        self.n_k += product(r, self.gaps)
+    def add(self, piece: Piece, r: Tensor, covariance_weight: Tensor) -> None:
+        means = product(r, self.gaps)
+        self.sums[0] += means
+        self.sums[1] += means if covariance_weight is r else product(covariance_weight, self.gaps)
+
+    def log_volumes(self, piece: Piece) -> Tensor:
+        return product((HALF * (self.p.variance.log() + LOG_2PI)).to(self.gaps.dtype), self.gaps.T)
 
     def finish(self, source: Source) -> tuple[Tensor, Tensor, Tensor]:
-        n_k, p = source.total(self.n_k), self.p
-        return ((self.exact - self.gain) * n_k).sum(1), n_k * p.mean, n_k * (p.mean.square() + p.variance)
+        (n_k, spread), p = source.total(self.sums), self.p
+        return ((self.exact - self.gain) * n_k).sum(1), n_k * p.mean, n_k * p.mean.square() + spread * p.variance
 
 
 class FullCorrection:
@@ -86,6 +94,7 @@ class FullCorrection:
         slots = product(self.blocks, self.slopes.index_select(0, patterns.column))
         slopes = slots.view(-1, c).index_select(0, patterns.slot).split([g.m * g.rows for g in patterns.groups])
         gain = x.new_empty(len(x), c)
+        self.log_roots: list[Tensor] = []  # of each group's patterns
         parts = zip(patterns.groups, slopes, gain.split([g.rows for g in patterns.groups]), strict=True)
         self.solved = [self._whiten(group, slope.view(group.m, -1, c), out) for group, slope, out in parts]
         joint += gain.T
@@ -95,6 +104,7 @@ class FullCorrection:
         m = group.m
         root, log_root = inverse_root(self.precision.index_select(0, group.block).view(m, m, group.patterns, -1))
         log_root += self.log_width.index_select(0, group.columns).view_as(root[0]).sum(0)
+        self.log_roots.append(log_root)
         if group.pattern is None:
             own = root
             gain.copy_(log_root)
@@ -108,12 +118,18 @@ class FullCorrection:
             gain.addcmul_(part, part)
         return root, own, whitened
 
-    def add(self, piece: Piece, r: Tensor) -> None:
+    def log_volumes(self, piece: Piece) -> Tensor:
+        groups = zip(piece.patterns.groups, self.log_roots, strict=True)
+        return torch.cat([own if group.pattern is None else own[group.pattern] for group, own in groups]).T
+
+    def add(self, piece: Piece, r: Tensor, covariance_weight: Tensor) -> None:
         patterns, c = piece.patterns, len(r)
         groups = patterns.groups
         weighted, pairs = r.new_empty(len(patterns.slot), c), r.new_empty(sum(patterns.pair_sizes), c)
         outputs = iter(pairs.split(patterns.pair_sizes))
-        shares = r.T.contiguous().split([g.rows for g in groups])
+        sizes = [g.rows for g in groups]
+        shares = r.T.contiguous().split(sizes)
+        spreads = iter(shares if covariance_weight is r else covariance_weight.T.contiguous().split(sizes))
         cells = weighted.split([g.m * g.rows for g in groups])
         for group, (root, own, whitened), share, out in zip(groups, self.solved, shares, cells, strict=True):
             m = group.m
@@ -122,6 +138,7 @@ class FullCorrection:
                 mean[: i + 1].addcmul_(own[i, : i + 1], whitened[i])
             out = torch.mul(mean, share, out=out.view_as(mean))
             second = torch.mul(mean[:, None], out, out=next(outputs).view_as(own))
+            share = next(spreads)
             if group.by_pattern is not None:
                 share, second = group.by_pattern.sums(share), next(outputs).view_as(root).zero_()
             for i in range(m):

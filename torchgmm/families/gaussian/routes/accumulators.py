@@ -16,6 +16,7 @@ from torchgmm.families.gaussian.routes.densities import Density, FeatureDensity
 from torchgmm.families.gaussian.routes.features import n_features
 from torchgmm.families.gaussian.routes.linear import FirstMoments, LinearDensity
 from torchgmm.families.gaussian.routes.moments import Moments
+from torchgmm.mixing.base import Mixing
 
 
 class GaussianAccumulator(Accumulator):
@@ -57,6 +58,7 @@ class CompleteRows(GaussianAccumulator):
         if request.statistics:
             self.moments = choice.moments(route, layout, p, request.dtype, source)
         plain = request.statistics and request.labels is None and request.weights is None
+        plain = plain and p.dof is None and type(request.mixing) is Mixing
         self.by_label = request.hard and plain and c >= hardware.BY_LABEL_FROM * len(layout) and p.mean.is_cpu
         self.folded = route in (Route.FEATURES, Route.LINEAR, Route.SPHERICAL)
         per_row = max(c + 2 * len(layout), 2 * self.width if self.folded else d) * request.dtype.itemsize

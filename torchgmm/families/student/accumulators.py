@@ -1,0 +1,108 @@
+"""The E-step of t components: the Gaussian routes, with their densities turned back into distances."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchgmm.data.source import Source
+from torchgmm.em.accumulator import EStepInput
+from torchgmm.em.softmax import Softmax
+from torchgmm.em.tiles import Tile
+from torchgmm.families.gaussian import reference
+from torchgmm.families.gaussian.missing.accumulators import CentredRows, CorrectedRows
+from torchgmm.families.gaussian.missing.rows import Piece
+from torchgmm.families.gaussian.parameters import Statistics
+from torchgmm.families.gaussian.routes.accumulators import CompleteRows, GaussianAccumulator
+from torchgmm.families.gaussian.routes.choice import Route
+from torchgmm.families.gaussian.routes.densities import HALF, LOG2_E
+from torchgmm.families.student.density import LEAST_DOF, MOST_DOF, log_peak_ratio
+
+_LONGEST_STEP = 0.15  # in 1/ν, which runs from about 0 to ½
+
+
+def _information(dof: Tensor, d: int) -> Tensor:
+    """One row's Fisher information about ν (Lange, Little and Taylor, 1989)."""
+    trigammas = torch.special.zeta(2.0, dof / 2) - torch.special.zeta(2.0, (dof + d) / 2)
+    return trigammas / 4 - d * (dof + d + 4) / (2 * dof * (dof + d) * (dof + d + 2))
+
+
+class _HeavyTails(GaussianAccumulator):
+    """A row at squared distance δ has weight u = (ν + d) / (ν + δ) in the moments, and weight 1 in n_k."""
+
+    log_volumes: Tensor  # (C, m') base 2, of the missing cells in the tile's last rows
+
+    def __init__(self, source: Source, request: EStepInput, route: Route) -> None:
+        super().__init__(source, request, route)
+        p, dtype = request.parameters, request.dtype
+        dof = p.dof[:, None]
+        self.peak = (reference.log_normaliser(p)[:, None] * LOG2_E).to(dtype)
+        self.slope = (-1 / (HALF * dof)).to(dtype)
+        # Each of these has a column for every number of missing cells.
+        observed = source.d - torch.arange(source.d + 1 if source.has_missing else 1, device=dof.device).double()
+        self.tables = torch.stack(
+            [log_peak_ratio(dof, observed) * LOG2_E, -HALF * (dof + observed), 1 + observed / dof]
+        ).to(dtype)
+        self.digammas = torch.digamma((dof + observed) / 2) - torch.digamma(dof / 2)
+        self.sums = dof.new_zeros(2, len(dof))  # n_k, and twice the derivative in ν but for its terms in 1 - u
+
+    def _assign(
+        self, softmax: Softmax, tile: Tile, columns: Callable[[Tensor], Tensor], missing: Tensor | None = None
+    ) -> None:
+        joint, peak, gaps = softmax.joint, self.peak, None
+        if missing is not None:
+            complete = joint.shape[1] - len(missing), 0
+            gaps = torch.nn.functional.pad(missing.sum(1), complete)
+            peak = peak + torch.nn.functional.pad(self.log_volumes.to(peak.dtype), complete)
+        ratio, power, most_weight = self.tables[:, :, :1] if gaps is None else self.tables[:, :, gaps]
+        scaled = (joint - peak).mul_(self.slope).clamp_min_(0)  # δ / ν
+        logs = scaled.log1p()
+        torch.addcmul(peak + ratio, logs, power, out=joint)
+        super()._assign(softmax, tile, columns, missing)
+        if not self.request.statistics:
+            return
+        rows = [0, 2] if joint.ndim == 3 else [1]
+        n_k = joint.sum(rows)
+        self.sums[0] += n_k
+        self.sums[1] -= logs.mul_(joint).sum(rows)
+        self.sums[1] += n_k * self.digammas[:, 0] if gaps is None else (joint * self.digammas[:, gaps]).sum(1)
+        if missing is not None:
+            self.responsibilities = joint[:, -len(missing) :].clone()
+        joint.mul_(most_weight).div_(scaled.add_(1))
+
+    def _unscaled(self, r: Tensor) -> Tensor:
+        return self.responsibilities
+
+    def _statistics(self, source: Source, logs: Tensor) -> Statistics:
+        weighted, layout, dof = super()._statistics(source, logs), self.request.layout, self.request.parameters.dof
+        n_k, partial = source.total(self.sums)
+        n, total_weight, partial = layout.pool(torch.stack([n_k, weighted.n_k, partial], 1)).T
+        # A step of Fisher scoring in 1/ν, in which the likelihood is nearly quadratic.
+        step = (partial + n - total_weight) / (-2 * n * dof.square() * _information(dof, source.d))
+        inverse_dof = (1 / dof + step.clamp(-_LONGEST_STEP, _LONGEST_STEP)).clamp(1 / MOST_DOF, 1 / LEAST_DOF)
+        # The weights average 1 at the optimum, and EM is several times quicker if they are made to (PX-EM).
+        expansion = (n / total_weight).view(-1, *[1] * (weighted.scatter.ndim - 1))
+        return Statistics(n_k, weighted.mean, weighted.scatter * expansion, inverse_dof=inverse_dof)
+
+
+class _Complete(_HeavyTails, CompleteRows):
+    pass
+
+
+class _Corrected(_HeavyTails, CorrectedRows):
+    def _densities(self, piece: Piece, tile: Tile, joint: Tensor) -> None:
+        super()._densities(piece, tile, joint)
+        if len(piece.missing):
+            self.log_volumes = self.correction.log_volumes(piece)
+
+
+class _Centred(_HeavyTails, CentredRows):
+    def _marginals(self, x: Tensor, missing: Tensor, joint: Tensor) -> None:
+        super()._marginals(x, missing, joint)
+        self.log_volumes = self.completion.log_volume / math.log(2)
+
+
+def accumulator(source: Source, request: EStepInput, route: Route) -> GaussianAccumulator:
+    kind = _Complete if not source.has_missing else _Centred if route == Route.CENTRED else _Corrected
+    return kind(source, request, route)

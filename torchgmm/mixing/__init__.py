@@ -1,0 +1,1 @@
+"""How rows are shared out among components, whatever those components are."""

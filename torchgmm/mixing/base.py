@@ -1,0 +1,51 @@
+"""Mixing weights that are free or equal, and the contract for other kinds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from torchgmm.core.layout import Layout
+from torchgmm.em.batch import FitBatch
+from torchgmm.em.softmax import Softmax
+
+
+class Rows(NamedTuple):
+    """What is known of a tile's m rows, besides their densities under F fits."""
+
+    weight: Tensor | None  # broadcasts to (F, m)
+    labels: Tensor | None  # (F, m) components to which they are held
+    missing: Tensor | None  # (m', d) the missing cells of the last m' rows; the others have none
+    columns: Callable[[Tensor], Tensor]  # picks these rows out of any (k, the source's rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Mixing:
+    """One set of weights for each fit. They are the `weight` of its parameters, and part of its log joint densities."""
+
+    equal: bool = False
+    leaves_rows: ClassVar[bool] = False  # whether some rows go to no component
+
+    def m_step(self, layout: Layout, n_k: Tensor, fits: FitBatch | None = None) -> Tensor:
+        """(C,) the weights, from summed responsibilities: those of `fits`, or an extrapolation of them."""
+        if self.equal:
+            return layout.spread(layout.offsets.diff()).double().reciprocal_()
+        return n_k / layout.pool(n_k)
+
+    def assign(
+        self, softmax: Softmax, layout: Layout, weight: Tensor, rows: Rows, hard: bool, normalise: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Turn the log joint densities into responsibilities.
+
+        Returns the sums (2, F) of `Softmax.assign`, and the weight (F,) of rows that it leaves, if it `leaves_rows`.
+        """
+        return softmax.assign(rows.weight, hard, rows.labels, normalise), None
+
+    def variations(self, starts: FitBatch) -> FitBatch:
+        """These first starts, in as many versions as the weights call for."""
+        return starts
+
+    def separated(self, parameters: Any) -> tuple[Any, Any]:
+        """One finished fit's parameters, with weights that sum to 1, and its `Background` if it has one."""
+        return parameters, None
