@@ -175,3 +175,16 @@ def test_a_stream_may_cut_the_same_rows_into_other_batches():
     x, labels = np.random.default_rng(0).normal(size=(200, 3)), np.arange(200) // 100
     means = GaussianMixture.from_labels(Recut(), labels, "EEE").means
     np.testing.assert_allclose(means, [x[:100].mean(0), x[100:].mean(0)], atol=1e-12)
+
+
+def test_a_batch_whose_label_comes_first_is_refused():
+    rows = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
+    with pytest.raises(ValueError, match="rows first"):
+        fit_select(DataLoader(TensorDataset(torch.arange(40) % 2, rows), 16), 2, "EII")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_rows_with_nothing_observed_are_in_no_clusters_size(streamed):
+    x = np.random.default_rng(0).normal(size=(60, 2)) + 20 * (np.arange(60) < 20)[:, None]
+    x = np.r_[x, np.full((30, 2), np.nan)]
+    assert fit_select(np.array_split(x, 3) if streamed else x, 2, "EII").sizes == [40, 20]

@@ -135,7 +135,10 @@ def _choose_device(x: Any, reader: Reader, ranks: Ranks, device: Device, work: f
 
 def _check_overflow(summary: DataSummary) -> None:
     if not np.isfinite(summary.moments.squares.sum()):
-        raise ValueError("x has values too large to square in float64. Correct them, or divide x by a constant.")
+        column = column_label(summary.names, int(np.nan_to_num(summary.moments.squares, nan=np.inf).argmax()))
+        raise ValueError(
+            f"x has values too large to square in float64, in {column}. Correct them, or divide x by a constant."
+        )
 
 
 def _check_size(summary: DataSummary, weight_type: str) -> None:

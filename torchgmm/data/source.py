@@ -103,6 +103,8 @@ class Source:
         table = self.reader.indexed
         if table is not None:
             labels, weight = predict(x if table is self.reader else [table.table]), table.weights
+            if self.empty_rows:
+                weight = torch.cat([self._counted(*block) for block in table.blocks(CPU)])
             codes = as_tensor(labels)
             sizes = codes.bincount(minlength=k) if weight is None else codes.cpu().bincount(weight.cpu(), k)
         else:
@@ -114,11 +116,17 @@ class Source:
             )
             for rows, weight in self.reader.blocks(CPU):
                 labels[start : start + len(rows)] = own = predict([rows])
+                weight = self._counted(rows, weight) if self.empty_rows else weight
                 sizes, start = sizes + torch.from_numpy(own).bincount(weight, k), start + len(rows)
         total = self.total(sizes.cpu().double() * self.weight_scale).tolist()
         return labels, [
             round(size) for size in total
         ] if self.whole_weights and self.weight_type != "sampling" else total
+
+    def _counted(self, rows: Tensor, weight: Tensor | None) -> Tensor:
+        """The weights of input rows on the CPU, with 0 for a row that has nothing observed."""
+        observed = ~self.transform.to(CPU).select(rows).isnan().all(1)
+        return observed.double() if weight is None else weight * observed
 
     def chunks(self, rows: int, dtype: torch.dtype) -> Iterator[Chunk]:
         """One pass, at most `rows` rows at a time. With streamed shards, every rank must finish the pass."""

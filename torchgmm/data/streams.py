@@ -50,6 +50,11 @@ def _rows_key(batch: Mapping[Any, Any], weights: int | str | None) -> Any:
     )
 
 
+def _is_label(item: Any) -> bool:
+    whole = not item.is_floating_point() if isinstance(item, Tensor) else np.asarray(item).dtype.kind != "f"
+    return whole and math.prod(_shape(item)[1:]) == 1
+
+
 def _unpack(batch: Any, key: int | str | None) -> tuple[Any, Any]:
     """A batch's rows, and the item that `key` names."""
     batch = as_pandas(batch)
@@ -57,6 +62,11 @@ def _unpack(batch: Any, key: int | str | None) -> tuple[Any, Any]:
         rows = batch[_rows_key(batch, key)]
     elif isinstance(batch, tuple | list) and batch and (hasattr(batch[0], "shape") or np.ndim(batch[0]) == 2):
         rows = batch[0]
+        if any(math.prod(_shape(item)[1:]) > 1 for item in batch[1:]) and _is_label(rows):
+            raise ValueError(
+                "A batch starts with one whole number for each row, and has a table after it, so the first item "
+                "seems to be the label. Yield tuples with the rows first, or a dict that names them 'x'."
+            )
     elif key is None:
         return batch, None
     elif is_pandas(batch, "DataFrame") and key in batch:
