@@ -6,6 +6,7 @@ from scipy.special import entr
 from scipy.stats import zscore
 from sklearn import mixture
 from sklearn.datasets import load_iris
+from sklearn.metrics import silhouette_samples
 
 from torchgmm import GaussianMixture, fit_select
 from torchgmm.metrics import fit_indices, silhouette
@@ -35,13 +36,26 @@ def test_indices_agree_with_the_table(options):
 
 @pytest.mark.parametrize("standardize", [False, True])
 def test_silhouette_follows_its_definition(standardize):
-    result = fit_select(X, 3, "EEE", init=Y, standardize=standardize)
+    result = fit_select(X, 3, "EEE", init=Y)
     z, member = zscore(X) if standardize else X, np.eye(3)[result.labels]
     distance = cdist(z, z) @ member / (member.sum(0) - member)
     own, other = distance[member == 1], np.where(member, np.inf, distance).min(1)
-    want, found = (other - own) / np.maximum(own, other), silhouette(result, X)
+    want, found = (other - own) / np.maximum(own, other), silhouette(result, X, standardize=standardize)
     assert_allclose(found.values, want, atol=1e-7)
     assert_allclose([found.mean, *found.by_cluster], [want.mean(), *(want @ member / member.sum(0))], atol=1e-7)
+
+
+@pytest.mark.parametrize("model", ["EEI", "VVV"])
+def test_silhouette_ignores_units(model):
+    found = [silhouette(GaussianMixture.from_labels(x, Y, model), x) for x in (X, X * [1, 1e4, 1e-3, 1] + 7)]
+    assert_allclose(found[0].values, found[1].values, atol=1e-7)
+
+
+@pytest.mark.parametrize("model", ["EII", "AkjBkQkD"])
+def test_silhouette_leaves_embeddings_unscaled(model):
+    x = np.c_[X, 0.01 * np.random.default_rng(0).normal(size=(150, 60))]
+    found = silhouette(GaussianMixture.from_labels(x, Y, model), x)
+    assert_allclose(found.values, silhouette_samples(x, found.labels), atol=1e-7)
 
 
 def test_silhouette_samples_tables_and_streams_alike():

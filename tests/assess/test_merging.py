@@ -49,6 +49,25 @@ def test_only_the_overlapping_pair_is_merged():
     assert merge_components(*mixture([0, 20, 21, 40])).components() == [[0], [1, 2], [3]]
 
 
+@pytest.mark.parametrize("d", [1, 2, 6])
+@pytest.mark.parametrize("share", [0.02, 0.15])
+def test_a_component_of_outliers_joins_no_clusters(d, share):
+    means = np.outer([-8, 0, 8, 0], np.eye(d)[0])
+    covariances = np.multiply.outer([1, 1, 1, 200 / d**2], np.eye(d))
+    gmm = GaussianMixture.from_parameters([(1 - share) / 3] * 3 + [share], means, covariances)
+    groups = merge_components(gmm, gmm.sample(900, seed=0)[0]).components()
+    assert all(len({0, 1, 2} & set(group)) <= 1 for group in groups)
+
+
+def test_chains_of_components_are_merged_in_any_units():
+    gmm, x = mixture([0, 3, 6, 9, 30, 33, 36, 39], 2000)
+    x = np.c_[x, np.where(np.arange(len(x)) % 2, np.nan, np.random.default_rng(0).normal(size=len(x)))]
+    for unit in (1e-6, 1e6):
+        means, covariances = np.c_[gmm.means, np.zeros(8)], np.tile(np.diag([1, unit**2]), (8, 1, 1))
+        found = merge_components(GaussianMixture.from_parameters(gmm.weights, means, covariances), x * [1, unit])
+        assert found.components() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
 @pytest.mark.parametrize("k", [1, 2])
 def test_too_few_levels_for_a_break(k):
     found = merge_components(*mixture(range(k)))

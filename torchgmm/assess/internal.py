@@ -9,7 +9,9 @@ import torch
 from torchgmm.assess.rows import Fitted, Scores, as_mixture, imputed_rows, sample_rows, weight_type_of
 from torchgmm.core.counts import whole_number
 from torchgmm.core.criteria import penalty
+from torchgmm.core.models import WIDE
 from torchgmm.data.weights import WeightSums
+from torchgmm.nn import GaussianMixture
 
 
 class FitIndices(NamedTuple):
@@ -58,7 +60,7 @@ def fit_indices(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_type: 
         562.6
     """
     scores, sums = Scores(gmm, x, sample_weight, weight_type), []
-    for log_density, log_posterior, weight in scores:
+    for log_density, log_posterior, weight, _ in scores:
         row_entropy = -(log_posterior.exp() * log_posterior).sum(0)
         sums.append(torch.stack([torch.ones_like(weight), log_density, log_posterior.amax(0), row_entropy]) @ weight)
     n, log_likelihood, log_largest, entropy = (scores.scale * torch.stack(sums).sum(0)).tolist()
@@ -102,21 +104,41 @@ def _widths(points: np.ndarray, labels: np.ndarray, weight: np.ndarray, own: np.
         return np.where(others > 0, np.nan_to_num((far - near) / np.maximum(near, far)), 0.0)
 
 
+def _has_one_unit(gmm: GaussianMixture) -> bool:
+    """Whether the fit itself compares many columns by their size, as it does for pixels and embeddings.
+
+    z-scores would then blow up the columns that hold only noise.
+    """
+    model, transform = gmm.fit_spec.model, gmm.transform
+    return transform.projection is not None or (transform.d > WIDE and (model.kind == "subspace" or model.shape == "I"))
+
+
+def _z_scores(points: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    offsets = points - points[0]  # so that a constant column is exactly 0
+    offsets -= np.average(offsets, 0, weight)
+    sd = np.sqrt(np.average(np.square(offsets), 0, weight))
+    return offsets / np.where(sd > 0, sd, 1.0)
+
+
 @torch.no_grad()
 def silhouette(
     gmm: Fitted,
     x: Any,
     *,
+    standardize: bool | None = None,
     max_rows: int = 10_000,
     seed: int = 0,
     sample_weight: Any = None,
     weight_type: str | None = None,
 ) -> Silhouette:
-    """Silhouette widths by Euclidean distance, after the mixture's own `standardize` and `reduce`.
+    """Silhouette widths by Euclidean distance between z-scores, so that the columns' units do not matter.
 
     Args:
         gmm: A mixture, or a result of `fit_select` for its best one.
         x: Rows (n, n_features), in any form that the mixture scores. Missing cells take their conditional means.
+        standardize: False measures the columns as the mixture has them, after its own `standardize` and `reduce`. That
+            is the default for embeddings and pixels: under `reduce`, and for spherical and subspace models on more
+            than 50 columns.
         max_rows: The cost is quadratic, so more rows than this are sampled.
         seed: The same seed gives the same sample.
         sample_weight: (n,) row weights, as in `fit_select`. Mean distances and mean widths are weighted.
@@ -131,7 +153,7 @@ def silhouette(
         >>> x, species = load_iris(return_X_y=True)
         >>> result = torchgmm.fit_select(x, 3, "VEV")
         >>> round(torchgmm.metrics.silhouette(result, x).mean, 2)
-        0.5
+        0.37
     """
     gmm, weight_type = as_mixture(gmm), weight_type_of(gmm, weight_type)
     sample = sample_rows(gmm, x, whole_number("max_rows", max_rows, 2), whole_number("seed", seed, 0), sample_weight)
@@ -142,6 +164,8 @@ def silhouette(
     else:
         repeats = WeightSums.of(torch.from_numpy(weight)).type(weight_type) == "frequency"
         points = imputed_rows(gmm, sample.rows).numpy(force=True)
+        if not _has_one_unit(gmm) if standardize is None else standardize:
+            points = _z_scores(points, weight)
         values = _widths(points, labels, weight, weight.clip(max=1) if repeats else weight)
     n_k = np.bincount(labels, weight, gmm.n_components)
     by_cluster = np.bincount(labels, values * weight, len(n_k)) / np.where(n_k, n_k, np.nan)

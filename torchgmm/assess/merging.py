@@ -1,5 +1,6 @@
 """Merging components into clusters by the entropy criterion of Baudry, Raftery, Celeux, Lo and Gottardo (2010)."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,9 @@ _ROUNDING = 1e-14  # nats a row; a smaller fall in entropy is rounding error
 # Two clusters overlap if merging them lowers the entropy by more nats than this for each row of the smaller one.
 # Merging two equal Gaussians whose means are 6 standard deviations apart lowers it by about this much.
 _OVERLAP = 0.01
+# Two clusters are apart if on every way between them the density falls this many nats below that in the fainter one.
+# Between two equal Gaussians it does so once they are about 5 standard deviations apart.
+_VALLEY = math.log(5)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,17 +102,47 @@ class _Clusters:
         gmm, k = scores.gmm, scores.gmm.n_components
         self.groups = [[component] for component in range(k)]
         self.blocks: list[tuple[Tensor, Tensor]] = []
-        overlap = gmm.transform.centre.new_zeros(k, k, dtype=torch.float64)
-        for _, log_posterior, weight in scores:
-            posterior = log_posterior.exp_()
-            overlap += (posterior * weight) @ posterior.T
+        sums = gmm.transform.centre.new_zeros(3, k, k, dtype=torch.float64)
+        for log_density, log_posterior, weight, complete in scores:
+            posterior, comparable = log_posterior.exp_(), complete & log_density.isfinite()
+            factors = weight, weight * comparable, weight * log_density.where(comparable, 0.0)
+            sums += (posterior * torch.stack(factors)[:, None]) @ posterior.T
             if len(uncertain := (posterior.amax(0) < 1).nonzero()[:, 0]):
                 self.blocks.append((posterior[:, uncertain].contiguous(), weight[uncertain]))
         self.blocks = [(posterior, weight * scores.scale) for posterior, weight in self.blocks]
-        self.overlap = scores.scale * overlap.cpu().numpy()  # (K, K) Σ p_i p_j over the rows
+        overlap, shared, log_densities = scores.scale * sums.cpu().numpy()
+        self.overlap = overlap  # (K, K) Σ p_i p_j over the rows
         self.union_entropy = np.zeros((k, k))  # of each pair of clusters; on the diagonal, of each cluster alone
         for cluster in range(k):
             self._measure(cluster, cluster + 1)
+        # Of the components, which stay as they are: the mean log density of the rows that each pair shares.
+        self.heights = np.divide(log_densities, shared, out=np.full((k, k), np.nan), where=shared > 0)
+        self.neighbours = self._overlapping()
+
+    def _gains(self) -> np.ndarray:
+        """The entropy that merging each pair of clusters would remove."""
+        own = self.union_entropy.diagonal()
+        return own[:, None] + own - self.union_entropy
+
+    def _overlapping(self) -> np.ndarray:
+        n_k = self.overlap.sum(1)
+        return self._gains() > _OVERLAP * np.minimum.outer(n_k, n_k)
+
+    def _valley_between(self, first: list[int], second: list[int]) -> bool:
+        """Whether no chain of these components leads from one group's densest to the other's without a deep dip.
+
+        A thin, wide component of outliers overlaps every cluster, and yet does not make them one.
+        """
+        from scipy.sparse.csgraph import connected_components
+
+        both = np.ix_(first + second, first + second)
+        heights = self.heights[both]
+        own = np.nan_to_num(heights.diagonal(), nan=-np.inf)  # with no complete rows, only the overlap decides
+        ends = [own[: len(first)].argmax(), len(first) + own[len(first) :].argmax()]
+        low = heights < own[ends].min() - _VALLEY
+        linked = self.neighbours[both] & ~(low | low.diagonal() | low.diagonal()[:, None])
+        start, end = connected_components(linked, directed=False)[1][ends]
+        return bool(start != end)
 
     def _measure(self, cluster: int, others: int) -> None:
         """Fill `union_entropy` for `cluster` with itself and with each of the first `others`."""
@@ -125,13 +159,13 @@ class _Clusters:
         return max(float(self.union_entropy.trace()), 0.0) if len(self.groups) > 1 else 0.0
 
     def merge_best(self) -> bool:
-        """Merge the pair that lowers the entropy most, and say whether the two overlapped at all."""
-        own, n_k = self.union_entropy.diagonal(), self.overlap.sum(1)
-        first, second = np.triu_indices(len(own), 1)
-        gain = own[first] + own[second] - self.union_entropy[first, second]
+        """Merge the pair that lowers the entropy most, and say whether the two were plainly apart."""
+        first, second = np.triu_indices(len(self.groups), 1)
+        gain = self._gains()[first, second]
         # Where the gains are lost in rounding, the products of the posteriors still tell the nearest pair.
-        best = (gain if gain.max() > _ROUNDING * n_k.sum() else self.overlap[first, second]).argmax()
-        kept, gone, last = int(first[best]), int(second[best]), len(own) - 1
+        best = (gain if gain.max() > _ROUNDING * self.overlap.sum() else self.overlap[first, second]).argmax()
+        kept, gone, last = int(first[best]), int(second[best]), len(self.groups) - 1
+        apart = not self._overlapping()[kept, gone] or self._valley_between(self.groups[kept], self.groups[gone])
 
         self.groups[kept] = sorted(self.groups[kept] + self.groups[gone])
         self.overlap[kept] += self.overlap[gone]
@@ -143,7 +177,7 @@ class _Clusters:
         self.groups = [self.groups[place] for place in live]
         self.overlap, self.union_entropy = (pairs[np.ix_(live, live)] for pairs in (self.overlap, self.union_entropy))
         self._measure(kept, last)
-        return bool(gain[best] > _OVERLAP * min(n_k[kept], n_k[gone]))
+        return apart
 
 
 def _elbow(entropy: np.ndarray) -> int:
@@ -162,7 +196,8 @@ def merge_components(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_t
     """Join components two at a time, always the pair whose union lowers the entropy of the posteriors most.
 
     `suggested` is the break of a two-piece linear fit to the entropies. Such a fit has a break even when nothing
-    overlaps, so the suggestion never goes past the last merge of clusters that do.
+    overlaps, so the suggestion stops before the first merge of clusters that hardly overlap, or that have a deep
+    valley in the density between them.
 
     Args:
         gmm: A mixture, or a result of `fit_select` for its best one.
@@ -183,10 +218,10 @@ def merge_components(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_t
     """
     scores = Scores(gmm, x, sample_weight, weight_type)
     gmm, clusters = scores.gmm, _Clusters(scores)
-    groups, entropy, apart = [sorted(clusters.groups)], [clusters.entropy], gmm.n_components
+    groups, entropy, fewest = [sorted(clusters.groups)], [clusters.entropy], 1
     while len(clusters.groups) > 1:
         if clusters.merge_best():
-            apart = len(clusters.groups)
+            fewest = max(fewest, len(groups[0]))
         groups.insert(0, sorted(clusters.groups))
         entropy.insert(0, clusters.entropy)
-    return Hierarchy(gmm, groups, np.array(entropy), max(_elbow(np.array(entropy)), apart))
+    return Hierarchy(gmm, groups, np.array(entropy), max(_elbow(np.array(entropy)), fewest))

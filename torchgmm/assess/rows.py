@@ -47,10 +47,18 @@ def weight_type_of(gmm: Fitted, weight_type: str | None) -> str:
     return weight_type
 
 
-class Scores:
-    """Iterates over x in blocks of m rows, skipping the rows that have nothing observed.
+class Block(NamedTuple):
+    """What a mixture makes of m rows, in float64."""
 
-    Each block is the log densities (m,), the log posterior probabilities (K, m) and the row weights (m,), in float64.
+    log_density: Tensor  # (m,)
+    log_posterior: Tensor  # (K, m)
+    weight: Tensor  # (m,)
+    complete: Tensor  # (m,) whether the row has no missing cell
+
+
+class Scores:
+    """Iterates over x in blocks of rows, skipping the rows that have nothing observed.
+
     The weights are as given: after the last block, `scale` is the factor that makes them sum to the sample size n.
     """
 
@@ -58,7 +66,7 @@ class Scores:
         self.gmm, self.weight_type, self.scale = as_mixture(gmm), weight_type_of(gmm, weight_type), 1.0
         self.reader = _reader(self.gmm, x, sample_weight)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[Block]:
         transform, sums, start = self.gmm.transform, WeightSums(), 0
         device = transform.centre.device
         size = max(_BLOCK_CELLS // max(self.gmm.n_components, transform.width), 1024)
@@ -66,12 +74,14 @@ class Scores:
             weight = rows.new_ones(len(rows), dtype=torch.float64) if given is None else given
             check_weights(weight, start)
             start += len(rows)
-            if (empty := transform.select(rows).isnan().all(1)).any():
-                rows, weight = rows[~empty], weight[~empty]
+            missing = transform.select(rows).isnan()
+            if (empty := missing.all(1)).any():
+                rows, weight, missing = rows[~empty], weight[~empty], missing[~empty]
             if len(rows):
                 sums += WeightSums.of(weight, given is not None)
                 joint = self.gmm(rows.double()).T
-                yield joint.logsumexp(0), joint.log_softmax(0).clamp_(min=_LEAST_LOG_POSTERIOR), weight
+                log_posterior = joint.log_softmax(0).clamp_(min=_LEAST_LOG_POSTERIOR)
+                yield Block(joint.logsumexp(0), log_posterior, weight, ~missing.any(1))
         if not sums.total:
             raise ValueError(_NO_ROWS)
         self.scale = sums.scale(self.weight_type)

@@ -104,7 +104,7 @@ def _separation(gmm: GaussianMixture, x: Any, sample_weight: Any, weight_type: s
         return []
     hierarchy = merge_components(gmm, x, sample_weight=sample_weight, weight_type=weight_type)
     entropy = internal.fit_indices(gmm, x, sample_weight=sample_weight).entropy
-    widths = "Near 1, a row is far nearer its own cluster than the next. Distances depend on the columns' units."
+    widths = "Near 1, a row is far nearer its own cluster than the next."
     wanted: list[Panel] = [
         (partial(rows.uncertainty, gmm, x, sample_weight=sample_weight), "How unsure each row's cluster is."),
         (partial(summaries.silhouette, gmm, x, sample_weight=sample_weight, weight_type=weight_type), widths),
