@@ -90,3 +90,12 @@ def test_samples_have_every_input_column(reduce):
         own, sd = rows[components == k, first:], np.sqrt(covariance.diagonal()[first:])
         assert_allclose((own.mean(0) - mean[first:]) / sd, 0, atol=0.05)
         assert_allclose((np.cov(own.T) - covariance[first:, first:]) / np.outer(sd, sd), 0, atol=0.06)
+
+
+def test_masked_cells_are_missing():
+    x = X.copy()
+    x[3, 1] = 500
+    masked = np.ma.masked_equal(x, 500)
+    fitted = ModelBasedClustering(1, "VVI").fit(masked)
+    assert_allclose(fitted.means_[0], masked.mean(0))
+    assert_allclose(fitted.score_samples(masked), fitted.score_samples(masked.filled(np.nan)))

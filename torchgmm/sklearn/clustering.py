@@ -1,23 +1,21 @@
 """A scikit-learn estimator over `fit_select`."""
 
 from collections.abc import Iterable
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClusterMixin
 from sklearn.utils import Tags, check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from torchgmm.assess.input_space import input_covariances, input_means, left_out_moments
 from torchgmm.assess.internal import fit_indices
 from torchgmm.bayes.prior import Prior
-from torchgmm.data.arrays import as_table, like_input
-from torchgmm.data.frames import as_pandas, is_pandas
 from torchgmm.em.batch import Status
 from torchgmm.families.gaussian.dims import Dims
 from torchgmm.selection import fit_select
+from torchgmm.sklearn.inputs import checked_rows, fitted_rows, select_options
 
 
 class ModelBasedClustering(ClusterMixin, BaseEstimator):
@@ -111,11 +109,8 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         Returns:
             The estimator itself.
         """
-        rows = self._rows(X, reset=True, ensure_min_samples=2)
-        options = self.get_params(deep=False)
-        seed = options.pop("random_state") or 0
-        seed = seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31)
-        self.result_ = fit_select(rows, sample_weight=sample_weight, seed=int(seed), **options)
+        rows = checked_rows(self, X, reset=True, ensure_min_samples=2)
+        self.result_ = fit_select(rows, sample_weight=sample_weight, **select_options(self))
         self.mixture_, self.labels_ = self.result_.best, self.result_.labels
         self._left_out = left_out_moments(self.mixture_, rows, sample_weight)
         self.model_, self.n_components_ = self.mixture_.model, self.mixture_.n_components
@@ -152,7 +147,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         Returns:
             (n,) whole numbers from 0 to K - 1.
         """
-        rows = self._fitted_rows(X)
+        rows = fitted_rows(self, X)
         return self.mixture_.predict(rows)
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -164,7 +159,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         Returns:
             (n, K), with rows that sum to 1.
         """
-        rows = self._fitted_rows(X)
+        rows = fitted_rows(self, X)
         return self.mixture_.predict_proba(rows)
 
     def score_samples(self, X: Any) -> np.ndarray:
@@ -176,7 +171,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         Returns:
             (n,) in X's units, over the columns that the fit kept.
         """
-        rows = self._fitted_rows(X)
+        rows = fitted_rows(self, X)
         return self.mixture_.log_prob(rows)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
@@ -190,7 +185,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         Returns:
             The weighted mean of `score_samples`, without the rows that have nothing observed.
         """
-        rows = self._fitted_rows(X)
+        rows = fitted_rows(self, X)
         indices = fit_indices(self.mixture_, rows, sample_weight=sample_weight)
         return indices.log_likelihood / indices.n
 
@@ -203,7 +198,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         Returns:
             -2 log L + p log n, for p free parameters. Lower is better.
         """
-        rows = self._fitted_rows(X)
+        rows = fitted_rows(self, X)
         return fit_indices(self.mixture_, rows).bic
 
     def aic(self, X: Any) -> float:
@@ -215,7 +210,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         Returns:
             -2 log L + 2p, for p free parameters. Lower is better.
         """
-        rows = self._fitted_rows(X)
+        rows = fitted_rows(self, X)
         return fit_indices(self.mixture_, rows).aic
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -239,20 +234,6 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = self.reduce is None
         return tags
-
-    def _rows(self, X: Any, **checks: Any) -> Any:
-        """X as scikit-learn checks it, but with its column names, which the summary and the saved model use."""
-        X = like_input(X, None) if isinstance(X, torch.Tensor) else as_pandas(X)
-        if not is_pandas(X, "DataFrame"):
-            return validate_data(self, X, ensure_all_finite="allow-nan", **checks)
-        # scikit-learn would turn a sparse frame into a matrix, and forget names that are numbers.
-        frame = type(X)(as_table(X), columns=X.columns, copy=False)
-        validate_data(self, frame, ensure_all_finite="allow-nan", **checks)
-        return frame
-
-    def _fitted_rows(self, X: Any) -> Any:
-        check_is_fitted(self)
-        return self._rows(X, reset=False)
 
     def _with_left_out(self, left_out: np.ndarray, kept: np.ndarray) -> np.ndarray:
         """A copy of `left_out` (m, n_features), with `kept` in the columns that the mixture describes."""

@@ -1,0 +1,5 @@
+"""scikit-learn estimators."""
+
+from torchgmm.sklearn.clustering import ModelBasedClustering
+
+__all__ = ["ModelBasedClustering"]
