@@ -150,7 +150,8 @@ class Result(RankedFits):
             p = p._replace(axes=p.axes[:1].expand_as(p.axes) if fit.model.orientation == "E" else None)
         fit = fit._replace(dims=tuple(fit.dims[c] for c in order.tolist()) if fit.dims else ())
         p = each(lambda field: field[order].contiguous(), p)
-        mixture = GaussianMixture.from_fit(fit, p, self.transform, self.equal_weights)
+        transform = cell.transform or self.transform
+        mixture = GaussianMixture.from_fit(fit, p, transform, self.equal_weights, background=cell.background)
         if cell.guide:
             mixture.posterior = Posterior(mixture, cell.guide | {"order": order})
         return mixture.to(self._device)

@@ -12,10 +12,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from torchgmm.core.models import FACTOR_MODELS
 from torchgmm.io.atomic import atomic_path
 
 FORMAT = "torchgmm"
 _LATEST_VERSION = 2
+_FACTOR_NAMES = {model.name for model in FACTOR_MODELS}
 
 Tensors = dict[str, Tensor]
 Header = dict[str, Any]
@@ -56,7 +58,9 @@ def check_values(tensors: Mapping[str, Tensor], positive: Container[str] = ()) -
 
 def _version(header: Header) -> int:
     """The oldest version that can hold the contents, so that as many readers as possible open the file."""
-    return 2 if "missing" in header.get("preprocessing", ()) else 1
+    names = (fit["model"] for fit in header.get("cells", [header]) if "model" in fit)
+    new_model = any("+" in name or name in _FACTOR_NAMES for name in names)
+    return 2 if new_model or "missing" in header.get("preprocessing", ()) else 1
 
 
 def _checksum(tensors: Mapping[str, Tensor], header: str) -> str:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn.parts import ExactBuffers
 from torchgmm.nn.state import MixtureState
 
@@ -27,8 +26,8 @@ def can_defer(mixture: MixtureState, x: Tensor) -> bool:
     return not mixture._parameters and all(unpack_dual(tensor).tangent is None for tensor in tensors)
 
 
-def with_gradient(values: Tensor, mixture: MixtureState, formula: Callable[[Parameters], Tensor]) -> Tensor:
-    """`values`, with the gradient that `formula(mixture.working_parameters())` has now."""
+def with_gradient(values: Tensor, mixture: MixtureState, formula: Callable[[MixtureState], Tensor]) -> Tensor:
+    """`values`, with the gradient that `formula(mixture)` has now."""
     parts = {name: part for name, part in mixture._modules.items() if part is not None}
     # The parameters are copied, so that an optimiser may step before the backward pass.
     tensors = {
@@ -43,7 +42,7 @@ def with_gradient(values: Tensor, mixture: MixtureState, formula: Callable[[Para
         vars(twin).update(copies)  # plain attributes hide the registered ones, and leave the mixture itself alone
         for (owner, name), tensor in zip(tensors, saved, strict=True):
             vars(copies[owner])[name] = tensor
-        return formula(twin.working_parameters())
+        return formula(twin)
 
     return _Deferred.apply(lambda: values.detach(), recompute, *tensors.values())
 

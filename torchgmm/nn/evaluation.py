@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from torchgmm.core.background import Background
 from torchgmm.data.arrays import as_rows, as_table, as_tensor, like_input
 from torchgmm.data.devices import CPU, returned, working_device
 from torchgmm.data.streams import batches, is_stream
@@ -56,27 +57,39 @@ class ScoringState(MixtureState):
         """
         # torch has no public test for being inside torch.func.
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
-            return _with_graph(measure, self.working_parameters(), self.transform, x, traced=True)
+            return _of_module(measure, self, x, traced=True)
         if not isinstance(x, Tensor):
             return like_input(_without_graph(self._current(), measure, x), x)
         if trains is not None and torch.is_grad_enabled() and x.requires_grad:
-            p = self.working_parameters() if self._learning() else self._current().parameters
-            return _with_graph(measure, p, self.transform, x)
+            if self._learning():
+                return _of_module(measure, self, x)
+            snapshot = self._current()
+            return with_graph(measure, snapshot.parameters, snapshot.background, snapshot.transform, x)
         differentiable = trains and self._learning()
         if differentiable and (self.training or not deferred.can_defer(self, x)):
-            return _with_graph(measure, self.working_parameters(), self.transform, x)
-        snapshot = self._current()
-        values = _like_tensor(_without_graph(snapshot, measure, x), x)
+            return _of_module(measure, self, x)
+        values = _like_tensor(_without_graph(self._current(), measure, x), x)
         if not differentiable:
             return values
-        formula = partial(_with_graph, measure, transform=snapshot.transform, x=x.clone())  # the caller may reuse x
+        formula = partial(_of_module, measure, x=x.clone())  # the caller may reuse x
         return deferred.with_gradient(values, self, formula)
 
 
-def _with_graph(measure: Measure, p: Parameters, transform: Transform, x: Tensor, traced: bool = False) -> Tensor:
+def _of_module(measure: Measure, state: MixtureState, x: Tensor, traced: bool = False) -> Tensor:
+    return with_graph(measure, state.working_parameters(), state.working_background(), state.transform, x, traced)
+
+
+def with_graph(
+    measure: Measure,
+    p: Parameters,
+    background: Background | None,
+    transform: Transform,
+    x: Tensor,
+    traced: bool = False,
+) -> Tensor:
     """The plain formula under autograd. It runs in float64, where neither autocast nor TF32 can reach its gradient."""
     rows = as_rows(x, None, transform.width).to(p.mean.device)
-    measures = Measures(p, transform, torch.float64, constant_offset(transform), traced=traced)
+    measures = Measures(p, background, transform, torch.float64, constant_offset(transform), traced=traced)
     if traced or len(rows) <= (size := _graph_rows(p, rows)):
         return _like_tensor(measure(measures, rows), x)
     rows = rows.clone() if rows.is_inference() else rows  # which autograd could not keep

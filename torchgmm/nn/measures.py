@@ -6,12 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchgmm.core.background import Background
 from torchgmm.data.transform import Transform
 from torchgmm.em.softmax import first_largest
 from torchgmm.families.gaussian import far_rows, reference
 from torchgmm.families.gaussian.missing import marginals
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.scoring import Scorer
+from torchgmm.families.student.density import log_kernel
+from torchgmm.nn import conditional
 
 # Working rows of this length could overflow once whitened and squared, as no-data codes such as -3.4e38 do.
 _LARGEST = {torch.float32: 1e7, torch.float64: 1e140}
@@ -30,7 +33,7 @@ _NO_THRESHOLD = (
 
 def constant_offset(transform: Transform) -> Tensor | None:
     """The log Jacobian from working coordinates to the data's units, if it is the same for all complete rows."""
-    if transform.residual_variance is not None:
+    if transform.residual_variance is not None or transform.log_floor is not None:
         return None
     if transform.projection is None:
         return -transform.scale.log().sum()
@@ -41,6 +44,7 @@ class Measures(NamedTuple):
     """One mixture's scores. The methods take rows x (m, width) in the data's units, with NaN for a missing cell."""
 
     parameters: Parameters
+    background: Background | None
     transform: Transform
     dtype: torch.dtype
     offset: Tensor | None  # from `constant_offset`
@@ -48,13 +52,17 @@ class Measures(NamedTuple):
     traced: bool = False  # compiled code cannot branch on values, so there NaN or infinity gives NaN, and no label
 
     def logits(self, x: Tensor) -> Tensor:
-        """(m, K) log weight + log density."""
-        return self._logits(x, *self._rows(x))
+        """(m, K) log weight + log density. A row with no log where one is taken has them up to a constant."""
+        rows, incomplete = self._rows(x)
+        joint, offset = self._joint(rows, incomplete, normalised=True), self._offset(x, incomplete)
+        return joint + offset.masked_fill(offset == -torch.inf, 0.0)[..., None]
 
     def log_odds(self, x: Tensor, k: int | None = None) -> Tensor:
         """(m, K) `logits` up to a constant for each row, or for each row and each `k` components in turn."""
         p, (rows, incomplete) = self.parameters, self._rows(x)
         k = k or len(p.weight)
+        if p.dof is not None:  # t log densities grow too slowly for rounding to swallow their differences
+            return self._joint(rows, incomplete, normalised=True)
         if self.traced:
             return far_rows.log_odds_of_complete(p, rows, k)
         joint = self._joint(rows, incomplete, normalised=False)
@@ -66,9 +74,19 @@ class Measures(NamedTuple):
 
     def log_prob(self, x: Tensor) -> Tensor:
         rows, incomplete = self._rows(x)
-        density = self._logits(x, rows, incomplete).logsumexp(1)
+        density = self._joint(rows, incomplete, normalised=True).logsumexp(1)
+        if (noise := self.background) is not None:
+            density = torch.logaddexp(density + (-noise.share).log1p(), self._noise_joint(noise, rows))
+        density = density + self._offset(x, incomplete)
         # With nothing observed the marginal density is 1, which would pass for the likeliest row of all.
         return density.masked_fill(rows.isnan().all(1), -torch.inf) if incomplete else density
+
+    def noise_probability(self, x: Tensor) -> Tensor:
+        rows, incomplete = self._rows(x)
+        if (noise := self.background) is None:
+            return rows.new_zeros(rows.shape[0])
+        clusters = self._joint(rows, incomplete, normalised=True).logsumexp(1) + (-noise.share).log1p()
+        return self._without_log((self._noise_joint(noise, rows) - clusters).sigmoid()[:, None], x, 1.0)[:, 0]
 
     def complete_log_prob(self, x: Tensor) -> Tensor:
         self._refuse(x, torch.isnan, _MISSING, _NO_THRESHOLD)
@@ -88,6 +106,7 @@ class Measures(NamedTuple):
         rows, incomplete = self._rows(x)
         p = self.parameters
         squared = marginals.squared_distances(p, rows, self._squares) if incomplete else self._squares(rows)
+        squared = self._without_log(squared, x, torch.inf)
         if not (squared.requires_grad or self.traced):
             return squared.sqrt_()
         at_mean = squared == 0  # where sqrt has no gradient
@@ -102,19 +121,36 @@ class Measures(NamedTuple):
         if not incomplete:
             return x.clone()
         transform, cells = self.transform, self.transform.select(x)
-        means = marginals.conditional_means(self.parameters, rows, self.posterior(x))
-        means = means * transform.scale + transform.centre
+        means = conditional.cluster_means(self.parameters, transform, rows, self.posterior(x))
+        if self.background is not None:
+            share = self.noise_probability(x)[:, None]
+            means = means.masked_fill(share == 1, 0.0) * (1 - share)  # a far row's cluster means may have overflowed
+            means = means + share * conditional.noise_means(self.background, transform)
         return x.index_copy(1, transform.columns, torch.where(cells.isnan(), means.to(x.dtype), cells))
 
-    def _logits(self, x: Tensor, rows: Tensor, incomplete: bool) -> Tensor:
-        offset = self.transform.log_offset(x)[:, None] if incomplete or self.offset is None else self.offset
-        return self._joint(rows, incomplete, normalised=True) + offset
+    def _offset(self, x: Tensor, incomplete: bool) -> Tensor:
+        return self.transform.log_offset(x) if incomplete or self.offset is None else self.offset
+
+    def _without_log(self, values: Tensor, x: Tensor, fill: float) -> Tensor:
+        """`values` (m, k), with `fill` for the rows that are at or below zero where a log is taken."""
+        if self.transform.log_floor is None:
+            return values
+        return values.masked_fill(self.transform.log_offset(x)[:, None] == -torch.inf, fill)
+
+    @staticmethod
+    def _noise_joint(noise: Background, rows: Tensor) -> Tensor:
+        return noise.share.log() + noise.log_density(rows.double())
 
     def _joint(self, rows: Tensor, incomplete: bool, normalised: bool) -> Tensor:
+        p = self.parameters
         if incomplete:
-            return marginals.log_joint(self.parameters, rows, lambda whole: self._joint(whole, False, normalised))
+            marginal = marginals.log_joint if p.dof is None else marginals.student_log_joint
+            return marginal(p, rows, lambda whole: self._joint(whole, False, normalised))
+        if p.dof is not None:
+            kernel = log_kernel(p.dof, rows.shape[1], self._squares(rows))
+            return (reference.log_normaliser(p) + kernel).to(rows.dtype)
         if self.scorer is None:
-            return reference.log_joint(self.parameters, rows)
+            return reference.log_joint(p, rows)
         return self.scorer(rows.dtype).complete(rows, normalised)
 
     def _squares(self, rows: Tensor) -> Tensor:

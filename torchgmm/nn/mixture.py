@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress
 from numbers import Real
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.distributions import MixtureSameFamily
+from torch.distributions import Distribution
 
 from torchgmm.bayes import checks
 from torchgmm.bayes.prior import Prior, checked_prior
+from torchgmm.core.background import Background
 from torchgmm.core.counts import whole_number
-from torchgmm.core.models import MODELS, ModelSpec, for_width, get_model, subspace_dims
+from torchgmm.core.models import MODELS, ModelSpec, check_combination, for_width, get_model, subspace_dims
 from torchgmm.data.arrays import as_tensor
 from torchgmm.data.prepare import make_source
 from torchgmm.data.transform import Transform
@@ -21,12 +23,13 @@ from torchgmm.families.gaussian.floors import checked_reg_covar
 from torchgmm.families.gaussian.labelled import fit_labelled, label_codes, labelled_fit
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.io.archive import unnest
-from torchgmm.nn import sampling, units
+from torchgmm.nn import moments, sampling, units
+from torchgmm.nn.distribution import as_distribution
 from torchgmm.nn.evaluation import ScoringState
 from torchgmm.nn.imputed import shaped_like
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.posterior import Posterior
-from torchgmm.nn.starting import from_arrays, untrained
+from torchgmm.nn.starting import from_arrays, untrained, untrained_background, untrained_transform
 
 
 class GaussianMixture(ScoringState):
@@ -46,6 +49,11 @@ class GaussianMixture(ScoringState):
     Missing cells. NaN is a missing cell, and every score is that of the row's observed cells. A row with nothing
     observed is no inlier: its `log_prob` is -inf and its distances are inf, while its posterior is the weights. Inside
     `torch.compile` and `torch.func`, which cannot branch on values, a row with NaN scores NaN, and `predict` gives -1.
+
+    Suffixes. Under +t the components are Student's t, with `dof` degrees of freedom. Under +log they describe the
+    logs of `log_columns`; a row at or below zero there still gets a cluster and finite logits, but like an empty row
+    it is no inlier. Under +noise a share `noise_weight` of the rows is uniform on `noise_box`. Noise is no cluster:
+    only `log_prob`, `noise_probability`, `impute` and `sample` include it.
 
     Units. Everything is reported in the data's units. Under `reduce`, parameters are in PCA space. Under
     `standardize`, the model's constraints hold for the z-scores, not for the reported parameters.
@@ -88,7 +96,9 @@ class GaussianMixture(ScoringState):
         k, d = whole_number("n_components", n_components, 1), whole_number("n_features", n_features, 1)
         dims, structure = _checked_dims(model, dims), for_width(get_model(model), d)
         fit = ModelSpec(structure, k, subspace_dims(structure, k, d, dims))
-        self._build(fit, untrained(fit, d, whole_number("seed", seed, 0)), Transform.identity(d), equal_weights, None)
+        check_combination(structure, k, d, reduced=False)
+        parameters, background = untrained(fit, d, whole_number("seed", seed, 0)), untrained_background(structure, d)
+        self._build(fit, parameters, untrained_transform(structure, d), equal_weights, None, background)
         self.to(torch.get_default_device(), torch.get_default_dtype())
 
     @classmethod
@@ -215,17 +225,28 @@ class GaussianMixture(ScoringState):
 
     @property
     def means(self) -> Tensor:
-        """(K, d) over `columns`, in the data's units; under `reduce`, in PCA space."""
+        """(K, d) over `columns`, in the data's units; under `reduce`, in PCA space.
+
+        Under +log+t the logged columns have no mean, and show inf. See `locations`.
+        """
+        return self._reported(moments.means)
+
+    @property
+    def locations(self) -> Tensor:
+        """(K, d) the components' centres, on the log scale in `log_columns`. In other columns they are `means`."""
         return self._reported(units.means)
 
     @property
     def covariances(self) -> Tensor:
-        """(K, d, d) in the space of `means`, as dense matrices for every model."""
-        return self._reported(units.covariances)
+        """(K, d, d) in the space of `means`, as dense matrices for every model; inf where there is no mean."""
+        return self._reported(moments.covariances)
 
     @property
     def volume(self) -> Tensor:
-        """(K,) λ, the d-th root of each covariance's determinant."""
+        """(K,) λ, the d-th root of each covariance's determinant.
+
+        Under +t and +log, `volume`, `shape` and `orientation` make up the scale matrix that goes with `locations`.
+        """
         return self._reported(units.volume)
 
     @property
@@ -240,6 +261,30 @@ class GaussianMixture(ScoringState):
         No gradient flows through the axes outside a subspace, nor through any axes under `standardize`.
         """
         return self._reported(units.orientation)
+
+    @property
+    def dof(self) -> Tensor:
+        """A scalar: ν of a +t model, which its components share, and otherwise inf."""
+        return self._reported(lambda p, _: p.weight.new_tensor(math.inf) if p.dof is None else p.dof[0])
+
+    @property
+    def log_columns(self) -> list[str] | list[int]:
+        """Those `columns` that a +log model takes logs of; empty for other models."""
+        return list(compress(self.columns, self.transform.log_columns.tolist()))  # type: ignore[return-value]
+
+    @property
+    def noise_weight(self) -> Tensor:
+        """A scalar: the share of rows that a +noise model puts down to noise, and otherwise 0."""
+        background = self._reported_state()[1]
+        return self._reported(lambda p, _: p.weight.new_zeros(()) if background is None else background.share)
+
+    @property
+    def noise_box(self) -> Tensor | None:
+        """(2, d) the lowest and highest corners of the noise, on the scale of `locations`; None without +noise."""
+        if (background := self._reported_state()[1]) is None:
+            return None
+        corners = torch.stack([background.low, background.high])
+        return self._reported(lambda p, transform: units.means(p._replace(mean=corners), transform))
 
     def forward(self, x: Any) -> Any:
         """The logits, for a loss such as cross-entropy.
@@ -285,6 +330,17 @@ class GaussianMixture(ScoringState):
         """
         return self._evaluate(Measures.posterior, x, trains=False)
 
+    def noise_probability(self, x: Any) -> Any:
+        """Each row's posterior probability of being noise. `predict_proba` shares out the rest.
+
+        Args:
+            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+
+        Returns:
+            (n,) from 0 to 1; all 0 unless the model has +noise.
+        """
+        return self._evaluate(Measures.noise_probability, x, trains=False)
+
     def uncertainty(self, x: Any) -> Any:
         """One minus the largest posterior probability.
 
@@ -303,7 +359,7 @@ class GaussianMixture(ScoringState):
             x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
 
         Returns:
-            (n, K) distances, not squared. Under `reduce`, within PCA space.
+            (n, K) distances, not squared. Under `reduce`, within PCA space; under +t and +log, by the scale matrix.
         """
         return self._evaluate(Measures.distances, x, trains=False)
 
@@ -315,7 +371,7 @@ class GaussianMixture(ScoringState):
 
         Returns:
             A copy of x; a data frame or Series comes back as one. Observed cells are unchanged, and so are columns
-            outside `columns`, missing cells included.
+            outside `columns`, missing cells included. Under +log+t a logged cell gets its geometric mean.
         """
         return shaped_like(self._evaluate(Measures.imputed, x, trains=False), x, self.transform)
 
@@ -352,19 +408,21 @@ class GaussianMixture(ScoringState):
             seed: The same seed gives the same rows on the same device. Without one, each call differs.
 
         Returns:
-            The rows, over `columns` even under `reduce`, and the component (n,) that each came from.
+            The rows, over `columns` even under `reduce`, and the component (n,) that each came from: -1 for noise.
         """
         n, seed = whole_number("n", n, 0), None if seed is None else whole_number("seed", seed, 0)
-        rows, components = sampling.draw(self._current().parameters, self.transform, n, seed)
+        snapshot = self._current()
+        rows, components = sampling.draw(snapshot.parameters, snapshot.background, snapshot.transform, n, seed)
         return self._for_user(rows), self._for_user(components)
 
-    def distribution(self) -> MixtureSameFamily:
+    def distribution(self) -> Distribution:
         """The mixture as a torch distribution. Like `means`, it carries gradients in training mode only.
 
         Returns:
-            A `MixtureSameFamily` over the space of `means`.
+            A `MixtureSameFamily` over the space of `means`; for a model with a suffix, a `Distribution` with
+            `log_prob` and `sample`.
         """
-        return sampling.as_distribution(self._reported_parameters(), self.transform, self._for_user)
+        return as_distribution(*self._reported_state(), self.transform, self._for_user)
 
     def extra_repr(self) -> str:
         dims = f", dims={self.dims}" if self.dims else ""
@@ -379,14 +437,17 @@ class GaussianMixture(ScoringState):
         self.posterior = Posterior(self, guide) if (guide := unnest("posterior", tensors)) else None
 
     def _reported(self, quantity: Callable[[Parameters, Transform], Tensor]) -> Tensor:
-        values = quantity(self._reported_parameters(), self.transform)
+        values = quantity(self._reported_state()[0], self.transform)
         return self._for_user(values).clone(memory_format=torch.contiguous_format)
 
-    def _reported_parameters(self) -> Parameters:
+    def _reported_state(self) -> tuple[Parameters, Background | None]:
         if torch.compiler.is_compiling():
             with torch.set_grad_enabled(self.training and torch.is_grad_enabled()):
-                return self.working_parameters()
-        return self.working_parameters() if self.training and self._learning() else self._current().parameters
+                return self.working_parameters(), self.working_background()
+        if self.training and self._learning():
+            return self.working_parameters(), self.working_background()
+        snapshot = self._current()
+        return snapshot.parameters, snapshot.background
 
     def _for_user(self, values: Tensor) -> Tensor:
         """With the module's device and precision; but half would hold neither a large offset nor a small variance."""

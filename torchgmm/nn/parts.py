@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgmm.core import rotations
+from torchgmm.core.background import Background
 from torchgmm.data.devices import returned, workable, working_device
 
 
@@ -102,6 +103,28 @@ class Orientation(Part):
 
     def forward(self) -> Tensor:
         return rotations.rotate(self.base, self.exact_step())
+
+
+class DegreesOfFreedom(Part):
+    """ν, which is above 2 so that covariances exist."""
+
+    def forward(self) -> Tensor:
+        return self.base + (self.base - 2) * self.exact_step().expm1()
+
+
+class Noise(Part):
+    """The background's share, which is between 0 and 1, and its box, which no gradient moves."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, background: Background) -> None:
+        super().__init__("E", background.share[None])
+        self.keep("low", background.low)
+        self.keep("high", background.high)
+
+    def forward(self) -> Background:
+        return Background((self.base.logit() + self.exact_step()).sigmoid()[0], self.low, self.high)
 
 
 class SubspaceShape(Part):

@@ -56,6 +56,7 @@ class Snapshot:
                 if tensor is not None
             ]
             self.parameters, self.transform = state.working_parameters(), state.transform
+            self.background = state.working_background()
             self.offset = constant_offset(self.transform)
         self.device, self.dtype = self.parameters.mean.device, state.mean_part.step.dtype
         self._scorer = cache(partial(Scorer, self.parameters, rows=sys.maxsize))  # it will see many rows
@@ -69,4 +70,4 @@ class Snapshot:
     def fast(self, dtype: torch.dtype) -> tuple[Measures, int]:
         """Measures by the fast routes, and their chunk size. One row takes the same route as many."""
         size = min(self._scorer(dtype).rows, max(tile_cells(self.device) // self.transform.width, FEW_ROWS))
-        return Measures(self.parameters, self.transform, dtype, self.offset, self._scorer), size
+        return Measures(self.parameters, self.background, self.transform, dtype, self.offset, self._scorer), size

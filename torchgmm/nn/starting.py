@@ -1,12 +1,14 @@
 """The parameters that a module starts from: untrained ones, or the user's own arrays."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchgmm.core.background import Background
 from torchgmm.core.linalg import spectrum
-from torchgmm.core.models import ModelSpec
+from torchgmm.core.models import Model, ModelSpec
 from torchgmm.core.rotations import positive_qr
 from torchgmm.data.arrays import as_numbers, as_tensor
 from torchgmm.data.devices import workable
@@ -15,6 +17,8 @@ from torchgmm.families.gaussian.parameters import Parameters
 
 _ROUNDING = 1e-3  # by which weights may miss a sum of 1, as those copied from a printout do
 _ASYMMETRY = 1e-5  # allowed between a correlation and its transpose; more than float32's rounding
+# Of an untrained mixture, whose components have unit variance and lie near the origin
+_DOF, _NOISE_SHARE, _NOISE_REACH, _LOG_FLOOR = 10.0, 0.05, 5.0, 1e-4
 
 
 def untrained(fit: ModelSpec, d: int, seed: int = 0) -> Parameters:
@@ -26,12 +30,24 @@ def untrained(fit: ModelSpec, d: int, seed: int = 0) -> Parameters:
 
     mean = normal(fit.k, d) / d**0.5
     weight, ones = mean.new_full((fit.k,), 1 / fit.k), torch.ones_like(mean)
+    dof = torch.full_like(weight, _DOF) if fit.model.student else None
     if fit.model.kind == "diagonal":
-        return Parameters(weight, mean, ones)
+        return Parameters(weight, mean, ones, dof=dof)
     if fit.model.kind == "full":
-        return Parameters(weight, mean, ones, ones[0].diag().expand(fit.k, d, d))
+        return Parameters(weight, mean, ones, ones[0].diag().expand(fit.k, d, d), dof=dof)
     q = max(fit.dims)
     return Parameters(weight, mean, 2 * ones[:, :q], positive_qr(normal(fit.k, d, q))[0], noise=ones[:, 0])
+
+
+def untrained_background(model: Model, d: int) -> Background | None:
+    reach = torch.full((d,), _NOISE_REACH, dtype=torch.float64, device="cpu")
+    return Background(reach.new_tensor(_NOISE_SHARE), -reach, reach) if model.noise else None
+
+
+def untrained_transform(model: Model, d: int) -> Transform:
+    """With no rows to choose from, +log takes logs of every column."""
+    identity = Transform.identity(d)
+    return replace(identity, log_floor=identity.scale * _LOG_FLOOR) if model.log else identity
 
 
 def from_arrays(weights: Any, means: Any, covariances: Any) -> tuple[Parameters, Transform]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchgmm.core.background import Background
 from torchgmm.core.models import ModelSpec, SubspaceModel, for_width
 from torchgmm.core.tensors import each
 from torchgmm.data.transform import Transform
@@ -17,7 +18,7 @@ from torchgmm.io.archive import Header, Tensors
 from torchgmm.io.format_1 import mixture as format_1
 from torchgmm.nn import parts
 from torchgmm.nn.preprocessing import Preprocessing
-from torchgmm.nn.starting import untrained
+from torchgmm.nn.starting import untrained, untrained_background
 
 
 class MixtureState(parts.ExactBuffers):
@@ -35,6 +36,7 @@ class MixtureState(parts.ExactBuffers):
         transform: Transform,
         equal_weights: bool = False,
         classes: np.ndarray | None = None,
+        background: Background | None = None,
     ) -> Self:
         """The module for one fit, as `fit_select` and `from_labels` build it.
 
@@ -44,17 +46,24 @@ class MixtureState(parts.ExactBuffers):
             transform: The map from input rows to those coordinates.
             equal_weights: Whether every mixing proportion is held at 1/K.
             classes: (K,) the label of each component, if the fit had labels.
+            background: The noise of a +noise model, in working coordinates.
 
         Returns:
             A float64 module in eval mode.
         """
         module = cls.__new__(cls)
         nn.Module.__init__(module)
-        module._build(fit, parameters, transform, equal_weights, classes)
+        module._build(fit, parameters, transform, equal_weights, classes, background)
         return module.eval()
 
     def _build(
-        self, fit: ModelSpec, p: Parameters, transform: Transform, equal_weights: bool, classes: np.ndarray | None
+        self,
+        fit: ModelSpec,
+        p: Parameters,
+        transform: Transform,
+        equal_weights: bool,
+        classes: np.ndarray | None,
+        background: Background | None,
     ) -> None:
         self.fit_spec, self.equal_weights, self.classes = fit, bool(equal_weights), classes
         model, p = fit.model, each(Tensor.double, p)
@@ -72,6 +81,11 @@ class MixtureState(parts.ExactBuffers):
                 self.volume_part = parts.Volume(model.volume, volume)
                 self.shape_part = parts.Shape(model.shape, p.variance / volume[:, None])
                 self.orientation_part = parts.Orientation(model.orientation, p.axes)
+            if model.student:
+                self.dof_part = parts.DegreesOfFreedom("E", p.dof)
+            if model.noise:
+                assert background is not None
+                self.noise_part = parts.Noise(each(Tensor.double, background))
             structure = format_1.Structure(fit, transform, self.equal_weights, classes)
             self.keep("description", format_1.description(structure).to(p.mean.device))
 
@@ -84,7 +98,7 @@ class MixtureState(parts.ExactBuffers):
         """The components in working coordinates, which `transform` maps the input rows to.
 
         Returns:
-            The K weights, means, variances and axes: float64, and differentiable.
+            The K weights, means, variances and axes, and `dof` under +t: float64, and differentiable.
         """
         model, mean = self.fit_spec.model, self.mean_part()
         k, d = mean.shape
@@ -94,7 +108,15 @@ class MixtureState(parts.ExactBuffers):
         if model.kind == "subspace":
             return Parameters(weight, mean, self.shape_part(volume), axes, noise=volume)
         variance = volume[:, None].expand(k, d) if model.shape == "I" else volume[:, None] * self.shape_part()
-        return Parameters(weight, mean, variance, axes)
+        return Parameters(weight, mean, variance, axes, dof=self.dof_part().expand(k) if model.student else None)
+
+    def working_background(self) -> Background | None:
+        """The noise of a +noise model, in working coordinates.
+
+        Returns:
+            Its share, which is differentiable, and its box; or None for other models.
+        """
+        return self.noise_part() if self.fit_spec.model.noise else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the mixture as it now is to one safetensors file, which `torchgmm.load` opens.
@@ -124,7 +146,8 @@ class MixtureState(parts.ExactBuffers):
             A module in eval mode, with the precision that it was saved in.
         """
         (spec, transform, equal_weights, classes), state = format_1.read_state(tensors, header)
-        module = cls.from_fit(spec, untrained(spec, transform.d), transform, equal_weights, classes)
+        background = untrained_background(spec.model, transform.d)
+        module = cls.from_fit(spec, untrained(spec, transform.d), transform, equal_weights, classes, background)
         module.to(state["mean_part.step"].dtype).load_state_dict(state)
         return module
 
@@ -155,7 +178,8 @@ class MixtureState(parts.ExactBuffers):
                 f"Load it into GaussianMixture({fit.k}, {transform.d}, {fit.model.name!r})."
             )
         earlier, like = dict(self.named_parameters()), self.mean_part.step
-        self._build(fit, untrained(fit, transform.d), transform, equal_weights, classes)
+        background = untrained_background(fit.model, transform.d)
+        self._build(fit, untrained(fit, transform.d), transform, equal_weights, classes, background)
         self.to(like.device, like.dtype).train(self.training)
         for name, parameter in list(self.named_parameters()):
             if name in earlier:  # an optimiser may hold it already

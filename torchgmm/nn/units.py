@@ -1,4 +1,7 @@
-"""A mixture's parameters in the units of the data, from the centred and scaled "working" coordinates of its fit."""
+"""A mixture's parameters in the units of the data, from the centred and scaled "working" coordinates of its fit.
+
+Under +t and +log these are the locations and scale matrices, on the log scale where that is used. See `moments`.
+"""
 
 import torch
 from torch import Tensor
@@ -25,6 +28,22 @@ def column_keys(transform: Transform) -> list[str] | list[int]:
 def coordinate_keys(transform: Transform) -> list[str] | list[int]:
     """The same for each reported coordinate."""
     return column_keys(transform) if transform.projection is None else [f"PC{axis + 1}" for axis in range(transform.d)]
+
+
+def unlogged(values: Tensor, transform: Transform) -> Tensor:
+    """Values (..., kept) of the used columns, with any logs undone."""
+    if transform.log_floor is None:
+        return values
+    logged = transform.log_columns
+    return torch.where(logged, values.where(logged, 0.0).exp(), values)
+
+
+def of_reported_rows(transform: Transform) -> Transform:
+    """The map to working coordinates from rows in the space of `means`."""
+    unit = column_units(transform)
+    centre = transform.centre if transform.projection is None else torch.zeros_like(unit)
+    columns = torch.arange(transform.d, device=unit.device)
+    return Transform(transform.d, None, columns, centre, unit, transform.standardized, log_floor=transform.log_floor)
 
 
 def means(p: Parameters, transform: Transform) -> Tensor:

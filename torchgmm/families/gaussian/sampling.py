@@ -1,4 +1,4 @@
-"""Drawing rows from Gaussian components, in working coordinates."""
+"""Drawing rows from Gaussian or t components, in working coordinates."""
 
 from collections.abc import Callable
 
@@ -42,7 +42,13 @@ def draw_rows(p: Parameters, components: Tensor, uniform: Uniform) -> Tensor:
                 white = normal(uniform, len(tile), d)
                 coloured = _coloured(white, p.axes[k], sd[k], None if p.noise is None else p.noise[k].sqrt())
                 rows.index_copy_(0, tile, coloured.add_(p.mean[k]))
-    return rows
+    return rows if p.dof is None else p.mean[components].lerp_(rows, _stretches(p.dof[components], uniform)[:, None])
+
+
+def _stretches(dof: Tensor, uniform: Uniform) -> Tensor:
+    """√(ν / χ²_ν), which turns a Gaussian offset into a t one. torch's gamma sampler takes no generator."""
+    rng = np.random.default_rng(int(uniform(1) * 2**53))
+    return (dof / torch.from_numpy(rng.chisquare(dof.numpy(force=True))).to(dof.device)).sqrt_()
 
 
 def _coloured(white: Tensor, axes: Tensor, sd: Tensor, noise_sd: Tensor | None) -> Tensor:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.models import ModelSpec, get_model
+from torchgmm.core.background import Background
+from torchgmm.core.models import Model, ModelSpec, get_model
 from torchgmm.data.transform import Transform
 from torchgmm.io.archive import Header, Tensors, check_values
 from torchgmm.io.format_1.preprocessing import check_transform, read_transform, transform_header
@@ -37,6 +38,7 @@ STATE_NAMES = {
     "preprocessing.centre": "preprocessing.centre",
     "preprocessing.scale": "preprocessing.scale",
     "preprocessing.projection": "preprocessing.projection",
+    "preprocessing.log_floor": "preprocessing.log_floor",
     "weight_part.base": "weight_part.base",
     "weight_part.step": "weight_part.step",
     "mean_part.base": "mean_part.base",
@@ -48,6 +50,12 @@ STATE_NAMES = {
     "shape_part.inside": "shape_part.inside",
     "orientation_part.base": "orientation_part.base",
     "orientation_part.step": "orientation_part.step",
+    "dof_part.base": "dof_part.base",
+    "dof_part.step": "dof_part.step",
+    "noise_part.base": "noise_part.base",
+    "noise_part.step": "noise_part.step",
+    "noise_part.low": "noise_part.low",
+    "noise_part.high": "noise_part.high",
     **{f"posterior.{key}": f"posterior.{name}" for key, name in POSTERIOR_NAMES.items()},
 }
 _STATE_KEYS = {name: key for key, name in STATE_NAMES.items()}
@@ -111,6 +119,20 @@ def structure_of(state: Mapping[str, Tensor]) -> Structure:
     return _read_structure(*pack_state({name: tensor for name, tensor in state.items() if name in _STATE_KEYS}))
 
 
+def check_suffixes(model: Model, transform: Transform, dof: Tensor | None, background: Background | None) -> None:
+    """Refuse a loaded model that lacks what its suffixes stand for, or has impossible values there."""
+    held = transform.log_floor is not None, dof is not None, background is not None
+    if held != (model.log, model.student, model.noise):
+        raise ValueError(f"{model.name} has the tensors of a model with other suffixes")
+    if dof is not None and not (dof > 2).all():
+        raise ValueError(f"{model.name} has {float(dof.min())} degrees of freedom")
+    if background is not None:
+        share, low, high = background
+        check_values({"the noise's box": high - low}, positive=["the noise's box"])
+        if not 0 < share < 1 or low.shape != (transform.d,):
+            raise ValueError(f"{model.name} has a noise share of {float(share)} on {len(low)} columns")
+
+
 def read_state(tensors: Mapping[str, Tensor], header: Header) -> tuple[Structure, Tensors]:
     """A file's mixture: its structure, and the `state_dict` for a module built to that structure."""
     structure = _read_structure(tensors, header)
@@ -118,5 +140,8 @@ def read_state(tensors: Mapping[str, Tensor], header: Header) -> tuple[Structure
     parameters = {key: tensor for key, tensor in tensors.items() if "_part." in key}
     check_values(parameters, positive=("weight_part.base", "volume_part.base", "shape_part.base"))
     check_transform(structure.transform)
+    noise = [tensors[f"noise_part.{key}"] for key in ("base", "low", "high")] if "noise_part.base" in tensors else None
+    background = None if noise is None else Background(*noise)
+    check_suffixes(structure.spec.model, structure.transform, tensors.get("dof_part.base"), background)
     saved = {**tensors, "description": description(structure)}
     return structure, {STATE_NAMES[key]: tensor for key, tensor in saved.items()}

@@ -15,6 +15,7 @@ def transform_tensors(transform: Transform) -> Tensors:
         "centre": transform.centre,
         "scale": transform.scale,
         "projection": transform.projection,
+        "log_floor": transform.log_floor,
     }
     return nest("preprocessing", tensors)
 
@@ -41,6 +42,7 @@ def read_transform(tensors: Mapping[str, Tensor], header: Header) -> Transform:
         projection=tensors.get("preprocessing.projection"),
         residual_variance=header["residual_variance"],
         missing=tuple(map(float, header.get("missing", ()))),
+        log_floor=tensors.get("preprocessing.log_floor"),
     )
 
 
@@ -50,8 +52,10 @@ def check_transform(transform: Transform) -> None:
     columns, projection, residual = transform.columns.tolist(), transform.projection, transform.residual_variance
     if columns != sorted(set(columns) & set(range(transform.width))):
         raise ValueError(f"preprocessing.columns are not rising positions below {transform.width}")
-    per_column = (transform.centre, transform.scale, projection)
+    per_column = (transform.centre, transform.scale, projection, transform.log_floor)
     if any(len(tensor) != len(columns) for tensor in per_column if tensor is not None):
         raise ValueError(f"the preprocessing is not of {len(columns)} columns throughout")
+    if transform.log_floor is not None and not transform.log_floor.min() >= 0 < transform.log_floor.max():
+        raise ValueError("preprocessing.log_floor is negative, or is 0 throughout")
     if residual is not None and not 0 < residual < math.inf:
         raise ValueError(f"preprocessing.residual_variance is {residual}")

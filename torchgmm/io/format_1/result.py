@@ -3,15 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from torchgmm.core.background import Background
 from torchgmm.core.fit_result import FitResult
+from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.io.archive import Header, Tensors, check_values, nest, unnest
-from torchgmm.io.format_1.mixture import POSTERIOR_NAMES, read_spec, spec_header
+from torchgmm.io.format_1.mixture import POSTERIOR_NAMES, check_suffixes, read_spec, spec_header
 from torchgmm.io.format_1.preprocessing import check_transform, read_transform, transform_header, transform_tensors
 from torchgmm.ranking import RankedFits
 
@@ -45,10 +48,10 @@ def pack_result(fits: RankedFits, trained: Trained) -> tuple[Tensors, Header]:
 
 
 def read_result(cls: type[Fits], tensors: Tensors, header: Header) -> tuple[Fits, Trained]:
-    labels = tensors["labels"].long()
+    labels, transform = tensors["labels"].long(), read_transform(tensors, header["preprocessing"])
     fits = cls(
-        cells=list(_read_cells(unnest("cells", tensors), header["cells"])),
-        transform=read_transform(tensors, header["preprocessing"]),
+        cells=list(_read_cells(unnest("cells", tensors), header["cells"], transform)),
+        transform=transform,
         n=header["n"],
         method=header["method"],
         criterion=header["criterion"],
@@ -66,7 +69,7 @@ def read_result(cls: type[Fits], tensors: Tensors, header: Header) -> tuple[Fits
 
 
 def _parameter_tensors(p: Parameters) -> dict[str, Tensor | None]:
-    return {"weight": p.weight, "mean": p.mean, "variance": p.variance, "axes": p.axes, "noise": p.noise}
+    return {"weight": p.weight, "mean": p.mean, "variance": p.variance, "axes": p.axes, "noise": p.noise, "dof": p.dof}
 
 
 def _read_parameters(arrays: Tensors, k: int) -> Parameters:
@@ -76,7 +79,19 @@ def _read_parameters(arrays: Tensors, k: int) -> Parameters:
         variance=arrays["variance"],
         axes=arrays["axes"].expand(k, -1, -1) if "axes" in arrays else None,
         noise=arrays.get("noise"),
+        dof=arrays.get("dof"),
     )
+
+
+def _read_background(arrays: Tensors) -> Background | None:
+    return Background(arrays["share"], arrays["low"], arrays["high"]) if arrays else None
+
+
+def _read_logs(arrays: Tensors, shared: Transform) -> Transform | None:
+    """A +log cell's own coordinates, on the result's columns."""
+    if not arrays:
+        return None
+    return replace(shared, centre=arrays["centre"], scale=arrays["scale"], log_floor=arrays["log_floor"])
 
 
 def _cell_arrays(cell: FitResult) -> Tensors:
@@ -84,6 +99,10 @@ def _cell_arrays(cell: FitResult) -> Tensors:
     arrays |= nest("guide", {_POSTERIOR_KEYS[name]: tensor for name, tensor in cell.guide.items()})
     if (p := cell.parameters) is None:
         return arrays
+    if (noise := cell.background) is not None:
+        arrays |= nest("background", {"share": noise.share, "low": noise.low, "high": noise.high})
+    if (own := cell.transform) is not None:
+        arrays |= nest("preprocessing", {"centre": own.centre, "scale": own.scale, "log_floor": own.log_floor})
     copies = {"I": 0, "E": 1, "V": cell.spec.k}[cell.spec.model.orientation]  # shared axes are stored once
     axes = p.axes[:copies, :, : max(cell.spec.dims, default=None)] if copies and p.axes is not None else None
     return arrays | nest("parameters", _parameter_tensors(p) | {"axes": axes})
@@ -117,7 +136,7 @@ def _pack_cells(cells: Sequence[FitResult]) -> tuple[Tensors, list[Header]]:
     return tensors | {key: torch.cat(parts) for key, parts in pieces.items()}, headers
 
 
-def _read_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header]) -> Iterator[FitResult]:
+def _read_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header], transform: Transform) -> Iterator[FitResult]:
     scalars = {key: tensors[key].tolist() for key in ("log_likelihood", "entropy", "elbo", "elbo_se")}
     pieces = {
         key: iter(tensor.split([math.prod(h["shapes"][key]) for h in headers if key in h["shapes"]]))
@@ -140,6 +159,8 @@ def _read_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header]) -> Ite
             elbo=elbo,
             elbo_se=elbo_se,
             guide={POSTERIOR_NAMES[key]: tensor for key, tensor in unnest("guide", arrays).items()},
+            background=_read_background(unnest("background", arrays)),
+            transform=_read_logs(unnest("preprocessing", arrays), transform),
         )
 
 
@@ -147,7 +168,7 @@ def _check(fits: RankedFits) -> None:
     """Refuse values that no fit gives, which would choose another winner or mislabel rows without a word."""
     check_transform(fits.transform)
     for cell in fits.cells:
-        _check_cell(cell, fits.transform.d)
+        _check_cell(cell, cell.transform or fits.transform)
     if not 0 < fits.n < math.inf or fits.winner.parameters is None:
         raise ValueError(f"it has no fit to a positive number of rows (n is {fits.n})")
     k, labels = fits.winner.spec.k, torch.as_tensor(fits.labels)
@@ -155,13 +176,16 @@ def _check(fits: RankedFits) -> None:
         raise ValueError(f"its labels or sizes are not those of the winner's {k} clusters")
 
 
-def _check_cell(cell: FitResult, d: int) -> None:
+def _check_cell(cell: FitResult, transform: Transform) -> None:
     if (p := cell.parameters) is None:
         return
     name, k = f"{cell.spec.model.name} with K = {cell.spec.k}", cell.spec.k
     if not math.isfinite(cell.log_likelihood + cell.entropy + (cell.elbo if cell.guide else 0.0)):
         raise ValueError(f"{name} has a fit, and a log-likelihood, entropy or ELBO that is not finite")
     tensors = nest(name, _parameter_tensors(p))
-    if p.mean.shape != (k, d) or any(len(tensor) != k for tensor in tensors.values()):
+    if p.mean.shape != (k, transform.d) or any(len(tensor) != k for tensor in tensors.values()):
         raise ValueError(f"{name} has parameters of another shape")
     check_values(tensors, positive=[f"{name}.{key}" for key in ("weight", "variance", "noise")])
+    check_suffixes(cell.spec.model, transform, p.dof, cell.background)
+    if cell.transform is not None:
+        check_transform(cell.transform)

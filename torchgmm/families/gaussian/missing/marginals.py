@@ -7,8 +7,10 @@ from torch import Tensor
 
 from torchgmm.core.tensors import each
 from torchgmm.em.tiles import tile_cells
+from torchgmm.families.gaussian import reference
 from torchgmm.families.gaussian.missing.conditional import Completion, cells_per_row, complete
 from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.families.student.density import log_kernel
 
 Score = Callable[[Tensor], Tensor]
 
@@ -37,6 +39,16 @@ def _by_row(
 def log_joint(p: Parameters, x: Tensor, whole: Score) -> Tensor:
     """(m, K) log weight + log density of the observed cells; `whole` gives it for complete rows."""
     return _by_row(p, x, whole, Completion.log_joint, p.weight.log())
+
+
+def _student_log_joint(rows: Completion, p: Parameters, observed: Tensor) -> Tensor:
+    assert p.dof is not None
+    return reference.log_normaliser(p) + rows.log_volume.T + log_kernel(p.dof, observed, rows.squared_distances(p))
+
+
+def student_log_joint(p: Parameters, x: Tensor, whole: Score) -> Tensor:
+    """`log_joint` for t components, whose marginals are t with the same ν."""
+    return _by_row(p, x, whole, _student_log_joint, p.weight.log(), (~x.isnan()).sum(1, keepdim=True).double())
 
 
 def squared_distances(p: Parameters, x: Tensor, whole: Score) -> Tensor:
