@@ -126,6 +126,20 @@ def module(put, folder):
     return found, GaussianMixture.from_parameters(*map(put, arrays)).covariances
 
 
+def suffixes(put, folder):
+    x, holes = put(np.exp(X / 9)), put(np.exp(HOLES / 9))
+    result = fit_select(x, 2, ["VVV+log+noise", "EEI+t"], init=LABELS, max_iter=3)
+    result.save(folder / "result")
+    found = [torchgmm.load(folder / "result").best.log_prob(np.exp(X / 9))]
+    for gmm in result["VVV+log+noise"], result["EEI+t"]:
+        scores = gmm.forward, gmm.log_prob, gmm.predict, gmm.noise_probability, gmm.mahalanobis, gmm.impute
+        with torch.no_grad():
+            found += [score(rows) for score in scores for rows in (x, holes)]
+        found += [gmm.means, gmm.covariances, gmm.locations, gmm.dof, gmm.noise_weight, gmm.log_columns]
+        found += [gmm.distribution().log_prob(gmm.means), [draws[:0] for draws in gmm.sample(5, seed=0)]]
+    return found, result["VVV+log+noise"].noise_box
+
+
 def training(put, folder):
     x, labels, found = put(X), put(LABELS), []
     for layer in GaussianMixture(2, 4, "VVV"), GaussianMixture.from_labels(X, LABELS, "AjBQD", 2):
@@ -176,4 +190,4 @@ def estimator(put, folder):
 
 
 PROGRAMS = [search, starts, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
-PROGRAMS += [module, training, assessment, plots, estimator]
+PROGRAMS += [module, suffixes, training, assessment, plots, estimator]
