@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,15 +18,19 @@ from torchgmm.families.gaussian.parameters import Statistics
 from torchgmm.families.gaussian.routes.accumulators import CompleteRows, GaussianAccumulator
 from torchgmm.families.gaussian.routes.choice import Route
 from torchgmm.families.gaussian.routes.densities import HALF, LOG2_E
-from torchgmm.families.student.density import LEAST_DOF, MOST_DOF, log_peak_ratio
+from torchgmm.families.student.density import LEAST_DOF, MOST_DOF, dof_information, log_peak_ratio
 
 _LONGEST_STEP = 0.15  # in 1/ν, which runs from about 0 to ½
 
 
-def _information(dof: Tensor, d: int) -> Tensor:
-    """One row's Fisher information about ν (Lange, Little and Taylor, 1989)."""
-    trigammas = torch.special.zeta(2.0, dof / 2) - torch.special.zeta(2.0, (dof + d) / 2)
-    return trigammas / 4 - d * (dof + d + 4) / (2 * dof * (dof + d) * (dof + d + 2))
+class GradientSums(NamedTuple):
+    """What the gradient of the log-likelihood is made of. `mean` and `scatter` weigh a row by r·u, as in EM."""
+
+    n_k: Tensor  # Σ r
+    mean: Tensor
+    scatter: Tensor
+    weighted_n: Tensor  # Σ r·u
+    dof_slope: Tensor  # each component's part of the derivative in ν
 
 
 class _HeavyTails(GaussianAccumulator):
@@ -33,8 +38,9 @@ class _HeavyTails(GaussianAccumulator):
 
     log_volumes: Tensor  # (C, m') base 2, of the missing cells in the tile's last rows
 
-    def __init__(self, source: Source, request: EStepInput, route: Route) -> None:
+    def __init__(self, source: Source, request: EStepInput, route: Route, gradient: bool) -> None:
         super().__init__(source, request, route)
+        self.gradient = gradient
         p, dtype = request.parameters, request.dtype
         dof = p.dof[:, None]
         self.peak = (reference.log_normaliser(p)[:, None] * LOG2_E).to(dtype)
@@ -74,12 +80,15 @@ class _HeavyTails(GaussianAccumulator):
     def _unscaled(self, r: Tensor) -> Tensor:
         return self.responsibilities
 
-    def _statistics(self, source: Source, logs: Tensor) -> Statistics:
+    def _statistics(self, source: Source, logs: Tensor) -> Any:
         weighted, layout, dof = super()._statistics(source, logs), self.request.layout, self.request.parameters.dof
         n_k, partial = source.total(self.sums)
-        n, total_weight, partial = layout.pool(torch.stack([n_k, weighted.n_k, partial], 1)).T
+        slope = (partial + n_k - weighted.n_k) / 2
+        if self.gradient:
+            return GradientSums(n_k, weighted.mean, weighted.scatter, weighted.n_k, slope)
+        n, total_weight, slope = layout.pool(torch.stack([n_k, weighted.n_k, slope], 1)).T
         # A step of Fisher scoring in 1/ν, in which the likelihood is nearly quadratic.
-        step = (partial + n - total_weight) / (-2 * n * dof.square() * _information(dof, source.d))
+        step = -slope / (n * dof.square() * dof_information(dof, source.d))
         inverse_dof = (1 / dof + step.clamp(-_LONGEST_STEP, _LONGEST_STEP)).clamp(1 / MOST_DOF, 1 / LEAST_DOF)
         # The weights average 1 at the optimum, and EM is several times quicker if they are made to (PX-EM).
         expansion = (n / total_weight).view(-1, *[1] * (weighted.scatter.ndim - 1))
@@ -103,6 +112,7 @@ class _Centred(_HeavyTails, CentredRows):
         self.log_volumes = self.completion.log_volume / math.log(2)
 
 
-def accumulator(source: Source, request: EStepInput, route: Route) -> GaussianAccumulator:
+def accumulator(source: Source, request: EStepInput, route: Route, gradient: bool) -> GaussianAccumulator:
+    """With `gradient` it gives `GradientSums`, and otherwise the `Statistics` for EM's next step."""
     kind = _Complete if not source.has_missing else _Centred if route == Route.CENTRED else _Corrected
-    return kind(source, request, route)
+    return kind(source, request, route, gradient)

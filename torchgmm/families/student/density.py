@@ -16,3 +16,9 @@ def log_peak_ratio(dof: Tensor, observed: Tensor | int) -> Tensor:
 def log_kernel(dof: Tensor, observed: Tensor | int, squared_distances: Tensor) -> Tensor:
     """What takes the place of a Gaussian's -½ squared distance. The arguments broadcast."""
     return log_peak_ratio(dof, observed) - (dof + observed) / 2 * (squared_distances / dof).log1p()
+
+
+def dof_information(dof: Tensor, d: int) -> Tensor:
+    """One row's Fisher information about ν (Lange, Little and Taylor, 1989)."""
+    trigammas = torch.special.zeta(2.0, dof / 2) - torch.special.zeta(2.0, (dof + d) / 2)
+    return trigammas / 4 - d * (dof + d + 4) / (2 * dof * (dof + d) * (dof + d + 2))

@@ -36,6 +36,8 @@ def _next_dof(s: Statistics) -> Tensor:
 class StudentT(Gaussian):
     """Each iteration moves the locations and scale matrices by EM, and ν by a step on the likelihood itself."""
 
+    gradient: bool = False  # whether an E-step gives `GradientSums`, from which EM cannot step
+
     def log_prob(self, parameters: Parameters, x: Tensor) -> Tensor:
         assert parameters.dof is not None
         peak = reference.log_normaliser(parameters._replace(weight=torch.ones_like(parameters.weight)))
@@ -62,7 +64,7 @@ class StudentT(Gaussian):
         return _with_first_dof(super().group_statistics(source, specs, labels, ks))
 
     def _accumulator(self, source: Source, request: EStepInput, route: Route) -> Accumulator:
-        return accumulators.accumulator(source, request, route)
+        return accumulators.accumulator(source, request, route, self.gradient)
 
     def step(self, source: Source, fits: FitBatch, statistics: Statistics, weight: Tensor, flooring: Flooring) -> Step:
         step, dof = super().step(source, fits, statistics, weight, flooring), _next_dof(statistics)
