@@ -151,6 +151,7 @@ def fit_select(
         prior, bayesian = checked_prior(prior), method in ("map", "vi")
         if bayesian:
             checks.check_method(method, prior)
+        bayesian = bayesian and not prior.is_flat  # under which the mode is EM's fit
     ranks.check_same(
         n_components=ks,
         models=asked and {model.name for model in asked},
@@ -192,7 +193,7 @@ def fit_select(
             ks, dims = start.components(ks), start.dims(dims, chosen)
         grid = request.grid(source, chosen, ks, dims)
         if bayesian:
-            checks.check_models(cell.model for cell in grid)
+            checks.check_models([cell.model for cell in grid])
             if method == "vi":
                 checks.check_width(grid, source.d, equal_weights)
             checks.check_memory(grid, source)

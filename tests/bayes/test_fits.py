@@ -97,6 +97,13 @@ def test_one_gaussian_with_a_collinear_column_is_one_cluster(method):
     assert fit_select(np.c_[x, x @ [1, 2]], [1, 2, 3], ["EII", "EEE", "VVV"], method).best.n_components == 1
 
 
+@pytest.mark.parametrize("method", ["map", "vi"])
+def test_round_models_keep_a_constant_column(method):
+    x = np.c_[X, np.full(len(X), 0.1)]
+    em, found = (fit_select(x, models=["EII", "VII"], method=own, init=LABELS) for own in ("em", method))
+    np.testing.assert_allclose(column(found, "log_likelihood"), column(em, "log_likelihood"), atol=0.2, rtol=0)
+
+
 def test_map_does_not_choose_a_fit_to_noise(tmp_path):
     result = fit_select(np.random.default_rng(0).standard_normal((12, 2)), [1, 5], ["EII", "EEV"], "map")
     assert result.table["bic"].min() < result.rows[0]["bic"] and "passed over" in result.summary()
@@ -207,6 +214,7 @@ def test_global_state_is_left_alone_and_the_seed_decides():
         (20_000, {"method": "map", "models": "VVV"}, "GB.*reduce="),
         (60, {"method": "map"}, "reduce="),
         (3, {"method": "vi", "models": "subspace"}, "by EM"),
+        (5, {"method": "map", "models": "FA1", "n_components": 1}, "FA1 have no prior.*by EM"),
         (3, {"method": "vi", "prior": Prior.flat()}, "no evidence"),
         (3, {"method": "map", "prior": {"rate": 1}}, "torchgmm.Prior"),
         (3, {"prior": Prior()}, "uses no prior"),

@@ -1,11 +1,11 @@
 """What MAP and VI refuse, before any fitting."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from torchgmm.bayes.prior import Prior
 from torchgmm.core.memory import require_memory
-from torchgmm.core.models import Model, ModelSpec
+from torchgmm.core.models import FactorModel, Model, ModelSpec
 from torchgmm.data.source import Source
 
 MOST_PARAMETERS = 5000  # in one fit under VI
@@ -33,7 +33,12 @@ def check_method(method: str, prior: Prior) -> None:
         )
 
 
-def check_models(models: Iterable[Model]) -> None:
+def check_models(models: Sequence[Model]) -> None:
+    if factor := [model.name for model in models if isinstance(model, FactorModel)]:
+        raise ValueError(
+            f"Factor models such as {factor[0]} have no prior on their loadings, so MAP and VI cannot fit them. "
+            "Use EEE, whose prior already shrinks the covariance, or fit them by EM."
+        )
     if subspace := [model.name for model in models if model.kind == "subspace"]:
         raise ValueError(
             f"Subspace models such as {subspace[0]}, the default for wide data, have no prior, so MAP and VI cannot "

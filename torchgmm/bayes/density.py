@@ -1,13 +1,14 @@
 """The prior's log density. See docs/bayes.md for the formulas.
 
-Its base measure is uniform in log-ratios of weights, log variances and rotations (Haar measure). So it is a function of
-the mixture alone, and the posterior mode does not depend on the coordinates used to find it.
+Its base measure is uniform in log-ratios of weights, log variances, rotations (Haar measure), and the log odds of ν and
+of noise. So it is a function of the mixture alone, and the mode does not depend on the coordinates used to find it.
 """
 
 import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from torchgmm.bayes.parameterisation import Parameterisation, Point
 from torchgmm.bayes.prior import Prior
@@ -34,6 +35,11 @@ def log_prior(
     if not parameterisation.equal_weights:
         by_component = by_component + prior.concentration * point.log_weight
         constant = constant + (prior.concentration * k).lgamma() - k * math.lgamma(prior.concentration)
+        if point.noise_log_odds is not None:  # the Dirichlet is for the clusters' shares of what the noise leaves
+            constant = constant - prior.concentration * k * logsigmoid(-point.noise_log_odds)
+    for log_odds in point.tail_log_odds, point.noise_log_odds:
+        if log_odds is not None:  # 1/ν and the noise's share are uniform on their ranges
+            constant = constant + logsigmoid(log_odds) + logsigmoid(-log_odds)
     if parameterisation.axes_form == "rotated":
         return layout.total(by_component) + constant + _shapes_and_axes(prior, scale.log(), parameterisation, point)
 

@@ -6,6 +6,7 @@ from itertools import compress
 
 import numpy as np
 
+from torchgmm.bayes.parameterisation import n_coordinates
 from torchgmm.bayes.results import joined
 from torchgmm.bayes.target import Target
 from torchgmm.core.fit_result import FitResult
@@ -38,7 +39,7 @@ def share_effort(
         np.array([result.spec.model.name for result in results]),
         np.array([result.spec.k for result in results]),
     )
-    sizes = np.array([result.spec.n_parameters(d, target.equal_weights) for result in results])
+    sizes = np.array([n_coordinates(result.spec, d, target.equal_weights) for result in results])
     rough = np.zeros(len(results)) if refine_all else _rough_evidence(target, results)
     leads = rough >= np.array([rough[models == model].max() for model in models])
     always = leads | (ks * sizes * (rows + 200.0 * d) * (1 + d**2 / 64) < _CHEAP)

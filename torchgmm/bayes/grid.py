@@ -12,6 +12,7 @@ from torchgmm.bayes.target import Target
 from torchgmm.bayes.variational import find_posteriors
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import ModelSpec
+from torchgmm.data.logs import with_logs
 from torchgmm.data.source import Source
 from torchgmm.em.batch import Status
 from torchgmm.families.gaussian.degeneracy import column_precision, missing_floor
@@ -21,6 +22,7 @@ from torchgmm.families.gaussian.handicaps import charges, too_few_rows
 from torchgmm.search.grid import Start, fit_grid
 from torchgmm.search.options import Options
 from torchgmm.search.trust import size_handicap
+from torchgmm.search.variants import fit_variants, options_for
 
 
 def _set_handicaps(target: Target, results: list[FitResult], criterion: str) -> None:
@@ -55,7 +57,9 @@ def _find_modes(
     results = {result.spec: FitResult(result.spec, Status.SINGULAR.text) for result in optima}
     while optima:
         best = starts.best_starts(target, optima, start, options)
-        results |= {spec: FitResult(spec, Status.OK.text, p) for spec, p in best.items()}
+        for spec, p in best.items():
+            p, background = target.mixing.separated(p)
+            results[spec] = FitResult(spec, Status.OK.text, p, background=background)
         tied = {result.spec for result in _floor_ties(target, [results[spec] for spec in best])}
         optima = [result for result in optima if result.spec in tied]
     pending = list(results.values())
@@ -68,26 +72,51 @@ def _find_modes(
     return list(results.values())
 
 
-def fit_bayes_cells(
-    source: Source, grid: Sequence[ModelSpec], start: Start, options: Options, prior: Prior, variational: bool
-) -> tuple[list[FitResult], list[FitResult]]:
-    """A result for each of `grid`, in order, and EM's results. `options.tol` and `max_iter` govern the last SVI."""
-    if prior.is_flat:  # the mode is the MLE
-        optima = fit_grid(source, grid, start, options)
-        return optima, optima
-    family = options.family
-    assert isinstance(family, Gaussian)
-    specs = list(dict.fromkeys(map(family.canonical, grid)))
+def _for_em(options: Options) -> Options:
+    """`tol` and `max_iter` govern only the last SVI, and only that has an ELBO."""
     criterion = "bic" if options.criterion == "elbo" else options.criterion
-    earlier = replace(options, criterion=criterion, tol=None, max_iter=Options.max_iter)
-    optima = fit_grid(source, specs, start, earlier)
+    return replace(options, criterion=criterion, tol=None, max_iter=Options.max_iter)
+
+
+def _refit_alike(
+    source: Source, optima: list[FitResult], start: Start, options: Options, prior: Prior, variational: bool
+) -> list[FitResult]:
+    """From EM's results for models with the same suffixes, on the logs that EM chose."""
+    if (transform := optima[0].transform) is not None:
+        source = with_logs(source, transform.log_columns)
+    options = options_for(optima[0].spec.model, source, options)
+    family, earlier = options.family, _for_em(options)
+    assert isinstance(family, Gaussian)
+    distinct = {family.canonical(result.spec): result for result in optima}
+    specs, canonical = list(distinct), [replace(result, spec=spec) for spec, result in distinct.items()]
     with torch.inference_mode(False), torch.enable_grad():
-        target = replace(Target.of(source, prior, specs, options.equal_weights), reg_covar=family.reg_covar)
-        found = _find_modes(target, optima, start, earlier, earlier if variational else options)
+        target = replace(Target.of(source, prior, specs, options.mixing), reg_covar=family.reg_covar)
+        found = _find_modes(target, canonical, start, earlier, earlier if variational else options)
         if variational:
             find_posteriors(target, found, options)
         _set_handicaps(target, found, options.criterion)
     for result in fitted(found):
         result.floor = family.floor_reason(source, None) or target.tied.get(result.spec, "")
-    places = [(spec, specs.index(family.canonical(spec))) for spec in grid]
-    return [replace(found[f], spec=spec) for spec, f in places], [replace(optima[f], spec=spec) for spec, f in places]
+    places = [specs.index(family.canonical(result.spec)) for result in optima]
+    return [replace(found[f], spec=own.spec, transform=transform) for f, own in zip(places, optima, strict=True)]
+
+
+def _refit(
+    source: Source, optima: list[FitResult], start: Start, options: Options, prior: Prior, variational: bool
+) -> list[FitResult]:
+    """Each of EM's results, in order, under the prior."""
+    kinds: dict[tuple[object, ...], list[FitResult]] = {}
+    for result in optima:
+        logs = [] if result.transform is None else result.transform.log_columns.tolist()
+        kinds.setdefault((result.spec.model.suffix, *logs), []).append(result)
+    refits = (_refit_alike(source, alike, start, options, prior, variational) for alike in kinds.values())
+    found = {result.spec: result for results in refits for result in results}
+    return [found[result.spec] for result in optima]
+
+
+def fit_bayes_cells(
+    source: Source, grid: Sequence[ModelSpec], start: Start, options: Options, prior: Prior, variational: bool
+) -> tuple[list[FitResult], list[FitResult]]:
+    """A result for each of `grid`, in order, and EM's results."""
+    optima = fit_variants(source, grid, _for_em(options), lambda rows, specs, own: fit_grid(rows, specs, start, own))
+    return _refit(source, optima, start, options, prior, variational), optima

@@ -16,6 +16,7 @@ from torchgmm.em.batch import FitBatch, Status
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.labelled import labelled_start
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
+from torchgmm.mixing.base import Mixing
 from torchgmm.search.options import Options
 
 _TOLERANCE = 1e-9  # nats
@@ -66,7 +67,7 @@ def fit_labelled_mode(
     with torch.inference_mode(False), torch.enable_grad():
         spec = Gaussian().canonical(spec)
         start = labelled_start(source, codes, spec)
-        target = replace(Target.of(source, prior, [spec], equal_weights), reg_covar=reg_covar)
+        target = replace(Target.of(source, prior, [spec], Mixing(equal_weights)), reg_covar=reg_covar)
         if source.has_missing:
             target = replace(target, labels=codes.to(source.device))
         elif spec.model.name == "EEE":

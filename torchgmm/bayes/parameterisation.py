@@ -11,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
+from torchgmm.bayes import tails
 from torchgmm.core.layout import Layout, Segments
 from torchgmm.core.models import Model, ModelSpec
 from torchgmm.core.rotations import n_angles, positive_qr, unit_lower
@@ -34,7 +36,7 @@ class Point(NamedTuple):
     """`Parameters` with weights and variances in logs.
 
     `log_jacobian` (F,) is that of the coordinates against the prior's base measure: log-ratios of weights, log
-    variances and uniform rotations.
+    variances, uniform rotations, and the two log odds. As in EM, the weights leave out the noise's share.
     """
 
     log_weight: Tensor
@@ -42,17 +44,28 @@ class Point(NamedTuple):
     log_variance: Tensor
     axes: Tensor | None
     log_jacobian: Tensor
+    tail_log_odds: Tensor | None  # (F,) of a +t model; see tails.py
+    noise_log_odds: Tensor | None  # (F,) of a +noise model
+    dof: Tensor | None  # (C,)
 
     @property
     def log_shape(self) -> Tensor:
         return self.log_variance - self.log_variance.mean(1, keepdim=True)
 
     def parameters(self) -> Parameters:
-        return Parameters(self.log_weight.exp(), self.mean, self.log_variance.exp(), self.axes)
+        return Parameters(self.log_weight.exp(), self.mean, self.log_variance.exp(), self.axes, dof=self.dof)
+
+
+def n_coordinates(spec: ModelSpec, d: int, equal_weights: bool) -> int:
+    """BIC also counts the choice of logs and the noise's box, which are held fixed here."""
+    return spec.n_parameters(d, equal_weights) - spec.model.log - spec.model.noise
 
 
 def _coordinate_index(spec: ModelSpec, d: int, equal_weights: bool) -> np.ndarray:
-    """Row k lists the coordinates of component k's logit, mean, volume, shape and angles; -1 for one held at zero."""
+    """Row k lists the coordinates of component k's logit, mean, volume, shape and angles; -1 for one held at zero.
+
+    Those of ν and of the noise's share come last, where the model has them.
+    """
     model, k = spec.model, spec.k
     blocks = [np.full((k, 1), -1) if equal_weights else np.arange(-1, k - 1)[:, None]]
     used = 0 if equal_weights else k - 1
@@ -62,6 +75,7 @@ def _coordinate_index(spec: ModelSpec, d: int, equal_weights: bool) -> np.ndarra
         block = used + np.arange(copies * size).reshape(copies, size) if copies else np.array(-1)
         blocks.append(np.broadcast_to(block, (k, size)))
         used += copies * size
+    blocks.append(np.tile(used + np.arange(model.student + model.noise), (k, 1)))
     return np.concatenate(blocks, 1)
 
 
@@ -75,13 +89,16 @@ class Parameterisation:
     """The map from coordinates z (F, width) to the C components of F fits.
 
     Row f of z holds the `sizes[f]` coordinates of fit f, then padding. The `origin` must have orthonormal axes.
+    All fits have the same suffixes.
     """
 
     def __init__(self, layout: Layout, origin: Parameters, n: float, mean_scale: Tensor, equal_weights: bool) -> None:
         """`n` is the rows' total weight, and the variances `mean_scale` (d,) scale the prior on means."""
         self.layout, self.origin, self.n = layout, origin, n
         self.mean_scale, self.equal_weights = mean_scale, equal_weights
-        self.d, self.axes_form = len(mean_scale), axes_form(layout.specs[0].model)
+        model = layout.specs[0].model
+        self.d, self.axes_form, self.noise = len(mean_scale), axes_form(model), model.noise
+        self.n_extras = model.student + model.noise
         distinct = {spec: _coordinate_index(spec, self.d, equal_weights) for spec in set(layout.specs)}
         places = np.concatenate([distinct[spec] for spec in layout.specs])
         self.sizes = np.maximum.reduceat(places.max(1), layout.bounds[:-1]) + 1
@@ -133,6 +150,11 @@ class Parameterisation:
             rows, columns = torch.tril_indices(d, d, -1, device=n.device)
             ratio = p.variance[:, rows] / p.variance[:, columns]
             parts.append((n + d) * ratio if self.axes_form == "triangular" else n * (ratio + 1 / ratio - 2) + 2)
+        if p.dof is not None:  # the prior's curvature in log odds is at most ½
+            parts.append(p.weight[:, None] * (self.n * tails.information(p.dof, d)[:, None] + 0.5))
+        if self.noise:
+            kept = self.layout.pool(p.weight)[:, None]
+            parts.append(p.weight[:, None] * (self.n * (1 - kept) + 0.5 / kept))
         total = n.new_zeros(len(self.layout) * (self.width + 1))
         total.index_put_((self.index,), torch.cat(parts, 1), accumulate=True)
         return total.view(len(self.layout), -1)[:, :-1].rsqrt().where(self.free, 1.0)
@@ -141,16 +163,31 @@ class Parameterisation:
     def _logs(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.origin.weight.log(), self.origin.variance.log(), self.unit.log().sum(1)
 
+    @cached_property
+    def _log_odds(self) -> tuple[Tensor | None, Tensor | None]:
+        """(F,) each: the origin's, for ν and for the noise."""
+        layout, p = self.layout, self.origin
+        tail = None if p.dof is None else tails.log_odds_of(p.dof[layout.offsets[:-1]])
+        return tail, -layout.total(p.weight).logit() if self.noise else None
+
     def __call__(self, z: Tensor) -> Point:
         layout, origin, d = self.layout, self.origin, self.d
         log_weight, log_variance, log_jacobian = self._logs
         steps = torch.nn.functional.pad(z * self.unit, (0, 1)).flatten()[self.index]
-        logit, shift, volume, shape, angles = steps.split([1, d, 1, d - 1, steps.shape[1] - 2 * d - 1], 1)
+        widths = [1, d, 1, d - 1, steps.shape[1] - 2 * d - 1 - self.n_extras, self.n_extras]
+        logit, shift, volume, shape, angles, extras = steps.split(widths, 1)
         log_weight = log_weight + logit[:, 0]
         log_weight = log_weight - layout.pool(log_weight.exp()).log()
         log_variance = log_variance + volume + _summing_to_zero(shape)
+        (tail, noise), dof = self._log_odds, None
+        if tail is not None:
+            tail = tail + extras[layout.offsets[:-1], 0]
+            dof = layout.spread(tails.dof_at(tail))
+        if noise is not None:
+            noise = noise + extras[layout.offsets[:-1], -1]
+            log_weight = log_weight + layout.spread(logsigmoid(-noise))
         if origin.axes is None:
-            return Point(log_weight, origin.mean + shift, log_variance, None, log_jacobian)
+            return Point(log_weight, origin.mean + shift, log_variance, None, log_jacobian, tail, noise, dof)
 
         firsts, powers = self.orientations.offsets[:-1], torch.arange(d - 1, -1, -1, dtype=z.dtype, device=z.device)
         frame = unit_lower(angles[firsts], d)
@@ -162,4 +199,5 @@ class Parameterisation:
             axes_jacobian = self.orientations.spread(-2 * pivots.log() @ powers - log_total_volume)
         axes = self.orientations.spread(origin.axes[firsts] @ frame)
         mean = origin.mean + (origin.axes * shift[:, None]).sum(2)
-        return Point(log_weight, mean, log_variance, axes, log_jacobian + layout.total(self.shares[2] * axes_jacobian))
+        log_jacobian = log_jacobian + layout.total(self.shares[2] * axes_jacobian)
+        return Point(log_weight, mean, log_variance, axes, log_jacobian, tail, noise, dof)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchgmm.bayes.parameterisation import n_coordinates
 from torchgmm.bayes.results import joined
 from torchgmm.bayes.target import Target
 from torchgmm.core.fit_result import FitResult
@@ -41,7 +42,7 @@ def inverse_roots(target: Target, modes: Sequence[FitResult]) -> list[tuple[Tens
     """For each mode, the lower triangle of the symmetric root, row by row in float32, and its log determinant."""
     pieces = []  # a fit and as many of its coordinates as memory allows at once
     for f, mode in enumerate(modes):
-        axes = np.arange(-1, mode.spec.n_parameters(target.source.d, target.equal_weights))
+        axes = np.arange(-1, n_coordinates(mode.spec, target.source.d, target.equal_weights))
         count = min(int(len(axes) * target.memory_share(mode.spec)) + 1, len(axes))
         pieces += [(f, part) for part in np.array_split(axes, count)]
     rows = defaultdict(list)

@@ -25,9 +25,16 @@ def in_batches(target: Target, results: Sequence[FitResult], draws: int = 1) -> 
     return [[results[i] for i in batch] for batch in target.batches([result.spec for result in results], draws)]
 
 
+def with_noise_share(result: FitResult) -> Parameters:
+    """Its parameters as an E-step takes them, with weights that leave the noise its share."""
+    p = result.parameters
+    assert p is not None
+    return p if result.background is None else p._replace(weight=p.weight * (1 - result.background.share))
+
+
 def joined(target: Target, batch: Sequence[FitResult]) -> tuple[Layout, Parameters]:
     """The components of a batch on one axis."""
-    parameters = [result.parameters for result in batch if result.parameters is not None]
+    parameters = [with_noise_share(result) for result in batch]
     return Layout([result.spec for result in batch], target.source.device), join(parameters)
 
 
@@ -46,7 +53,8 @@ def set_parameters(target: Target, batch: Sequence[FitResult], layout: Layout, p
     scores = target.e_step(layout, p, statistics=False)
     figures = zip(scores.log_likelihood.tolist(), scores.classification.tolist(), strict=True)
     for result, own, (log_likelihood, classification) in zip(batch, split(layout, p), figures, strict=True):
-        result.parameters, result.entropy = own, log_likelihood - classification
+        result.parameters, result.background = target.mixing.separated(own)
+        result.entropy = log_likelihood - classification
         result.log_likelihood = log_likelihood + target.source.log_offset
         if not np.isfinite(log_likelihood):
             fail(result, Status.SINGULAR.text)

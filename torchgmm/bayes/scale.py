@@ -14,6 +14,11 @@ _LEAST_EIGENVALUE = 1e-8  # of the correlation matrix
 _FARTHEST = 6.0  # standard deviations
 
 
+def _variance(source: Source) -> Tensor:
+    """(d,) all positive. Round models keep a constant column, and give it the mean variance, so the prior does too."""
+    return source.variance.where(source.variance > 0, source.variance.nanmean())
+
+
 def scale_of_means(source: Source) -> Tensor:
     """(d,) the columns' variances, widened where a value lies further out than six standard deviations.
 
@@ -24,7 +29,7 @@ def scale_of_means(source: Source) -> Tensor:
     for x, weight, _ in source.chunks(block_rows(source.d, source.device), torch.float64):
         sizes = x.abs().nan_to_num_()
         farthest = farthest.maximum((sizes if weight is None else sizes * (weight > 0)[:, None]).amax(0))
-    return source.variance.maximum((source.gather(farthest[None]).amax(0) / _FARTHEST).square())
+    return _variance(source).maximum((source.gather(farthest[None]).amax(0) / _FARTHEST).square())
 
 
 def covariance_scale(source: Source) -> Tensor:
@@ -43,7 +48,8 @@ def covariance_scale(source: Source) -> Tensor:
     closed, share = gaps.minimum(ordinary).cumsum(0), weight[order] * values.isfinite()
     share = share / share.sum(0)
     closed_variance = (share * (closed - (share * closed).sum(0)).square()).sum(0)
-    return source.variance.minimum(_ALLOWANCE * closed_variance).where(closed_variance > 0, source.variance)
+    variance = _variance(source)
+    return variance.minimum(_ALLOWANCE * closed_variance).where(closed_variance > 0, variance)
 
 
 def correlated_shape(source: Source, scale: Tensor) -> Tensor:

@@ -7,18 +7,21 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from torchgmm.bayes.results import split
+from torchgmm.bayes import tails
+from torchgmm.bayes.results import fitted, split, with_noise_share
 from torchgmm.bayes.target import Target
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.layout import Layout
-from torchgmm.core.models import MODELS, ModelSpec, for_width
+from torchgmm.core.models import MODELS, ModelSpec, for_width, get_model
 from torchgmm.core.tensors import each, join
 from torchgmm.em.batch import FitBatch
 from torchgmm.families.gaussian.degeneracy import column_variance
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.m_step import m_step, orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
+from torchgmm.families.student.density import FIRST_DOF
 from torchgmm.mixing.base import Mixing
 from torchgmm.search.grid import Start, fit_grid
 from torchgmm.search.options import Options
@@ -30,32 +33,40 @@ _SAMPLE = 4000  # rows on which a partition is improved
 _PARTITION_STEPS = 20
 _OPTIMUM_STEPS = 3
 _PARTITIONS = 3  # for a model and K with no optimum
+_FIRST_NOISE = 0.05  # the noise's share in a start from a partition
 
 
-def _trainable_copy(spec: ModelSpec, p: Parameters) -> Parameters:
+def _trainable_copy(result: FitResult) -> Parameters:
     """A copy that autograd may use, with no axes that the model does not have."""
-    return each(torch.clone, p._replace(axes=None) if spec.model.kind == "diagonal" else p)
+    p = with_noise_share(result)
+    return each(torch.clone, p._replace(axes=None) if result.spec.model.kind == "diagonal" else p)
 
 
-def _ridge_step(target: Target, layout: Layout, s: Statistics, old: Parameters | None = None) -> Parameters:
-    """An M-step with one small pseudo-row in each component, so that nothing is singular."""
-    if layout.specs[0].model.kind == "diagonal" and s.scatter.ndim == 3:
+def _ridge_step(
+    target: Target, layout: Layout, s: Statistics, old: Parameters | None = None, noise_rows: Tensor | None = None
+) -> Parameters:
+    """An M-step with one small pseudo-row in each component, and in any noise, so that nothing is singular."""
+    model = layout.specs[0].model
+    if model.kind == "diagonal" and s.scatter.ndim == 3:
         s = s._replace(scatter=s.scatter.diagonal(dim1=1, dim2=2))
     ridge = 2 * target.prior.rate * (target.scale if s.scatter.ndim == 2 else target.scale.diag())
     s = s._replace(n_k=s.n_k + 1, scatter=s.scatter + ridge)
     weight = Mixing(target.equal_weights).m_step(layout, s.n_k)
-    return m_step(layout, s, weight, old, added=target.floor(layout, s.mean, column_variance(s)))
-
-
-def _statistics(target: Target, layout: Layout, p: Parameters) -> Statistics:
-    statistics = target.e_step(layout, p, True).statistics
-    assert statistics is not None
-    return statistics
+    if model.noise:
+        odds = _FIRST_NOISE if noise_rows is None else layout.spread((noise_rows + 1) / layout.total(s.n_k))
+        weight = weight / (1 + odds)
+    p = m_step(layout, s, weight, old, added=target.floor(layout, s.mean, column_variance(s)))
+    if not model.student:
+        return p
+    dof = torch.full_like(weight, FIRST_DOF) if s.inverse_dof is None else 1 / s.inverse_dof
+    # EM's ν may lie at an end of its range, where the prior vanishes. The mode is about a standard error inside.
+    return p._replace(dof=tails.dof_at(tails.log_odds_of(dof, margin=(4 + 4 * target.source.n) ** -0.5)))
 
 
 def _ridge_em(target: Target, layout: Layout, p: Parameters, steps: int) -> list[Candidate]:
     for _ in range(steps):
-        p = _ridge_step(target, layout, _statistics(target, layout, p), p)
+        expected = target.e_step(layout, p, True)
+        p = _ridge_step(target, layout, expected.statistics, p, expected.unassigned)
     return list(zip(layout.specs, split(layout, orthonormalise(layout, p)), strict=True))
 
 
@@ -69,11 +80,11 @@ def from_statistics(target: Target, starts: FitBatch, steps: int = _PARTITION_ST
 
 
 def _partitions(
-    target: Target, specs: list[ModelSpec], optima: list[Candidate], start: Start, seed: int
+    target: Target, specs: list[ModelSpec], optima: list[Candidate], start: Start, options: Options
 ) -> list[Candidate]:
     """Candidates from partitions of the rows, of the kind that `start` asks for."""
-    source, fitted = target.source, {spec for spec, _ in optima}
-    unfitted, sample = [spec for spec in specs if spec not in fitted], source.sample(_SAMPLE)
+    source, started, seed = target.source, {spec for spec, _ in optima}, options.seed
+    unfitted, sample = [spec for spec in specs if spec not in started], source.sample(_SAMPLE)
     on_sample, found = replace(target, source=sample), []
     if start == "search":
         # On few rows the prior matters, and the best mode need not lie near the best likelihood.
@@ -83,9 +94,9 @@ def _partitions(
     elif unfitted and isinstance(start, str):
         found = from_statistics(on_sample, single_starts(source, Gaussian(), unfitted, start, seed))
     elif unfitted and callable(start):
-        return from_statistics(target, start(source, unfitted, Options(Gaussian())))
-    fitted |= {spec for spec, _ in found}
-    if unfitted := [spec for spec in unfitted if spec not in fitted]:  # more components than distinct rows
+        return from_statistics(target, start(source, unfitted, Options(options.family)))
+    started |= {spec for spec, _ in found}
+    if unfitted := [spec for spec in unfitted if spec not in started]:  # more components than distinct rows
         ks = sorted({spec.k for spec in unfitted})
         dealt = torch.from_numpy(np.arange(sample.n_rows) % np.array(ks)[:, None])
         found += from_statistics(on_sample, from_partitions(sample, Gaussian(), unfitted, dealt, ks))
@@ -97,16 +108,17 @@ def _from_other_models(target: Target, optima: list[FitResult], options: Options
     source, unfitted = target.source, [result.spec for result in optima if result.parameters is None]
     ks = {spec.k for spec in unfitted}
     if no_optimum := ks - {result.spec.k for result in optima if result.parameters is not None}:
-        spherical = [ModelSpec(for_width(MODELS["EII"], source.d), k) for k in sorted(no_optimum)]
-        optima = optima + fit_grid(source, spherical, "search", options)
+        spherical = for_width(get_model("EII" + optima[0].spec.model.suffix), source.d)
+        optima = optima + fit_grid(source, [ModelSpec(spherical, k) for k in sorted(no_optimum)], "search", options)
     statistics: dict[int, Statistics] = {}
     full = any(result.spec.model.kind == "full" for result in optima)
-    for result in sorted(optima, key=lambda result: -np.nan_to_num(result.log_likelihood, nan=-np.inf)):
-        if (p := result.parameters) is not None and (k := result.spec.k) in ks and k not in statistics:
+    for result in sorted(fitted(optima), key=lambda result: -result.log_likelihood):
+        if (k := result.spec.k) in ks and k not in statistics:
+            p = with_noise_share(result)
             if full and p.axes is None:
                 p = p._replace(axes=torch.ones_like(p.mean).diag_embed())
             layout = Layout([ModelSpec(MODELS["VVI" if p.axes is None else "VVV"], k)], source.device)
-            statistics[k] = _statistics(target, layout, p)
+            statistics[k] = target.e_step(layout, p, True).statistics
     if not (unfitted := [spec for spec in unfitted if spec.k in statistics]):
         return []
     starts = FitBatch.start(Layout(unfitted, source.device), join([statistics[spec.k] for spec in unfitted]))
@@ -115,8 +127,8 @@ def _from_other_models(target: Target, optima: list[FitResult], options: Options
 
 def best_starts(target: Target, optima: list[FitResult], start: Start, options: Options) -> dict[ModelSpec, Parameters]:
     """For each model and K that has any, the candidate with the highest posterior density."""
-    candidates = [(result.spec, _trainable_copy(result.spec, p)) for result in optima if (p := result.parameters)]
-    candidates += _partitions(target, [result.spec for result in optima], candidates, start, options.seed)
+    candidates = [(result.spec, _trainable_copy(result)) for result in fitted(optima)]
+    candidates += _partitions(target, [result.spec for result in optima], candidates, start, options)
     if start == "search" and target.source.n_rows > _SAMPLE:
         candidates += _from_other_models(target, optima, options)
     best: dict[ModelSpec, tuple[float, Parameters]] = {}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from torchgmm.bayes.density import log_prior
 from torchgmm.bayes.parameterisation import Parameterisation, Point, axes_form
@@ -28,6 +29,8 @@ from torchgmm.families.gaussian.degeneracy import tie_floor
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.floors import working_ridge
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
+from torchgmm.families.student.family import StudentT
+from torchgmm.mixing.base import Mixing
 
 _BYTES = 512  # that a step holds for each number in a covariance
 _E_STEP_ROWS = 256  # an E-step holds at least this many densities per component
@@ -35,25 +38,29 @@ _E_STEP_ROWS = 256  # an E-step holds at least this many densities per component
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """The data and the prior, which all fits of one call have in common."""
+    """The data and the prior, which all fits of one call have in common. So do their models' suffixes."""
 
     source: Source
     prior: Prior
     mean_scale: Tensor  # (d,) the variances that scale the prior on means
     scale: Tensor  # (d,) the diagonal of S, which scales the prior on covariances
     correlated: Tensor | None  # (d, d) S with the columns' correlations, for models with triangular axes
-    equal_weights: bool
+    mixing: Mixing
     labels: Tensor | None = None  # (rows,), where the groups are known
     statistics: Statistics | None = None  # or, if no cell is missing, just those groups' sufficient statistics
     reg_covar: float | None = None
     tied: dict[ModelSpec, str] = field(default_factory=dict)  # the fits that need a floor for tied values, and why
 
     @classmethod
-    def of(cls, source: Source, prior: Prior, specs: Sequence[ModelSpec], equal_weights: bool = False) -> "Target":
+    def of(cls, source: Source, prior: Prior, specs: Sequence[ModelSpec], mixing: Mixing | None = None) -> "Target":
         mean_scale, scale = scale_of_means(source), covariance_scale(source)
         triangular = any(axes_form(spec.model) == "triangular" for spec in specs)
         correlated = correlated_shape(source, scale) if triangular else None
-        return cls(source, prior, mean_scale, scale, correlated, equal_weights)
+        return cls(source, prior, mean_scale, scale, correlated, mixing or Mixing())
+
+    @property
+    def equal_weights(self) -> bool:
+        return self.mixing.equal
 
     def log_prior(self, parameterisation: Parameterisation, point: Point) -> Tensor:
         """(F,), with a penalty for variances that are below their floor."""
@@ -100,14 +107,21 @@ class Target:
             yield from (part.tolist() for part in np.split(places, np.flatnonzero(np.diff(slices)) + 1))
 
     def e_step(
-        self, layout: Layout, p: Parameters, statistics: bool, dtype: torch.dtype = torch.float64
+        self,
+        layout: Layout,
+        p: Parameters,
+        statistics: bool,
+        dtype: torch.dtype = torch.float64,
+        gradient: bool = False,
     ) -> EStepResult:
-        """The fits' log-likelihoods, and if asked their sufficient statistics."""
+        """The fits' log-likelihoods, and if asked their statistics: for a step of EM, or for the `gradient`."""
         if self.statistics is not None:
             return _known_groups_e_step(p, self.statistics)
         labels = None if self.labels is None else self.labels.expand(len(layout), -1)
+        family = Gaussian() if p.dof is None else StudentT(gradient=gradient)
+        request = EStepInput(layout, p, dtype, statistics, labels=labels, mixing=self.mixing)
         with torch.inference_mode():
-            return e_step(self.source, Gaussian(), [EStepInput(layout, p, dtype, statistics, labels=labels)])[0]
+            return e_step(self.source, family, [request])[0]
 
     def terms(
         self, parameterisation: Parameterisation, z: Tensor, integrate: bool, dtype: torch.dtype = torch.float64
@@ -128,7 +142,9 @@ class Target:
     def log_likelihood(self, layout: Layout, point: Point, dtype: torch.dtype = torch.float64) -> Tensor:
         with torch.no_grad():
             p = point.parameters()
-        return _Fisher.apply(layout, p, self.e_step(layout, p, point.mean.requires_grad, dtype), *point[:4])
+        expected = self.e_step(layout, p, point.mean.requires_grad, dtype, gradient=True)
+        log_noise = None if point.noise_log_odds is None else logsigmoid(point.noise_log_odds)
+        return _Fisher.apply(layout, p, expected, *point[:4], point.dof, log_noise)
 
 
 def _known_groups_e_step(p: Parameters, s: Statistics) -> EStepResult:
@@ -144,20 +160,23 @@ class _Fisher(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, layout: Layout, p: Parameters, expected: EStepResult, *inputs: Tensor | None) -> Tensor:
-        ctx.saved = layout, p, expected.statistics
+        ctx.saved = layout, p, expected.statistics, expected.unassigned
         return expected.log_likelihood.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        layout, p, s = ctx.saved
+        layout, p, s, unassigned = ctx.saved
         scale = layout.spread(upstream)[:, None]
-        n_k, gap, precision = s.n_k[:, None], s.mean - p.mean, scale / p.variance
+        gap, precision, rows = s.mean - p.mean, scale / p.variance, scale * s.n_k[:, None]
+        n_k = (s.n_k if p.dof is None else s.weighted_n)[:, None]  # the weight behind the moments
         if p.axes is None:
             mean, along, axes = n_k * gap * precision, (s.scatter + n_k * gap.square()) * precision, None
         else:
             pull = n_k * (gap[:, :, None] * p.axes).sum(1)
             axes = -torch.addcmul(s.scatter @ p.axes, gap[:, :, None], pull[:, None]) * precision[:, None]
             mean, along = (p.axes * (pull * precision)[:, None]).sum(2), -(axes * p.axes).sum(1)
-        # After the three constant arguments come log weights, means, log variances and axes.
-        return None, None, None, (scale * n_k)[:, 0], mean, (along - scale * n_k) / 2, axes
+        dof = None if p.dof is None else scale[:, 0] * s.dof_slope
+        noise = None if unassigned is None else upstream * unassigned
+        # After the three constant arguments come log weights, means, log variances, axes, ν and the noise's log share.
+        return None, None, None, rows[:, 0], mean, (along - rows) / 2, axes, dof, noise

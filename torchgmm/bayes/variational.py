@@ -14,11 +14,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torchgmm.bayes.effort import share_effort
 from torchgmm.bayes.optimisers import NaturalSteps
-from torchgmm.bayes.parameterisation import axes_form
+from torchgmm.bayes.parameterisation import axes_form, n_coordinates
 from torchgmm.bayes.preconditioner import Preconditioner, inverse_roots
 from torchgmm.bayes.prior import SAVED_SETTINGS
 from torchgmm.bayes.program import Program
-from torchgmm.bayes.results import fail, fitted, in_batches, joined, move
+from torchgmm.bayes.results import fail, fitted, in_batches, joined, move, with_noise_share
 from torchgmm.bayes.target import Target
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import ModelSpec
@@ -169,16 +169,14 @@ def find_posteriors(target: Target, results: Sequence[FitResult], options: Optio
         return
     prior = [getattr(target.prior, name) for name in SAVED_SETTINGS]
     for result in results:
-        zeros = mean_scale.new_zeros(result.spec.n_parameters(d, target.equal_weights))
+        zeros = mean_scale.new_zeros(n_coordinates(result.spec, d, target.equal_weights))
         result.guide = {"loc": zeros, "log_scale": zeros, "spread": mean_scale, "scale": target.scale}
         result.guide |= {"n": zeros.new_tensor(target.source.n), "prior": zeros.new_tensor(prior)}
         if target.correlated is not None and axes_form(result.spec.model) == "triangular":
             result.guide["correlated"] = target.correlated
-        mode = result.parameters
-        assert mode is not None
-        result.guide |= {"weight": mode.weight, "mean": mode.mean, "variance": mode.variance}
-        if mode.axes is not None:
-            result.guide["axes"] = mode.axes
+        result.guide |= {name: part for name, part in with_noise_share(result)._asdict().items() if part is not None}
+        if result.background is not None:
+            result.guide |= {"low": result.background.low, "high": result.background.high}
         result.status, result.n_iter, result.history = Status.OK.text, 0, np.empty(0)
     contenders, preconditioned = share_effort(target, results, refine_all=options.tol is not None)
     for result, (triangle, log_determinant) in zip(preconditioned, inverse_roots(target, preconditioned), strict=True):

@@ -23,6 +23,7 @@ from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.m_step import orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.mixing.base import Mixing
 from torchgmm.nn import units
 from torchgmm.nn.evaluation import ScoringState
 from torchgmm.nn.measures import Measures
@@ -172,7 +173,7 @@ class Posterior(ExactBuffers):
         source = source_for(x, self._transform, sample_weight, tensors["loc"].device, weight_type)
         prior = Prior(**dict(zip(SAVED_SETTINGS, tensors["prior"].tolist(), strict=True)))
         target = Target(
-            source, prior, tensors["spread"], tensors["scale"], tensors.get("correlated"), self.equal_weights
+            source, prior, tensors["spread"], tensors["scale"], tensors.get("correlated"), Mixing(self.equal_weights)
         )
         return (
             new_model(target, *self._maps(), lambda p: self._reported(self._ordered(p))),
