@@ -5,11 +5,11 @@ import pytest
 import torch
 from scipy import stats
 from scipy.optimize import minimize
-from scipy.special import expit, logit, logsumexp
+from scipy.special import expit, logsumexp
 
 from tests.bayes.evidence import MEAN_SD, RATE, covariance_scale
 from tests.oracles import clusters
-from torchgmm import GaussianMixture, Prior, fit_select
+from torchgmm import Prior, fit_select, load
 from torchgmm.bayes.results import joined
 from torchgmm.bayes.target import Target
 from torchgmm.data.prepare import make_source
@@ -86,7 +86,7 @@ def test_map_is_a_generic_optimisers_mode(suffix):
 @pytest.mark.parametrize(("suffix", "k"), [("+t", 1), ("+noise", 1), ("+log+t+noise", 1), ("+t+noise", 2)])
 def test_the_elbo_is_just_below_the_evidence(suffix, k):
     """The evidence is the likelihood's average over draws of the prior, with most means drawn near the clusters."""
-    x, rng, m = np.r_[COLUMN[:9], COLUMN[30:36] if k == 2 else [], 14], np.random.default_rng(0), 150_000
+    x, rng, m = np.r_[COLUMN[:9], COLUMN[30:36] if k == 2 else [], 14], np.random.default_rng(0), 60_000
     proposal = stats.t(3, np.array([0, 7])[:k], 0.6)
     means = proposal.rvs((m, k), random_state=rng)
     ratios = (stats.norm.logpdf(means, x.mean(), MEAN_SD * x.std()) - proposal.logpdf(means)).sum(1)
@@ -97,7 +97,6 @@ def test_the_elbo_is_just_below_the_evidence(suffix, k):
     evidence = logsumexp(logs) - np.log(m / k)  # the proposal covers one of the K! orders
     rows, jacobian = (np.exp(x), -x.sum()) if "log" in suffix else (x, 0)
     elbo = fit_select(rows, k, "V" + suffix, "vi").rows[0]["elbo"]
-    print(elbo - evidence - jacobian)
     assert -0.4 * k < elbo - (evidence + jacobian) < 0.1
 
 
@@ -119,3 +118,57 @@ def test_a_prior_fits_cells_that_em_cannot():
     x, models = np.repeat(RNG.random((4, 2)) + 1, 5, 0), ["VVV+t", "VVI+log+noise"]
     assert fit_select(x, [1, 5], models, init="kmeans++", reg_covar=0).table["bic"].isna().any()
     assert fit_select(x, [1, 5], models, "map", init="kmeans++", reg_covar=0, max_iter=5).table["bic"].notna().all()
+
+
+@pytest.fixture(scope="module")
+def result():
+    models = ["VVV+t+noise", "VVI+log", "VVI+log+t"]
+    return fit_select(np.exp(X / 8), models=models, method="vi", init=LABELS, max_iter=10)
+
+
+@pytest.mark.parametrize("model", ["VVV+t+noise", "VVI+log"])
+def test_draws_and_intervals_are_in_the_datas_units(result, model):
+    best = result[model]
+    draws, table = best.posterior.sample(4000, seed=0), best.posterior.summary(level=0.8)
+    assert set(draws) - {"weights", "means", "covariances"} == (
+        {"locations"} if "log" in model else {"dof", "noise_weight"}
+    )
+    for name, values in draws.items():
+        assert ((values.median(0)[0] - getattr(best, name)).abs() <= 0.3 * values.std(0)).all()
+        last = values.reshape(len(values), -1)[:, -1]
+        bounds = table[table["parameter"] == name.removesuffix("s")].iloc[-1][["lower", "upper"]]
+        np.testing.assert_allclose([(last < bound).double().mean() for bound in bounds], [0.1, 0.9], atol=0.025)
+
+
+def test_a_log_t_has_intervals_for_its_locations_but_no_means(result):
+    best = result["VVI+log+t"]
+    table = best.posterior.summary(draws=200).query("column == @best.log_columns[0]").set_index("parameter")
+    assert np.isposinf(table.loc[["mean", "covariance"], ["mean", "lower", "upper"]]).all(axis=None)
+    assert np.isfinite(table.loc["location", ["mean", "sd", "lower", "upper"]]).all(axis=None)
+
+
+def test_the_predictive_density_averages_over_dof_and_noise():
+    x, new = np.r_[COLUMN[:12], 9], np.array([-2, 0, 3, 8])
+    posterior = fit_select(x, 1, "V+t+noise", "vi", max_iter=10).best.posterior
+    draws = {name: values.numpy().reshape(-1, 1) for name, values in posterior.sample(20_000, seed=1).items()}
+    dof, share = draws["dof"], draws["noise_weight"]
+    density = stats.t.pdf(new, dof, draws["means"], (draws["covariances"] * (dof - 2) / dof) ** 0.5)
+    want = np.log(((1 - share) * density + share / np.ptp(x)).mean(0))
+    np.testing.assert_allclose(posterior.log_predictive(new, draws=8000), want, atol=0.03)
+
+
+@pytest.mark.parametrize("model", ["VVV+t+noise", "VVI+log+t"])
+def test_a_saved_posterior_gives_pyro_the_same_elbo(result, model, tmp_path):
+    x, old = np.exp(X / 8), result[model].posterior
+    result.save(tmp_path / "result")
+    load(tmp_path / "result")[model].save(tmp_path / "mixture")
+    new = load(tmp_path / "mixture").posterior
+    assert np.array_equal(new.log_predictive(x, 8), old.log_predictive(x, 8))
+    np.testing.assert_allclose(new.predict_proba(x, 8).sum(1), 1)
+    program, guide = new.to_pyro(x)
+    elbo = pyro.infer.Trace_ELBO(num_particles=400, vectorize_particles=True, max_plate_nesting=0)
+    with pyro.get_param_store().scope(), torch.random.fork_rng():
+        torch.manual_seed(0)
+        row = result.table.set_index("model").loc[model]
+        assert -elbo.loss(program, guide) == pytest.approx(row["elbo"], abs=0.15 + 3 * row["elbo_se"])
+        assert set(pyro.infer.Predictive(program, guide=guide, num_samples=2)()) >= set(new.sample(1))

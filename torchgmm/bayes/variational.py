@@ -175,8 +175,6 @@ def find_posteriors(target: Target, results: Sequence[FitResult], options: Optio
         if target.correlated is not None and axes_form(result.spec.model) == "triangular":
             result.guide["correlated"] = target.correlated
         result.guide |= {name: part for name, part in with_noise_share(result)._asdict().items() if part is not None}
-        if result.background is not None:
-            result.guide |= {"low": result.background.low, "high": result.background.high}
         result.status, result.n_iter, result.history = Status.OK.text, 0, np.empty(0)
     contenders, preconditioned = share_effort(target, results, refine_all=options.tol is not None)
     for result, (triangle, log_determinant) in zip(preconditioned, inverse_roots(target, preconditioned), strict=True):

@@ -18,6 +18,16 @@ def means(p: Parameters, transform: Transform) -> Tensor:
     return units.unlogged(location + logged * p.column_variance() * transform.scale.square() / 2, transform)
 
 
+def variances(p: Parameters, transform: Transform) -> Tensor:
+    """(K, d) the diagonal of `covariances`, without the matrices; for diagonal and full models."""
+    scales, logged = p.column_variance() * units.column_units(transform).square(), transform.log_columns
+    if p.dof is not None:
+        scales = scales * (p.dof / (p.dof - 2))[:, None]
+    if transform.log_floor is None:
+        return scales
+    return torch.where(logged, scales.expm1() * means(p, transform).square(), scales)
+
+
 def covariances(p: Parameters, transform: Transform) -> Tensor:
     """(K, d, d), with inf for the columns that have no mean."""
     matrices, logged = units.covariances(p, transform), transform.log_columns

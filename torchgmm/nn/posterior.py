@@ -15,7 +15,7 @@ from torchgmm.bayes.prior import SAVED_SETTINGS, Prior
 from torchgmm.bayes.target import Target
 from torchgmm.core.counts import whole_number
 from torchgmm.core.layout import Layout
-from torchgmm.core.models import MODELS, ModelSpec
+from torchgmm.core.models import ModelSpec, get_model
 from torchgmm.core.tensors import each
 from torchgmm.data.devices import returned
 from torchgmm.data.prepare import source_for
@@ -24,7 +24,8 @@ from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.m_step import orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.mixing.base import Mixing
-from torchgmm.nn import units
+from torchgmm.mixing.noise import WithNoise
+from torchgmm.nn import moments, units
 from torchgmm.nn.evaluation import ScoringState
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.parts import ExactBuffers
@@ -40,6 +41,22 @@ def central_interval(draws: np.ndarray, level: float) -> np.ndarray:
     return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
 
 
+@np.errstate(invalid="ignore", over="ignore")
+def _figures(draws: np.ndarray, level: float) -> dict[str, np.ndarray]:
+    """For each column of `draws`. A moment that does not exist is inf in every draw, and so are its bounds."""
+    lower, upper = np.where(np.isposinf(draws).all(0), np.inf, central_interval(draws, level))
+    return {"mean": draws.mean(0), "sd": draws.std(0, ddof=1), "lower": lower, "upper": upper}
+
+
+class _Pooled(ScoringState):
+    """The components of many draws as one mixture, which unlike a fitted one has a ν for each."""
+
+    dof: Tensor | None = None
+
+    def working_parameters(self) -> Parameters:
+        return super().working_parameters()._replace(dof=self.dof)
+
+
 class Posterior(ExactBuffers):
     """A Normal distribution over a mixture's free coordinates, as `method="vi"` left it. Only `to_pyro` needs Pyro.
 
@@ -53,6 +70,7 @@ class Posterior(ExactBuffers):
         self.spec, self.equal_weights = Gaussian().canonical(mixture.fit_spec), mixture.equal_weights
         # In tuples, since they are the mixture's own submodules.
         self._preprocessing, self._mean_part = (mixture.preprocessing,), (mixture.mean_part,)
+        self._noise_part = (mixture.noise_part,) if self.spec.model.noise else ()
         with torch.inference_mode(False):
             for name, tensor in guide.items():
                 self.keep(name, tensor.to(mixture.mean_part.base.device))
@@ -70,7 +88,8 @@ class Posterior(ExactBuffers):
             seed: The same seed gives the same draws. Without one, each call differs.
 
         Returns:
-            The tensors "weights" (m, K), "means" (m, K, d) and "covariances" (m, K, d, d).
+            The tensors "weights" (m, K), "means" (m, K, d) and "covariances" (m, K, d, d). A +log model also has
+            "locations" (m, K, d), a +t model "dof" (m,), and a +noise model "noise_weight" (m,).
         """
         rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
         loc = self._guide["loc"]
@@ -89,34 +108,32 @@ class Posterior(ExactBuffers):
         Returns:
             A row for each weight, mean and covariance entry, with the columns parameter, component, column,
             other_column, mean, sd, lower and upper. Each pair of columns stands once, and entries that the model holds
-            at zero are left out.
+            at zero are left out. A +log model also has a "location" for each mean. The rows "dof" of a +t model and
+            "noise_weight" of a +noise model belong to no component.
         """
         import pandas as pd
 
         p, transform, k = self._paired_draws(draws, seed)[1], self._transform, self.spec.k
         names = np.array(units.coordinate_keys(transform), object)
+        drawn, unnamed = self._reported(p, dense=p.axes is not None), [None] * len(names)
         if p.axes is None:
             rows = columns = np.arange(transform.d)
-            entries = p.variance * units.column_units(transform).square()
         else:
             rows, columns = np.triu_indices(transform.d)
-            entries = self._reported(p)["covariances"].flatten(0, 1)[:, rows, columns]
+            drawn["covariances"] = drawn["covariances"][..., rows, columns]
+        entries: dict[str, tuple[Any, Any]] = {"covariances": (names[rows], names[columns])}
+        entries["means"] = entries["locations"] = names, unnamed
         tables = []
-        for parameter, values, column, other in (
-            ("weight", p.weight, [None], [None]),
-            ("mean", units.means(p, transform), names, [None] * len(names)),
-            ("covariance", entries, names[rows], names[columns]),
-        ):
-            flat = values.reshape(-1, k * len(column)).cpu().numpy()
-            lower, upper = central_interval(flat, level)
+        for name, values in drawn.items():
+            column, other = entries.get(name, ([None], [None]))
+            components = np.arange(k) if values.ndim > 1 else np.array([None])
             place = {
-                "column": pd.Series(list(column) * k, dtype=object),
-                "other_column": pd.Series(list(other) * k, dtype=object),
+                "parameter": name.removesuffix("s"),
+                "component": components.repeat(len(column)),
+                "column": pd.Series(list(column) * len(components), dtype=object),
+                "other_column": pd.Series(list(other) * len(components), dtype=object),
             }
-            figures = {"mean": flat.mean(0), "sd": flat.std(0, ddof=1), "lower": lower, "upper": upper}
-            tables.append(
-                pd.DataFrame({"parameter": parameter, "component": np.arange(k).repeat(len(column))} | place | figures)
-            )
+            tables.append(pd.DataFrame(place | _figures(values.reshape(len(values), -1).cpu().numpy(), level)))
         return pd.concat(tables, ignore_index=True)
 
     def log_predictive(self, x: Any, draws: int = 256, seed: int = 0) -> Any:
@@ -162,7 +179,7 @@ class Posterior(ExactBuffers):
 
         Returns:
             The `model` and its fitted `guide`, neither of which takes arguments. The one latent site, "u", is whitened,
-            so NUTS needs little warm-up; "weights", "means" and "covariances" are deterministic sites. The guide's two
+            so NUTS needs little warm-up; all that `sample` gives are deterministic sites. The guide's two
             parameters have names of their own, which end in ".loc" and ".scale", so several guides can share Pyro's
             store.
         """
@@ -172,9 +189,7 @@ class Posterior(ExactBuffers):
         tensors = self._guide
         source = source_for(x, self._transform, sample_weight, tensors["loc"].device, weight_type)
         prior = Prior(**dict(zip(SAVED_SETTINGS, tensors["prior"].tolist(), strict=True)))
-        target = Target(
-            source, prior, tensors["spread"], tensors["scale"], tensors.get("correlated"), Mixing(self.equal_weights)
-        )
+        target = Target(source, prior, tensors["spread"], tensors["scale"], tensors.get("correlated"), self._mixing)
         return (
             new_model(target, *self._maps(), lambda p: self._reported(self._ordered(p))),
             new_guide(tensors["loc"], tensors["log_scale"].exp()),
@@ -188,10 +203,16 @@ class Posterior(ExactBuffers):
     def _transform(self) -> Transform:
         return self._preprocessing[0].forward()
 
+    @property
+    def _mixing(self) -> Mixing:
+        if not self._noise_part:
+            return Mixing(self.equal_weights)
+        return WithNoise(self.equal_weights, low=self._noise_part[0].low, high=self._noise_part[0].high)
+
     def _maps(self) -> tuple[Parameterisation, Preconditioner]:
         """From free coordinates to a mixture, and from the guide's coordinates to those."""
         guide = self._guide
-        mode = Parameters(guide["weight"], guide["mean"], guide["variance"], guide.get("axes"))
+        mode = Parameters(guide["weight"], guide["mean"], guide["variance"], guide.get("axes"), dof=guide.get("dof"))
         layout = Layout([self.spec], mode.mean.device)
         parameterisation = Parameterisation(layout, mode, float(guide["n"]), guide["spread"], self.equal_weights)
         return parameterisation, Preconditioner([guide.get("whitener")], parameterisation.sizes, layout.device)
@@ -201,7 +222,7 @@ class Posterior(ExactBuffers):
         return each(lambda field: field.unflatten(0, (-1, self.spec.k))[:, self._guide["order"]].flatten(0, 1), p)
 
     def _draws(self, noise: Tensor) -> tuple[Layout, Parameters]:
-        """The parameters for standard Normal `noise` (m, p), as one batch of m fits."""
+        """The parameters for standard Normal `noise` (m, p), as m fits whose weights leave out any noise's share."""
         guide, (parameterisation, preconditioner) = self._guide, self._maps()
         z = preconditioner((guide["loc"] + guide["log_scale"].exp() * noise)[None])[0]
         parameterisation = parameterisation.repeat(len(z))
@@ -212,20 +233,32 @@ class Posterior(ExactBuffers):
         draws, seed = whole_number("draws", draws, 2), whole_number("seed", seed, 0)
         return self._draws(paired_noise([seed], draws, len(loc), loc.device))
 
-    def _reported(self, p: Parameters) -> dict[str, Tensor]:
-        """Draws in the input's units, with a leading axis over the draws."""
+    def _reported(self, p: Parameters, dense: bool = True) -> dict[str, Tensor]:
+        """Draws in the input's units, along a leading axis. Unless `dense`, covariances are only their diagonals."""
         # These axes need not be orthonormal, so the covariance has their inverse.
         p, transform = p if p.axes is None else p._replace(axes=torch.linalg.inv_ex(p.axes)[0].mT), self._transform
+        model, k = self.spec.model, self.spec.k
         values = {
             "weights": p.weight,
-            "means": units.means(p, transform),
-            "covariances": units.covariances(p, transform),
+            "means": moments.means(p, transform),
+            "covariances": (moments.covariances if dense else moments.variances)(p, transform),
         }
-        return {name: value.unflatten(0, (-1, self.spec.k)) for name, value in values.items()}
+        if model.log:
+            values["locations"] = units.means(p, transform)
+        values = {name: value.unflatten(0, (-1, k)) for name, value in values.items()}
+        if p.dof is not None:
+            values["dof"] = p.dof[::k]
+        if model.noise:
+            kept = values["weights"].sum(1)
+            values |= {"weights": values["weights"] / kept[:, None], "noise_weight": 1 - kept}
+        return values
 
     def _pooled(self, draws: int, seed: int) -> ScoringState:
         """The predictive density is one large mixture, of the components of all draws."""
         layout, p = self._paired_draws(draws, seed)
-        p = orthonormalise(layout, p)._replace(weight=p.weight / len(layout))
-        spec = ModelSpec(MODELS["VVI" if p.axes is None else "VVV"], len(p.weight))
-        return ScoringState.from_fit(spec, p, self._transform).requires_grad_(False)
+        p, background = self._mixing.separated(orthonormalise(layout, p)._replace(weight=p.weight / len(layout)))
+        model = get_model(("VVI" if p.axes is None else "VVV") + self.spec.model.suffix)
+        pooled = _Pooled.from_fit(ModelSpec(model, len(p.weight)), p, self._transform, background=background)
+        with torch.inference_mode(False):
+            pooled.dof = None if p.dof is None else p.dof.clone()
+        return pooled.requires_grad_(False)

@@ -20,6 +20,7 @@ POSTERIOR_NAMES = {
     "mean": "mean",
     "variance": "variance",
     "axes": "axes",
+    "dof": "dof",
     "loc": "loc",
     "log_scale": "log_scale",
     "whitener": "whitener",
