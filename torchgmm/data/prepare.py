@@ -108,11 +108,14 @@ def source_for(
     transform = transform.to(place)
     summary = summarise(reader, ranks, place, 0, lambda rows: transform.apply(rows, torch.float64))
     _check_overflow(summary)
-    if transform.projection is None:
+    if transform.projection is not None:
+        _refuse_missing(summary)
+    if transform.projection is None and transform.log_floor is None:
         log_offset = _scale_offset(summary.moments.weight, transform)
     else:
-        _refuse_missing(summary)
         log_offset = float(summary.weighted_sum(transform.log_offset))
+    if transform.log_floor is not None and log_offset == -np.inf:
+        raise ValueError("x has values at or below zero in a column that the mixture takes logs of. Drop those rows.")
     return _source(summary, weight_type, transform, torch.from_numpy(summary.moments.variance), log_offset)
 
 
