@@ -9,7 +9,7 @@ from scipy.special import expit, logsumexp
 
 from tests.bayes.evidence import MEAN_SD, RATE, covariance_scale
 from tests.oracles import clusters
-from torchgmm import Prior, fit_select, load
+from torchgmm import GaussianMixture, Prior, fit_select, load
 from torchgmm.bayes.results import joined
 from torchgmm.bayes.target import Target
 from torchgmm.data.prepare import make_source
@@ -98,6 +98,35 @@ def test_the_elbo_is_just_below_the_evidence(suffix, k):
     rows, jacobian = (np.exp(x), -x.sum()) if "log" in suffix else (x, 0)
     elbo = fit_select(rows, k, "V" + suffix, "vi").rows[0]["elbo"]
     assert -0.4 * k < elbo - (evidence + jacobian) < 0.1
+
+
+@pytest.mark.parametrize("model", ["E+t", "E+noise", "E+log+t+noise"])
+def test_known_groups_give_a_generic_optimisers_mode(model):
+    x, labels, student, noise = COLUMN, (np.arange(len(COLUMN)) >= 30).astype(int), "+t" in model, "noise" in model
+
+    def loss(v):
+        weights, sd, share = expit([-v[0], v[0]]), np.exp(v[3] / 2), expit(v[5]) * noise
+        own = (stats.t(dof_at(expit(v[4]))) if student else stats.norm).pdf((x - v[1:3][labels]) / sd) / sd
+        u = RATE * covariance_scale(x[:, None])[0] / sd**2
+        density = np.sum(np.log(weights) + stats.norm.logpdf(v[1:3], x.mean(), 2 * x.std())) + np.log(u) - u
+        likelihood = np.log((1 - share) * weights[labels] * own + share / np.ptp(x)).sum()
+        return -likelihood - density - stats.logistic.logpdf(v[4:]).sum()
+
+    want = minimize(loss, [0, 0, 7, 0, 0, -2], tol=1e-9).x
+    found = GaussianMixture.from_labels(np.exp(x) if "log" in model else x, labels, model, prior=Prior())
+    figures = np.r_[found.weights.log().diff(), found.locations[:, 0], found.volume[0].log()]
+    np.testing.assert_allclose(figures, want[:4], atol=1e-3)
+    assert float(found.dof) == pytest.approx(dof_at(expit(want[4])) if student else np.inf, rel=1e-3)
+    assert float(found.noise_weight) == pytest.approx(expit(want[5]) * noise, rel=1e-3)
+
+
+def test_known_groups_get_logs_of_their_skewed_column():
+    x, labels = clusters(400, 2, 2)
+    logs = np.c_[x[:, 0], x[:, 1] - x[:, 1].min() + 0.5]
+    found = GaussianMixture.from_labels(np.c_[np.exp(logs[:, 0]), logs[:, 1]], labels, "EEE+log", prior=Prior())
+    want = GaussianMixture.from_labels(logs, labels, "EEE", prior=Prior())
+    assert found.log_columns == [0]
+    np.testing.assert_allclose(found.locations, want.means, atol=1e-5)
 
 
 def test_a_flat_prior_gives_the_fit_of_em():

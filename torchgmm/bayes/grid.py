@@ -7,7 +7,7 @@ import torch
 
 from torchgmm.bayes import mode, starts
 from torchgmm.bayes.prior import Prior
-from torchgmm.bayes.results import fitted, in_batches, joined, set_parameters
+from torchgmm.bayes.results import at_start, fitted, in_batches, joined, set_parameters
 from torchgmm.bayes.target import Target
 from torchgmm.bayes.variational import find_posteriors
 from torchgmm.core.fit_result import FitResult
@@ -57,9 +57,7 @@ def _find_modes(
     results = {result.spec: FitResult(result.spec, Status.SINGULAR.text) for result in optima}
     while optima:
         best = starts.best_starts(target, optima, start, options)
-        for spec, p in best.items():
-            p, background = target.mixing.separated(p)
-            results[spec] = FitResult(spec, Status.OK.text, p, background=background)
+        results |= {spec: at_start(target, spec, p) for spec, p in best.items()}
         tied = {result.spec for result in _floor_ties(target, [results[spec] for spec in best])}
         optima = [result for result in optima if result.spec in tied]
     pending = list(results.values())

@@ -9,6 +9,7 @@ from torchgmm.bayes.parameterisation import Parameterisation
 from torchgmm.bayes.target import Target
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.layout import Layout
+from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import each, join
 from torchgmm.em.batch import Status
 from torchgmm.families.gaussian.m_step import orthonormalise
@@ -23,6 +24,12 @@ def in_batches(target: Target, results: Sequence[FitResult], draws: int = 1) -> 
     """The results that have parameters, in the batches of `Target.batches`."""
     results = fitted(results)
     return [[results[i] for i in batch] for batch in target.batches([result.spec for result in results], draws)]
+
+
+def at_start(target: Target, spec: ModelSpec, p: Parameters) -> FitResult:
+    """A result that is yet to be scored, from parameters whose weights leave any noise its share."""
+    p, background = target.mixing.separated(p)
+    return FitResult(spec, Status.OK.text, p, background=background)
 
 
 def with_noise_share(result: FitResult) -> Parameters:

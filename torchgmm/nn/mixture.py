@@ -157,18 +157,22 @@ class GaussianMixture(ScoringState):
             missing=missing,
             standardize=standardize,
             reduce=reduce,
-            keep_columns=structure.kind == "subspace" or structure.shape == "I",
+            keep_columns=structure.kind == "subspace" or (structure.shape == "I" and not structure.suffix),
             device=device,
         )
         codes, classes = label_codes(labels, source.local_rows)
         fit = labelled_fit(source, codes, structure, dims)
+        check_combination(fit.model, fit.k, source.d, reduced=reduce is not None)
+        transform, background = source.transform, None
         if prior is None:
             parameters = fit_labelled(source, codes, fit, equal_weights, ridge)
         else:
             from torchgmm.bayes.labelled import fit_labelled_mode
 
-            parameters = fit_labelled_mode(source, codes, fit, prior, equal_weights, ridge)
-        return cls.from_fit(fit, parameters, source.transform, equal_weights, classes).to(source.home(x))
+            mode = fit_labelled_mode(source, codes, fit, prior, equal_weights, ridge)
+            assert mode.parameters is not None
+            parameters, transform, background = mode.parameters, mode.transform or transform, mode.background
+        return cls.from_fit(fit, parameters, transform, equal_weights, classes, background).to(source.home(x))
 
     @classmethod
     def from_parameters(cls, weights: Any, means: Any, covariances: Any) -> Self:
