@@ -4,8 +4,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from torchgmm import GaussianMixture
+from torchgmm.data.labels import label_codes
 from torchgmm.data.prepare import make_source
-from torchgmm.families.gaussian.labelled import label_codes
 from torchgmm.families.gaussian.starts import partition_statistics
 
 NUMBERS = np.array([5, 0, 5, 2, 2, 0, 5])

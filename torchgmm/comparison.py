@@ -14,9 +14,9 @@ from torchgmm.assess.external import ari, mismatch
 from torchgmm.bayes.checks import check_method
 from torchgmm.bayes.prior import checked_prior
 from torchgmm.data.arrays import as_rows, as_tensor, like_input
+from torchgmm.data.labels import label_codes
 from torchgmm.data.streams import is_stream
 from torchgmm.data.weights import WeightSums
-from torchgmm.families.gaussian.labelled import label_codes
 from torchgmm.nn import GaussianMixture
 from torchgmm.result import NoFit, Result
 from torchgmm.selection import fit_select

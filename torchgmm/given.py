@@ -9,11 +9,11 @@ from torch import Tensor
 from torchgmm.core.linalg import identity
 from torchgmm.core.models import Model, ModelSpec, SubspaceModel
 from torchgmm.core.tensors import each
+from torchgmm.data.labels import label_codes
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
 from torchgmm.families.gaussian.dims import Dims
 from torchgmm.families.gaussian.given import from_mixture, with_probes
-from torchgmm.families.gaussian.labelled import label_codes
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.starts import subspace_width
 from torchgmm.families.student.density import FIRST_DOF
@@ -28,6 +28,7 @@ class GivenStart:
     def __init__(self, init: Any, x: Any, source: Source) -> None:
         self.x = x
         self.mixture = init if isinstance(init, GaussianMixture) else None
+        self.classes = None if self.mixture is None else self.mixture.classes
         if self.mixture is None:
             if not hasattr(init, "__len__"):
                 raise ValueError(
@@ -63,7 +64,7 @@ class GivenStart:
         mixture = self.mixture
         p = None if mixture is None else self._converted(source, mixture, specs)
         if mixture is None or p is None:
-            starts = from_partitions(source, options.family, specs, self._labels(source)[None], [self.k])
+            starts = from_partitions(source, options.family, specs, self.partition(source)[None], [self.k])
             source.check_order()
             return starts
         starts = from_mixture(source, specs, p, options.hard, options.family)
@@ -73,7 +74,8 @@ class GivenStart:
             starts.parameters = p
         return starts
 
-    def _labels(self, source: Source) -> Tensor:
+    def partition(self, source: Source) -> Tensor:
+        """Each row's component at the start."""
         if self.mixture is None:
             return self.codes
         if source.streamed:

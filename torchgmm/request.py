@@ -111,6 +111,17 @@ def check_memory(source: Source, cells: Sequence[ModelSpec]) -> None:
     require_memory(needed, source.device, d, 'models="diagonal" or a subspace model such as "AkjBkQkD"')
 
 
+def check_labels(method: str, own_family: bool) -> None:
+    """Refuse what cannot go with known labels."""
+    if method in ("map", "vi"):
+        raise ValueError(
+            f'labels= works with "em" and "cem", and the Pyro model of method={method!r} has no labels. Drop one of '
+            "them, or for a MAP fit to known classes use GaussianMixture.from_labels(x, labels, prior=...)."
+        )
+    if own_family:
+        raise ValueError("labels= is for the built-in models, whose modules hold classes. Pass them as init= instead.")
+
+
 def check_own_family(
     family: Family, method: str, init: Any, standardize: bool, reduce: Any, dims: Any, reg_covar: float | None
 ) -> None:

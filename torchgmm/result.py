@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -31,7 +32,8 @@ class Result(RankedFits):
     and `result["VVV", 3]` is any cell's mixture. Printing a result gives its `summary`.
 
     Attributes:
-        labels: (n,) each row's cluster under `best`: a tensor if the rows were one, and otherwise an array.
+        labels: (n,) each row's cluster under `best`: a tensor if the rows were one, and otherwise an array. A row
+            that was given a label stays in that class.
         sizes: The number of rows in each of those clusters, or their weight.
         n: The sample size in the criteria: the number of rows, the sum of frequency weights, or the effective size
             under sampling weights.
@@ -70,6 +72,7 @@ class Result(RankedFits):
         criterion: str,
         equal_weights: bool,
         notes: list[str],
+        labeller: Callable[[GaussianMixture], Callable[[Any], Any]],
     ) -> "Result":
         """The last step of `fit_select`: choose among the fits, and label the rows.
 
@@ -81,6 +84,7 @@ class Result(RankedFits):
             criterion: As in `fit_select`.
             equal_weights: As in `fit_select`.
             notes: Remarks for the summary.
+            labeller: From the best mixture, the function that labels the rows.
 
         Returns:
             The result. `NoFit` is raised if every fit failed.
@@ -89,7 +93,7 @@ class Result(RankedFits):
             raise NoFit(summary.no_fit(Counter(cell.status for cell in cells), source.n, source.d, method))
         result = cls(cells, source.transform, source.n, method, criterion, equal_weights, source.left_out, notes)
         result._device = source.device  # where labelling the rows is quickest
-        result.labels, result.sizes = source.labelled(x, result.best.predict, result.best.n_components)
+        result.labels, result.sizes = source.labelled(x, labeller(result.best), result.best.n_components)
         result.n_rows = source.n_rows
         result._move(source.home(x))
         if source.reordered():
@@ -106,7 +110,7 @@ class Result(RankedFits):
 
     @property
     def best(self) -> GaussianMixture:
-        """The mixture with the best criterion. Its components are in order of falling weight."""
+        """The mixture with the best criterion. Its components follow its `classes`, or else fall in weight."""
         return self._mixture(next(iter(self._ranking)))
 
     def __getitem__(self, key: str | tuple[str, int]) -> GaussianMixture:
@@ -144,14 +148,14 @@ class Result(RankedFits):
         if isinstance(fit.model, OwnModel):
             p = take(p, p.weight.argsort(descending=True, stable=True))
             return cast(GaussianMixture, FamilyMixture(fit.model.family, p, self.transform).to(self._device))
-        order = p.order()
+        order = p.order() if cell.classes is None else torch.arange(fit.k, device=p.weight.device)
         if p.axes is not None and fit.model.orientation != "V":
             # Copies of shared axes can differ by rounding, and a saved result keeps the first.
             p = p._replace(axes=p.axes[:1].expand_as(p.axes) if fit.model.orientation == "E" else None)
         fit = fit._replace(dims=tuple(fit.dims[c] for c in order.tolist()) if fit.dims else ())
         p = each(lambda field: field[order].contiguous(), p)
         transform = cell.transform or self.transform
-        mixture = GaussianMixture.from_fit(fit, p, transform, self.equal_weights, background=cell.background)
+        mixture = GaussianMixture.from_fit(fit, p, transform, self.equal_weights, cell.classes, cell.background)
         if cell.guide:
             mixture.posterior = Posterior(mixture, cell.guide | {"order": order})
         return mixture.to(self._device)

@@ -1,7 +1,9 @@
 """`fit_select`: checks, then the search, then the result."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,11 +29,12 @@ from torchgmm.families.gaussian.dims import Dims, rule_of
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.floors import checked_reg_covar
 from torchgmm.given import GivenStart
+from torchgmm.known import KnownLabels
 from torchgmm.mixing.base import Mixing
 from torchgmm.nn import GaussianMixture
 from torchgmm.progress import progress_bar
 from torchgmm.result import Result
-from torchgmm.search.grid import Start, fit_grid
+from torchgmm.search.grid import fit_grid
 from torchgmm.search.options import Options
 from torchgmm.search.starts import INITS
 from torchgmm.search.trust import grant_trust
@@ -68,6 +71,7 @@ def fit_select(
     *,
     criterion: str | None = None,
     init: Any = "search",
+    labels: Any = None,
     sample_weight: Any = None,
     weight_type: str = "auto",
     missing: float | Iterable[float] | None = None,
@@ -97,7 +101,10 @@ def fit_select(
         method: "em" (the exact MLE), "cem" (classification EM), or, with Pyro, "map" or "vi".
         criterion: "bic", "icl" or "aic" (lower is better), or "elbo", the default under "vi" (higher is better).
         init: "search" tries many starts for each cell. "hierarchical", "kmeans++" and "random" try one. Labels (n,) or
-            a GaussianMixture give the start, and with it K.
+            a GaussianMixture give the start, and with it K. A classifier keeps its classes, in their order.
+        labels: The class of some or all rows; None, NaN, and -1 among whole numbers from 0 mean unknown. For a stream,
+            they may be the index or key of each batch's labels. Components follow the sorted classes, and any more
+            are new classes, which by default are kept only where labelled rows avoid them (see docs/labels.md).
         sample_weight: A weight for each row. For a stream, the index or key of each batch's weights.
         weight_type: "frequency" (2 is the row twice, and n is the sum) or "sampling" (only the ratios count, and n is
             Kish's effective sample size). "auto" takes whole numbers for frequencies, and others for sampling weights.
@@ -144,6 +151,8 @@ def fit_select(
         asked: list[Model] | None = [OwnModel.of(models)] if isinstance(models, Family) else named_models(models)
         if own_family := family is models:
             request.check_own_family(family, method, init, standardize, reduce, dims, ridge)
+        if labels is not None:
+            request.check_labels(method, own_family)
         if isinstance(init, str):
             init = request.one_of("init", init, INITS)
         if prior is not None and method in ("em", "cem"):
@@ -158,6 +167,7 @@ def fit_select(
         method=method,
         criterion=criterion,
         init=_outline(init),
+        labels=labels is None,
         dims=(rule, dims is None),
         equal_weights=equal_weights,
         reg_covar=ridge,
@@ -186,12 +196,13 @@ def fit_select(
     )
     if source.has_missing and not family.takes_missing_cells:
         raise ValueError(f"x has missing cells, which {family.name} does not take. Drop those rows, or fill them in.")
-    start: Start = init if isinstance(init, str) else GivenStart(init, x, source)
+    start = init if isinstance(init, str) else GivenStart(init, x, source)
+    known = None if labels is None else KnownLabels(labels, x, source, start)
     with ranks.together():
         chosen = asked if asked and own_family else resolve_models(asked, source.d)
         if isinstance(start, GivenStart):
             ks, dims = start.components(ks), start.dims(dims, chosen)
-        grid = request.grid(source, chosen, ks, dims)
+        grid = request.grid(source, chosen, known.components(ks) if known else ks, dims)
         if bayesian:
             checks.check_models([cell.model for cell in grid])
             if method == "vi":
@@ -214,19 +225,24 @@ def fit_select(
             len(grid) > 1,
             tick,
         )
+        refine = partial(resized, rule=rule) if rule else None
         if bayesian:
             from torchgmm.bayes.grid import fit_bayes_cells
 
             cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi")
+        elif known:
+            cells = known.kept(fit_variants(source, grid, options, partial(known.fit, refine=refine)))
         else:
-            refine = partial(resized, rule=rule) if rule else None
             cells = fit_variants(
                 source, grid, options, lambda rows, specs, own: fit_grid(rows, specs, start, own, refine)
             )
-        added = unmerged_cells(source, cells, options) if wide_default and dims is None else []
+        added = unmerged_cells(source, cells, options) if wide_default and dims is None and not known else []
+    if isinstance(start, GivenStart) and not known:
+        cells = [replace(cell, classes=start.classes) for cell in cells]
     grant_trust(cells + added, criterion, source.n, source.d, equal_weights)
     notes = [*source.notes, *(_wide_notes(source.d, added) if wide_default else [])]
-    result = Result.of(cells + added, x, source, method, criterion, equal_weights, notes)
+    notes, labeller = (notes + known.notes(), known.labeller) if known else (notes, attrgetter("predict"))
+    result = Result.of(cells + added, x, source, method, criterion, equal_weights, notes, labeller)
     result.weight_type = weight_type
     if bayesian:
         result.notes += summary.pull_of_prior(result, optima)

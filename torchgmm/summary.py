@@ -104,7 +104,7 @@ def _edge_of_range(result: RankedFits) -> list[str]:
     best, ks = result.rows[0]["n_components"], {row["n_components"] for row in result.rows}
     if len(ks) > 1 and best == max(ks):
         return [f"K = {best} is at the edge of the range, the largest tried: more may fit better. Raise n_components."]
-    if len(ks) > 1 and best == min(ks) > 1:
+    if len(ks) > 1 and best == min(ks) > 1 and result.winner.classes is None:
         return [
             f"K = {best} is at the edge of the range, the smallest tried: fewer may fit better. Lower n_components."
         ]
@@ -159,6 +159,8 @@ def _lines(result: RankedFits) -> list[str]:
         + ("(a higher ELBO is better)" if criterion == "elbo" else "(lower is better)"),
         f"Cluster sizes: {', '.join(map(amount, result.sizes))}",
     ]
+    if (classes := result.winner.classes) is not None:
+        lines.append(f"Classes: {', '.join(map(str, classes))}")
     if runners := [f"{_name(row)} ({row[criterion] - best[criterion]:+,.2f})" for row in _runners_up(result)]:
         lines.append(f"Runners-up: {', '.join(runners)}")
     return lines

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from torchgmm.data.labels import label_codes
 from torchgmm.data.reader import Table
 from torchgmm.data.weights import WeightSums, check_weight_type, check_weights
-from torchgmm.families.gaussian.labelled import label_codes
 from torchgmm.request import one_of
 
 if TYPE_CHECKING:

@@ -36,6 +36,7 @@ class FitResult:
     guide: dict[str, Tensor] = field(default_factory=dict)  # after VI, what a Posterior is made of
     background: Background | None = None  # of a +noise model
     transform: Transform | None = None  # of a +log model, whose working coordinates are not those of its result
+    classes: np.ndarray | None = None  # (K,) the class of each component, whose order then stands
 
     def score(self, criterion: str, n: float, d: int, equal_weights: bool) -> float:
         """The criterion in nats; higher is better. `handicap` is taken off the log-likelihood."""

@@ -55,7 +55,7 @@ def _is_label(item: Any) -> bool:
     return whole and math.prod(_shape(item)[1:]) == 1
 
 
-def _unpack(batch: Any, key: int | str | None) -> tuple[Any, Any]:
+def _unpack(batch: Any, key: int | str | None, option: str) -> tuple[Any, Any]:
     """A batch's rows, and the item that `key` names."""
     batch = as_pandas(batch)
     if isinstance(batch, Mapping):
@@ -72,17 +72,17 @@ def _unpack(batch: Any, key: int | str | None) -> tuple[Any, Any]:
     elif is_pandas(batch, "DataFrame") and key in batch:
         rows = batch.drop(columns=key)
     else:
-        raise ValueError(f"sample_weight={key!r} names an item, but a batch holds only rows. Yield (rows, weights).")
+        raise ValueError(f"{option}={key!r} names an item, but a batch holds only rows. Yield (rows, {option}).")
     if key is None:
         return rows, None
     try:
         return rows, getattr(batch, key) if isinstance(batch, tuple) and isinstance(key, str) else batch[key]
     except (LookupError, TypeError, AttributeError):
-        raise ValueError(f"A batch has no item {key!r}. Set sample_weight to its weights' index or key.") from None
+        raise ValueError(f"A batch has no item {key!r}. Set {option} to the index or key of that item.") from None
 
 
-def batch_items(x: Any, key: int | str | None = None) -> Iterator[tuple[Any, Any]]:
-    """One pass over a stream: each batch's rows as they came, and its item `key`."""
+def batch_items(x: Any, key: int | str | None = None, option: str = "sample_weight") -> Iterator[tuple[Any, Any]]:
+    """One pass over a stream: each batch's rows as they came, and its item `key`, which `option` gave."""
     unbatched = isinstance(x, Dataset) or (isinstance(x, DataLoader) and x.batch_sampler is None)
     collated = isinstance(x, DataLoader) and x.collate_fn is default_collate
     # A DataLoader draws its seeds from the global generator as it starts.
@@ -90,7 +90,7 @@ def batch_items(x: Any, key: int | str | None = None) -> Iterator[tuple[Any, Any
         iterator = iter(unsplit(x))
         first = list(islice(iterator, 1))
     for batch in chain(first, iterator):
-        rows, item = _unpack(batch, key)
+        rows, item = _unpack(batch, key, option)
         if collated and isinstance(rows, list) and all(getattr(column, "ndim", 0) == 1 for column in rows):
             rows = torch.stack(rows, 1)  # rows that were lists come as one tensor for each column
         rows = as_pandas(rows)

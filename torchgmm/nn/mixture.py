@@ -16,11 +16,12 @@ from torchgmm.core.background import Background
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import MODELS, ModelSpec, check_combination, for_width, get_model, subspace_dims
 from torchgmm.data.arrays import as_tensor
+from torchgmm.data.labels import label_codes
 from torchgmm.data.prepare import make_source
 from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.dims import DEFAULT_DIMS
 from torchgmm.families.gaussian.floors import checked_reg_covar
-from torchgmm.families.gaussian.labelled import fit_labelled, label_codes, labelled_fit
+from torchgmm.families.gaussian.labelled import fit_labelled, labelled_fit
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.io.archive import unnest
 from torchgmm.nn import moments, sampling, units

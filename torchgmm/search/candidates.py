@@ -129,7 +129,7 @@ class Candidates:
             return
         fits, (layout, components) = self.fits, self.fits.layout.select(places)
         request = EStepInput(layout, take(fits.parameters, components), self.dtype, hard=self.options.hard)
-        [result] = e_step(self.source, self.options.family, [request])
+        [result] = e_step(self.source, self.options.family, [request._replace(mixing=self.options.mixing)])
         fits.statistics = each(lambda old, new: old.index_copy(0, components, new), fits.statistics, result.statistics)
         fits.records["shortcut"][places] = False
 

@@ -82,7 +82,8 @@ def _unused_clusters(lone: Candidates) -> int:
     fits, options = lone.fits, lone.options
     if not options.hard and fits.records["entropy"][0] < 0.9 * fits.statistics.n_k.min():
         return 0  # each row of such a component adds at least its share to the entropy
-    [result] = e_step(lone.source, options.family, [EStepInput(fits.layout, fits.parameters, hard=True)])
+    request = EStepInput(fits.layout, fits.parameters, hard=True, mixing=options.mixing)
+    [result] = e_step(lone.source, options.family, [request])
     return int((result.statistics.n_k == 0).sum())
 
 

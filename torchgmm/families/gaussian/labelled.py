@@ -1,13 +1,10 @@
 """The fit when the groups are known: the exact MLE wherever it exists."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchgmm.core.models import Model, ModelSpec, for_width
-from torchgmm.data.ranks import Ranks
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch, shared_starts
 from torchgmm.em.loop import Settings, run_em
@@ -17,39 +14,6 @@ from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.m_step import orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.mixing.base import Mixing
-
-
-def _factorized(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each value's place among the sorted distinct values, or -1 if it is missing; and those values."""
-    if values.dtype.kind in "iu" and len(values) and values.min() >= 0 and values.max() < len(values):
-        numbers = values.astype(np.intp, copy=False)
-        present = np.bincount(numbers) > 0
-        return (present.cumsum() - 1)[numbers], present.nonzero()[0].astype(values.dtype)
-    import pandas as pd
-
-    return pd.factorize(values, sort=True)
-
-
-def label_codes(labels: Any, n_rows: int, ranks: Ranks | None = None) -> tuple[Tensor, np.ndarray]:
-    """Each row's place among the sorted distinct labels of all ranks, and those labels."""
-    ranks = ranks or Ranks()
-    with ranks.together():
-        values = labels.numpy(force=True) if isinstance(labels, Tensor) else np.asarray(labels)
-        if values.shape != (n_rows,):
-            raise ValueError(
-                f"The labels have shape {values.shape}, and the data has {n_rows} rows. Give one label for each row."
-            )
-        codes, classes = _factorized(values)
-        if codes.min(initial=0) < 0:
-            raise ValueError(
-                f"{int((codes < 0).sum())} labels are missing (first in row {int(codes.argmin())}). "
-                "Label every row, or leave those rows out."
-            )
-    if ranks.size > 1:
-        parts = ranks.collect(classes)
-        places, classes = _factorized(np.concatenate([part for part in parts if len(part)]))
-        codes = places[sum(map(len, parts[: ranks.rank])) + codes]
-    return torch.from_numpy(codes).long(), classes
 
 
 def labelled_fit(source: Source, codes: Tensor, model: Model, dims: Dims) -> ModelSpec:

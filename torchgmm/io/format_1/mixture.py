@@ -83,13 +83,17 @@ def description(structure: Structure) -> Tensor:
     """The header as bytes of JSON, which is how a `state_dict` holds it."""
     header = spec_header(structure.spec) | {
         "equal_weights": structure.equal_weights,
-        "classes": None if structure.classes is None else _classes_header(structure.classes),
+        "classes": None if structure.classes is None else classes_header(structure.classes),
         "preprocessing": transform_header(structure.transform),
     }
     return torch.frombuffer(bytearray(json.dumps(header), "ascii"), dtype=torch.uint8)
 
 
-def _classes_header(classes: np.ndarray) -> Header:
+def read_classes(header: Header | None) -> np.ndarray | None:
+    return None if header is None else np.array(header["values"], header["dtype"])
+
+
+def classes_header(classes: np.ndarray) -> Header:
     values = classes.astype(str) if classes.dtype.kind == "S" else classes
     values = classes.astype(np.int64) if classes.dtype.kind in "mM" else values
     plain = [value.item() if isinstance(value, np.generic) else value for value in values.tolist()]
@@ -97,12 +101,11 @@ def _classes_header(classes: np.ndarray) -> Header:
 
 
 def _read_structure(tensors: Mapping[str, Tensor], header: Header) -> Structure:
-    classes = header["classes"]
     return Structure(
         spec=read_spec(header),
         transform=read_transform(tensors, header["preprocessing"]),
         equal_weights=header["equal_weights"],
-        classes=None if classes is None else np.array(classes["values"], classes["dtype"]),
+        classes=read_classes(header["classes"]),
     )
 
 

@@ -14,7 +14,7 @@ from torchgmm.core.fit_result import FitResult
 from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.io.archive import Header, Tensors, check_values, nest, unnest
-from torchgmm.io.format_1.mixture import POSTERIOR_NAMES, check_suffixes, read_spec, spec_header
+from torchgmm.io.format_1.mixture import POSTERIOR_NAMES, check_suffixes, classes_header, read_classes, read_spec, spec_header
 from torchgmm.io.format_1.preprocessing import check_transform, read_transform, transform_header, transform_tensors
 from torchgmm.ranking import RankedFits
 
@@ -123,6 +123,7 @@ def _pack_cells(cells: Sequence[FitResult]) -> tuple[Tensors, list[Header]]:
                 "n_iter": int(cell.n_iter),
                 "trusted": cell.trusted,
                 **({"floor": cell.floor} if cell.floor else {}),
+                **({} if cell.classes is None else {"classes": classes_header(cell.classes)}),
                 "shapes": {key: list(array.shape) for key, array in arrays.items()},
             }
         )
@@ -156,6 +157,7 @@ def _read_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header], transf
             history=arrays["history"].numpy(),
             trusted=header["trusted"],
             floor=header.get("floor", ""),
+            classes=read_classes(header.get("classes")),
             elbo=elbo,
             elbo_se=elbo_se,
             guide={POSTERIOR_NAMES[key]: tensor for key, tensor in unnest("guide", arrays).items()},

@@ -28,7 +28,9 @@ def resized(candidates: Candidates, rule: str) -> Candidates:
         layout, factor = fits.layout, None
         for _ in range(_POWER_STEPS):
             request = EStepInput(layout, with_probes(fits.parameters, probe_width(source.d), factor), candidates.dtype)
-            s = e_step(source, candidates.options.family, [request])[0].statistics
+            s = e_step(source, candidates.options.family, [request._replace(mixing=candidates.options.mixing)])[
+                0
+            ].statistics
             factor = s.scatter
         specs = [
             spec._replace(dims=choose_dims(spec.model, take(s, layout.tensor(layout.members(np.array([f])))), rule))
