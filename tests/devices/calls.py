@@ -50,6 +50,14 @@ def starts(put, folder):
     return [outcome(result) for result in named + given]
 
 
+def known_labels(put, folder):
+    x, some = put(X), put(np.where(np.arange(len(X)) % 4, -1, LABELS))
+    fit = partial(fit_select, x, models="VVI", max_iter=3)
+    results = fit(labels=put(LABELS)), fit(labels=some), fit(labels=some, init=np.arange(len(X)) % 2 + 2 * LABELS)
+    streamed = fit_select(list(x.split(50)), 2, "EEE+noise", labels=some, max_iter=3)
+    return [outcome(result) for result in results], streamed.labels
+
+
 def preprocessing(put, folder):
     x = put(np.c_[X, np.ones(len(X), np.float32), X[:, 0] + X[:, 1]])
     fit = partial(fit_select, x, 2, "VEE", init="kmeans++", max_iter=3)
@@ -189,5 +197,5 @@ def estimator(put, folder):
     return rows, figures, fitted.weights_, fitted.means_, fitted.covariances_
 
 
-PROGRAMS = [search, starts, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
+PROGRAMS = [search, starts, known_labels, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
 PROGRAMS += [module, suffixes, training, assessment, plots, estimator]

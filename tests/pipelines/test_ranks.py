@@ -11,7 +11,20 @@ from numpy.testing import assert_array_equal
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tests import gloo
-from tests.pipelines.cases import CASES, HOLED, LABELS, SEARCH, START, STEPS, WEIGHTS, X, assert_same, digest, in_memory
+from tests.pipelines.cases import (
+    CASES,
+    HOLED,
+    LABELS,
+    SEARCH,
+    START,
+    STEPS,
+    TRUTH,
+    WEIGHTS,
+    X,
+    assert_same,
+    digest,
+    in_memory,
+)
 from torchgmm import GaussianMixture, Prior, fit_select
 from torchgmm.data import devices
 
@@ -21,6 +34,8 @@ PATIENCE = 60  # seconds after which a collective gives up
 WIDE = np.tile(5 * RNG.normal(size=(4, 60)), (20, 1)) + RNG.normal(size=(80, 60)) + RNG.normal(size=(80, 1))
 SURVEY = np.r_[np.ones(950), RNG.lognormal(size=53)]  # some shards alone would take theirs for frequencies
 CODED, WILD = np.nan_to_num(HOLED, nan=-9999), np.where(np.arange(1003)[:, None] == 700, 1e25, X)
+KNOWN = np.where(np.arange(1003) % 9 | (np.arange(1003) > 890), None, np.array(list("bca"))[TRUTH])
+WITH_KNOWN = {"models": "VVV", "n_components": 3, "tol": 1e-9}
 NARROW_START = GaussianMixture.from_parameters([0.5, 0.5], np.eye(2), [np.eye(2)] * 2)
 
 # name -> every rank's options, what rank 1 gives instead, and the message
@@ -71,6 +86,7 @@ def fits_of_shard(own, group):
     seen["codes"] = fit(CODED[own], CASES["missing"][1] | {"missing": -9999})
     seen["wild"] = fit(WILD[own], {"init": START, **STEPS})
     seen["stream"] = fit(DataLoader(X[own], batch_size=300), CASES["14 models"][1])
+    seen["known"] = fit(X[own], {"labels": KNOWN[own], **WITH_KNOWN})
     return seen
 
 
@@ -178,6 +194,13 @@ def test_every_rank_parts_the_wide_clusters_that_share_a_factor(folder):
 def test_a_rank_that_dies_gives_the_others_an_error_not_a_timeout(folder):
     assert not (folder / "waited2").exists()
     assert all(float((folder / f"waited{rank}").read_text()) < PATIENCE for rank in (0, 1))
+
+
+def test_known_labels_stay_with_their_rows(ranks):
+    (table, *_), labels, sizes = common_fit(ranks, "known")
+    want = fit_select(X, labels=KNOWN, **WITH_KNOWN)
+    assert (table[0, 0], sizes) == (pytest.approx(want.rows[0]["log_likelihood"]), want.sizes)
+    assert_array_equal(labels, want.labels)
 
 
 if __name__ == "__main__":

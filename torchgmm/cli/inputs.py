@@ -62,6 +62,10 @@ def fit_options(settings: Settings, table: Table) -> dict[str, Any]:
         options["sample_weight"] = table.weights
     elif options.get("weight_type", "auto") != "auto":
         raise ValueError("--weight-type says what the weights mean. Name their column with --weights.")
+    if settings.get("use_labels"):
+        if table.labels is None:
+            raise ValueError("--use-labels fits to known classes. Name their column with --labels.")
+        options["labels"] = table.labels
     if "init" in options:
         options["init"] = _start(options["init"], table)
     if "prior" in options:

@@ -54,6 +54,7 @@ SWEEP = {
     "progress": Option(to.switch, "", "show a progress bar on standard error"),
 }
 METHOD = {"method": Option(to.one_of("em", "cem", "map", "vi"), "NAME", "em (default), cem, map or vi")}
+KNOWN = {"use_labels": Option(to.switch, "", "fit to the classes in --labels; a row with an empty cell has none")}
 METHODS = {"methods": Option(to.names, "em,map,vi", "the methods to compare")}
 JSON = {"json": Option(to.switch, "", "print one JSON object and nothing else")}
 REPORT = {
@@ -83,7 +84,7 @@ COMMANDS = {
     "fit": Command(
         "fit the models to a table and choose the best",
         ("data",),
-        {"columns": COLUMNS, "fitting": METHOD | SWEEP, "output": REPORT, "reading the file": FILE},
+        {"columns": COLUMNS, "fitting": METHOD | KNOWN | SWEEP, "output": REPORT, "reading the file": FILE},
         configurable=True,
     ),
     "predict": Command(
@@ -123,6 +124,7 @@ _FLAGS |= {argument: flag(name) for argument, name in LIBRARY_NAMES.items()}
 # What the rule in `with_flags` does not cover.
 _PHRASES = {
     "missing=()": "--missing ''",
+    "labels= works": "--use-labels works",
     "standardize=True": "--standardize",
     'methods=("em", "vi"), and leave method= out': "--methods em,vi",
     "prior=torchgmm.Prior(": "a config's [prior] table with (",

@@ -14,7 +14,14 @@ from torchgmm.core.fit_result import FitResult
 from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.io.archive import Header, Tensors, check_values, nest, unnest
-from torchgmm.io.format_1.mixture import POSTERIOR_NAMES, check_suffixes, classes_header, read_classes, read_spec, spec_header
+from torchgmm.io.format_1.mixture import (
+    POSTERIOR_NAMES,
+    check_suffixes,
+    classes_header,
+    read_classes,
+    read_spec,
+    spec_header,
+)
 from torchgmm.io.format_1.preprocessing import check_transform, read_transform, transform_header, transform_tensors
 from torchgmm.ranking import RankedFits
 
