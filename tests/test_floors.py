@@ -52,7 +52,7 @@ def test_every_way_in_gives_a_fit_with_its_true_likelihood(kind, model):
 @pytest.mark.parametrize("kind", AWKWARD)
 def test_every_cell_of_a_grid_has_a_fit(kind):
     x = AWKWARD[kind](*clusters(60, 3, 3, seed=1))
-    assert fit_select(x, [1, 2, 6]).bic_table().notna().all(axis=None)
+    assert fit_select(x, [1, 2, 6], "all").bic_table().notna().all(axis=None)
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -36,6 +36,7 @@ from torchgmm.progress import progress_bar
 from torchgmm.result import Result
 from torchgmm.search.grid import fit_grid
 from torchgmm.search.options import Options
+from torchgmm.search.rivals import rival_results
 from torchgmm.search.starts import INITS
 from torchgmm.search.trust import grant_trust
 from torchgmm.search.variants import fit_variants
@@ -95,7 +96,10 @@ def fit_select(
             NaN is a missing cell.
         n_components: One K or several. The default is 1 to 9, or to 20 for more than 50 columns.
         models: Names such as "VVV", or families: "spherical", "diagonal", "ellipsoidal", "subspace", "all".
-            "auto" is all 14 for up to 50 columns, and beyond that AkjBkQkD, EII and VII; if their winner
+            Suffixes, as in "VVV+t", take logs of skewed columns (+log), allow heavy tails (+t) or scattered outliers
+            (+noise); "log", "t" and "noise" are the 14 models with that suffix. "all" is mclust's search.
+            "auto" is all 14 for up to 50 columns, and, unless `init` is given, suffixed rivals to their winner.
+            It is, beyond that AkjBkQkD, EII and VII; if their winner
             seems to merge separate clusters, AjBQD and AkjBkQkDk are fitted too (see docs/models.md).
             Or your own `Family` of components (see docs/architecture.md).
         method: "em" (the exact MLE), "cem" (classification EM), or, with Pyro, "map" or "vi".
@@ -236,6 +240,8 @@ def fit_select(
             cells = fit_variants(
                 source, grid, options, lambda rows, specs, own: fit_grid(rows, specs, start, own, refine)
             )
+            if asked is None and start == "search" and source.d <= WIDE:
+                cells += rival_results(source, cells, options)
         added = unmerged_cells(source, cells, options) if wide_default and dims is None and not known else []
     if isinstance(start, GivenStart) and not known:
         cells = [replace(cell, classes=start.classes) for cell in cells]

@@ -5,13 +5,15 @@ from html import escape
 from typing import Any
 
 from torchgmm.core.fit_result import REGULARIZED, FitResult
-from torchgmm.data.arrays import as_tensor
+from torchgmm.core.models import FactorModel, Model, get_model
+from torchgmm.data.arrays import as_tensor, column_label, listed
 from torchgmm.em.batch import Status
 from torchgmm.ranking import RankedFits
 
 _CLOSE = 2.0  # in BIC: the data hardly tell such fits apart
 _RUNNERS_UP = 3
 _FITTED = (Status.OK.text, Status.MAX_ITER.text, REGULARIZED)
+_LIGHT_TAILS = 50  # degrees of freedom
 _TINY = 3  # rows: a cluster of so few is more often a typing error than a group
 _POOR_SHORTFALL = 1.0  # nats between the ELBO and the log evidence that importance sampling estimates
 
@@ -63,10 +65,10 @@ def _passed_over(result: RankedFits) -> list[str]:
     fitted = [row for row in result.rows if row["status"] in _FITTED]
     if better := [row for row in fitted if result.loss(row) < result.loss(best) - _CLOSE]:
         cells = "1 cell" if len(better) == 1 else f"{len(better)} cells"
-        return [
-            f"The choice passed over {cells} with a lower {criterion}, such as {_name(better[0])}: with so few rows "
-            f"in a cluster, or on tied values, {criterion} rewards noise."
-        ]
+        reason = f"with so few rows in a cluster, or on tied values, {criterion} rewards noise"
+        if "+noise" in better[0]["model"]:
+            reason = f"{criterion} does not count that the box of its noise was fitted to the rows"
+        return [f"The choice passed over {cells} with a lower {criterion}, such as {_name(better[0])}: {reason}."]
     return []
 
 
@@ -74,6 +76,39 @@ def _floored(result: RankedFits) -> list[str]:
     if not (reason := result.winner.floor):
         return []
     return [f"The best fit is regularized, with a floor under its variances, because {reason}."]
+
+
+def _shape_of_clusters(result: RankedFits) -> list[str]:
+    """What the winner's suffixes mean, and how the best plain Gaussian mixture compares."""
+    winner, notes = result.winner, []
+    model, p = winner.spec.model, winner.parameters
+    subject = "The clusters" if winner.spec.k > 1 else "The rows"
+    if (logs := winner.transform) is not None:
+        names = [column_label(logs.names, column) for column in logs.columns[logs.log_columns].tolist()]
+        which = "" if len(names) == logs.d else f" of {listed(names, 6)}"
+        notes.append(
+            f"{subject} are skewed: they are {'symmetric' if model.student else 'Gaussian'} on the log scale{which}."
+        )
+    if model.student and p is not None and p.dof is not None:
+        tails = "heavy tails" if p.dof[0] < _LIGHT_TAILS else "tails close to a Gaussian's"
+        notes.append(f"{subject} have {tails}: Student's t with {float(p.dof[0]):.3g} degrees of freedom.")
+    if winner.background is not None:
+        share = 100 * float(winner.background.share)
+        notes.append(
+            f"{'Under 0.1' if share < 0.1 else f'About {share:.2g}'}% of the rows are scattered noise. Each is "
+            "labelled with its likeliest cluster, and best.noise_probability(x) tells them apart."
+        )
+    if isinstance(model, FactorModel):
+        notes.append("The rows are one group with correlated columns, which a few parameters describe.")
+    plain = [row for row in result.trusted_rows if notes and _is_plain(get_model(row["model"]))]
+    if plain:
+        gap = plain[0][result.criterion] - result.rows[0][result.criterion]
+        notes.append(f"The best plain Gaussian mixture is {_name(plain[0])} ({result.criterion.upper()} {gap:+,.2f}).")
+    return notes
+
+
+def _is_plain(model: Model) -> bool:
+    return not model.suffix and not isinstance(model, FactorModel)
 
 
 def _unused_clusters(result: RankedFits) -> list[str]:
@@ -127,7 +162,7 @@ def _tiny_clusters(result: RankedFits) -> list[str]:
 
 def remarks(result: RankedFits) -> list[str]:
     """Everything that the user should know, a sentence or two each."""
-    best, notes = result.rows[0], _floored(result) + _edge_of_range(result)
+    best, notes = result.rows[0], _shape_of_clusters(result) + _floored(result) + _edge_of_range(result)
     if close := [_name(row) for row in _runners_up(result) if result.loss(row) - result.loss(best) <= _CLOSE]:
         margin = "1 nat of ELBO" if result.criterion == "elbo" else f"2 {result.criterion.upper()}"
         notes.append(

@@ -33,18 +33,19 @@ class Given(Protocol):
 class Strategy(NamedTuple):
     """A search other than the usual one. Cells that it gives up have no fit."""
 
-    run: Callable[[Source, Sequence[ModelSpec], Options], Candidates]
+    run: Callable[[Source, Sequence[ModelSpec], Options], Candidates | None]
 
 
 Start = str | Given | Strategy  # a str is one of `starts.INITS`
+_Begun = str | Given | Candidates  # the last is what a strategy found
 Refine = Callable[[Candidates], Candidates]  # changes the specs of converged fits, such as their subspace sizes
 
 
-def _started(source: Source, specs: Sequence[ModelSpec], start: Start, options: Options) -> Candidates:
+def _started(source: Source, specs: Sequence[ModelSpec], start: _Begun, options: Options) -> Candidates:
     if start == "search":
         return search(source, specs, replace(options, compared=True))
-    if isinstance(start, Strategy):
-        return start.run(source, specs, options)
+    if isinstance(start, Candidates):
+        return start
     if isinstance(start, str):
         starts = options.mixing.variations(single_starts(source, options.family, specs, start, options.seed))
         if options.tol is None:
@@ -62,7 +63,7 @@ def _started(source: Source, specs: Sequence[ModelSpec], start: Start, options: 
 
 
 def _converged(
-    source: Source, specs: Sequence[ModelSpec], start: Start, options: Options, refine: Refine | None
+    source: Source, specs: Sequence[ModelSpec], start: _Begun, options: Options, refine: Refine | None
 ) -> Candidates:
     candidates = _started(source, specs, start, options)
     if refine is not None:
@@ -71,7 +72,7 @@ def _converged(
     if options.tol is None:
         candidates.run_to_convergence()
     else:
-        if start == "search" or refine is not None:
+        if start == "search" or isinstance(start, Candidates) or refine is not None:
             candidates.fits = candidates.fits.restarted()
         candidates.run_to_tolerance(options.tol, momentum=start == "search")
     return candidates
@@ -87,7 +88,7 @@ def _unused_clusters(lone: Candidates) -> int:
     return int((result.statistics.n_k == 0).sum())
 
 
-def _with_every_cluster(lone: Candidates, start: Start, refine: Refine | None) -> Candidates:
+def _with_every_cluster(lone: Candidates, start: _Begun, refine: Refine | None) -> Candidates:
     """Floors can blur clusters into one. A lone cell has no rival to be fair to, so it turns to hard assignments."""
     source, specs, options, floored = lone.source, lone.specs, lone.options, bool(lone.fits.floored[0])
     if not (floored or isinstance(start, str)) or not (unused := _unused_clusters(lone)):
@@ -105,10 +106,10 @@ def _with_every_cluster(lone: Candidates, start: Start, refine: Refine | None) -
 
 
 def _fitted(
-    source: Source, specs: Sequence[ModelSpec], start: Start, options: Options, refine: Refine | None
+    source: Source, specs: Sequence[ModelSpec], start: _Begun, options: Options, refine: Refine | None
 ) -> FitBatch:
     candidates = _converged(source, specs, start, options, refine)
-    if len(specs) == 1 and specs[0].k > 1 and options.floor_share:
+    if len(specs) == 1 and specs[0].k > 1 and options.floor_share and not isinstance(start, Candidates):
         candidates = _with_every_cluster(candidates, start, refine)
     if candidates.options.hard == options.hard:
         candidates.lift_floors()
@@ -157,7 +158,9 @@ def fit_grid(
     found: dict[tuple[object, int], FitResult] = {}
     for batch in family.batches(list(dict.fromkeys(map(family.canonical, specs)))):
         found |= {spec[:2]: FitResult(spec, Status.SINGULAR.text) for spec in batch}  # unless `refine` keeps it
-        fits = _fitted(source, batch, start, options, refine if batch[0].dims else None)
+        if (begun := start.run(source, batch, options) if isinstance(start, Strategy) else start) is None:
+            continue
+        fits = _fitted(source, batch, begun, options, refine if batch[0].dims else None)
         found |= {result.spec[:2]: result for result in _results(source, options, fits)}
     results = (found[family.canonical(spec)[:2]] for spec in specs)
     return [replace(own, spec=own.spec._replace(model=spec.model)) for spec, own in zip(specs, results, strict=True)]

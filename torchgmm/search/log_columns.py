@@ -25,11 +25,11 @@ def best_at_each_k(source: Source, results: Sequence[FitResult], options: Option
     return {result.spec.k: result for result in sorted(fitted, key=lambda own: options.score(source, own))}
 
 
-def memberships(source: Source, result: FitResult, raw: Tensor) -> Tensor:
-    """(m, K) the posterior of input rows, as if that fit's components were Gaussian."""
+def gaussian_joint(source: Source, result: FitResult, raw: Tensor) -> Tensor:
+    """(m, K) the log joint densities of input rows, in working coordinates and without any tails or noise."""
     assert result.parameters is not None
     working = (result.transform or source.transform).to(raw.device).apply(raw, torch.float64)
-    return log_joint(result.parameters._replace(dof=None), working).softmax(1)
+    return log_joint(result.parameters._replace(dof=None), working)
 
 
 class _Likelihood:
@@ -95,7 +95,8 @@ def likeliest_log_columns(source: Source, results: Sequence[FitResult], options:
 
     price, growth, found = penalty("bic", 1, source.n), source.n / float(weight.sum()), []
     for result in leaders.values():
-        likelihood = _Likelihood(both / sd, memberships(source, result, raw) * weight[:, None], jacobians)
+        r = gaussian_joint(source, result, raw).softmax(1) * weight[:, None]
+        likelihood = _Likelihood(both / sd, r, jacobians)
         value, chosen = likelihood.best(positive.cpu().numpy(), price)
         found.append((options.score(source, result) + growth * (value - likelihood(logged.cpu().numpy())), chosen))
     return torch.from_numpy(source.ranks.agree(max(found, key=lambda pair: pair[0])[1])).to(source.device)

@@ -1,0 +1,144 @@
+"""Rivals to the best Gaussian mixture, whose extra components may only be standing in for skew, tails or outliers.
+
+They are there to explain the rows with fewer clusters. So they compete at the winner's own K only if one of them wins
+below it, or if no smaller K was asked for.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.criteria import OVERWHELMING, penalty
+from torchgmm.core.fit_result import FitResult
+from torchgmm.core.models import FACTOR_MODELS, FAMILIES, ModelSpec, for_width, get_model
+from torchgmm.data.logs import positive_columns
+from torchgmm.data.source import Source
+from torchgmm.data.ties import ties_of
+from torchgmm.families.gaussian.family import Gaussian
+from torchgmm.search import config
+from torchgmm.search.candidates import Candidates
+from torchgmm.search.grid import Strategy, fit_grid
+from torchgmm.search.log_columns import best_at_each_k, gaussian_joint, likeliest_log_columns
+from torchgmm.search.options import Options
+from torchgmm.search.split_merge import SplitAndMerge
+from torchgmm.search.starts import from_partitions
+from torchgmm.search.subsamples import candidates_on, subsample_schedule, warm_start
+from torchgmm.search.variants import fit_variants
+
+
+def _input_rows(sample: Source) -> Tensor:
+    return torch.cat([rows for rows, _ in sample.reader.blocks(sample.device)])
+
+
+def _score_on(candidates: Candidates, plain: Source, winner: FitResult) -> float:
+    """The Gaussian winner's score on the candidates' sample, and in its coordinates."""
+    sample, options = candidates.source, candidates.options
+    raw, weight = _input_rows(sample), sample.rows().weight
+    joint = gaussian_joint(plain, winner, raw)
+    density = joint.amax(1) if options.criterion == "icl" else joint.logsumexp(1)
+    density += plain.transform.log_offset(raw) - sample.transform.log_offset(raw)
+    size = winner.spec.n_parameters(plain.d, options.equal_weights)
+    charge = (penalty(options.criterion, size, plain.n) + winner.handicap) * sample.n / plain.n
+    return float(density.sum() if weight is None else density @ weight) - charge
+
+
+def _contenders(candidates: Candidates, plain: Source, winner: FitResult) -> list[ModelSpec]:
+    """The few cells that are worth more rows, since chance could be all that keeps them behind on this sample."""
+    specs, scores = candidates.specs, candidates.scores()
+    bar = _score_on(candidates, plain, winner) - OVERWHELMING - candidates.source.n**0.5
+    close = [specs[cell] for cell in (-scores).argsort(kind="stable") if scores[cell] > bar]
+    fewer = [spec for spec in close if spec.k < winner.spec.k]
+    if not fewer and any(spec.k < winner.spec.k for spec in specs):
+        return []
+    # The best at each K stays: on more rows, an extra component pays a smaller share of its price.
+    best = {spec.k: spec for spec in reversed(close)}
+    return list(dict.fromkeys([*close[: config.RIVALS_KEPT], *fewer[: config.RIVALS_KEPT], *best.values()]))
+
+
+def _from_gaussians(
+    plain: Source, parents: Sequence[FitResult], source: Source, specs: Sequence[ModelSpec], options: Options
+) -> Candidates | None:
+    """A short search from the clusters of the `parents`, the last of which is the winner."""
+    first, *larger = subsample_schedule(source, specs)
+    raw = _input_rows(first)
+    labels = torch.stack([gaussian_joint(plain, parent, raw).argmax(1) for parent in parents])
+    starts = from_partitions(first, options.family, specs, labels, [parent.spec.k for parent in parents])
+    candidates = candidates_on(first, source, specs, options)
+    candidates.run_starts(options.mixing.variations(starts), config.FIRST_STARTS)
+    SplitAndMerge(candidates, np.random.default_rng(options.seed)).run(config.RIVALS)
+    for sample in larger:
+        specs = _contenders(candidates, plain, parents[-1])
+        if not (specs := source.ranks.agree(specs)):
+            return None
+        smaller, candidates = candidates, candidates_on(sample, source, specs, options)
+        warm_start(candidates, smaller, config.ON_A_SAMPLE)
+    return candidates
+
+
+def _with_box_handicap(source: Source, result: FitResult) -> FitResult:
+    """Noise counts as two parameters, so it could pass for a cheap cluster. But its box is fitted to the rows too.
+
+    Each of the box's faces flatters it by about a nat, and on rounded values the box lacks half a step at each end.
+    """
+    if (box := result.background) is None:
+        return result
+    flattery = 2.0 * source.d
+    if (ties := ties_of(source)) is not None:
+        steps = ties.finest.nan_to_num(posinf=0.0)
+        flattery += source.n * float(box.share * (steps / (box.high - box.low)).log1p().sum())
+    return replace(result, handicap=result.handicap + flattery)
+
+
+def _other_shapes(
+    source: Source, leaders: dict[int, FitResult], winner: FitResult, options: Options
+) -> list[FitResult]:
+    top = winner.spec.k
+    parents = [leaders[k] for k in sorted(leaders) if k <= top][-config.RIVAL_KS :]
+    fewer = parents[:-1] or parents
+    models = FAMILIES["all"] if top <= config.RIVAL_MODELS_UP_TO else [winner.spec.model]
+    names = list(dict.fromkeys(for_width(model, source.d).name for model in models))
+    suffixes, columns = ["+t", "+noise"], None
+    assert isinstance(options.family, Gaussian)
+    # A reg_covar in the data's units means nothing on the log scale.
+    if source.transform.projection is None and not options.family.reg_covar and positive_columns(source).any():
+        suffixes.insert(0, "+log")
+        columns = likeliest_log_columns(source, fewer, options, torch.zeros_like(positive_columns(source)))
+    specs = [ModelSpec(get_model(name + suffix), p.spec.k) for suffix in suffixes for p in parents for name in names]
+    start = Strategy(partial(_from_gaussians, source, parents))
+    results = fit_variants(source, specs, options, lambda rows, own, how: fit_grid(rows, own, start, how), columns)
+    results = [_with_box_handicap(source, result) for result in results if result.parameters is not None]
+    below = [result for result in results if result.spec.k <= fewer[-1].spec.k]
+    wins_below = any(options.score(source, result) > options.score(source, winner) for result in below)
+    return results if wins_below else below
+
+
+def _single_groups(source: Source, results: Sequence[FitResult], best: float, options: Options) -> list[FitResult]:
+    """Factor models, if one could score above `best`. On few rows, two spheres are cheaper than one full covariance."""
+    full = [result for result in results if result.spec.k == 1 and result.spec.model.kind == "full"]
+    if not full:
+        return []
+    bound = np.inf if full[0].floor or full[0].parameters is None else full[0].log_likelihood
+    specs = [
+        spec
+        for spec in (ModelSpec(model, 1) for model in FACTOR_MODELS)
+        if (size := spec.n_parameters(source.d)) < full[0].spec.n_parameters(source.d)
+        and bound - penalty(options.criterion, size, source.n) > best
+    ]
+    found = fit_variants(source, specs, options, lambda rows, own, how: fit_grid(rows, own, "random", how))
+    return [result for result in found if result.parameters is not None]
+
+
+def rival_results(source: Source, results: Sequence[FitResult], options: Options) -> list[FitResult]:
+    """More cells for the table, given the `results` of the plain Gaussian models."""
+    score = partial(options.score, source)
+    classic = [result for result in results if result.spec.model.kind != "subspace"]
+    leaders = best_at_each_k(source, classic, options)
+    if not leaders or (winner := max(leaders.values(), key=score)).spec.k > config.RIVALS_UP_TO:
+        return []
+    rivals = _other_shapes(source, leaders, winner, options)
+    best = max([*results, *rivals], key=score)
+    return rivals + (_single_groups(source, classic, score(best), options) if best.spec.k > 1 else [])
