@@ -55,7 +55,8 @@ def known_labels(put, folder):
     fit = partial(fit_select, x, models="VVI", max_iter=3)
     results = fit(labels=put(LABELS)), fit(labels=some), fit(labels=some, init=np.arange(len(X)) % 2 + 2 * LABELS)
     streamed = fit_select(list(x.split(50)), 2, "EEE+noise", labels=some, max_iter=3)
-    return [outcome(result) for result in results], streamed.labels
+    directions = metrics.discriminant_directions(results[0], put(HOLES))
+    return [outcome(result) for result in results], streamed.labels, directions.scores
 
 
 def preprocessing(put, folder):

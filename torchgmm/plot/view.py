@@ -6,26 +6,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from torchgmm.assess.directions import separating_directions
 from torchgmm.assess.marginals import covariances_along, mixture_mean_and_sd
 from torchgmm.assess.rows import (
     Fitted,
     as_mixture,
     coordinate_names,
-    generator,
     imputed_rows,
     parameters_of,
     sample_rows,
 )
 from torchgmm.data.arrays import listed
-from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import GaussianMixture, units
 
 Columns = str | int | Sequence[str | int] | None
 
 MOST_ROWS = 3000
-_PROBES = 48  # wide data is projected within the span of the means and about this many principal axes
 
 
 class View(NamedTuple):
@@ -71,24 +68,6 @@ def column_indices(gmm: GaussianMixture, columns: str | int | Sequence[str | int
     return found
 
 
-def _separating_directions(p: Parameters, rows: Tensor, count: int) -> Tensor:
-    """(d, count) Fisher's discriminant directions of the mixture; where those run out, those of most variance."""
-    centre, sd = mixture_mean_and_sd(p)
-    offsets, z = (p.mean - centre) / sd, (rows - centre) / sd
-    probes = z.new_tensor(generator(0).standard_normal((len(sd), _PROBES)))
-    for _ in range(2):  # power iteration
-        probes = z.T @ (z @ probes) / len(z) + 1e-3 * probes
-    basis = torch.linalg.qr(torch.cat([offsets.T, probes], 1))[0]
-    between = (offsets @ basis).T * p.weight @ (offsets @ basis)
-    within = torch.tensordot(p.weight, covariances_along(p, basis / sd[:, None]), 1)
-    variance, axes = torch.linalg.eigh(between + within)
-    whitening = axes / variance.clamp_min(1e-12).sqrt()
-    # Between-component over total variance. The small second term orders the directions that separate nothing.
-    separation = whitening.T @ between @ whitening + torch.diag(1e-6 * variance / variance[-1])
-    directions = basis @ whitening @ torch.linalg.eigh(separation)[1].flip(1)[:, :count]
-    return directions * directions.take_along_dim(directions.abs().argmax(0)[None], 0).sign() / sd[:, None]
-
-
 @torch.no_grad()
 def view_of(
     gmm: Fitted, x: Any, columns: Columns, most: int = 2, directions: int = 2, sample_weight: Any = None
@@ -99,7 +78,7 @@ def view_of(
     remarks = [f"{len(sample.rows):,} of {sample.n_rows:,} rows"] if len(sample.rows) < sample.n_rows else []
     if columns is None and transform.d > most:
         working, centre = imputed_rows(gmm, sample.rows), mixture_mean_and_sd(p)[0]
-        axes = _separating_directions(p, working, directions)
+        axes = separating_directions(p, working, directions)
         names = [f"direction {axis + 1}" for axis in range(directions)]
         points, means = (working - centre) @ axes, (p.mean - centre) @ axes
         remarks.append(f"projected from {len(transform.columns)} columns")
