@@ -47,7 +47,10 @@ def singular():
         "a cluster at one point": np.r_[rng.standard_normal((50, 2)), np.full((20, 2), 5.0)],
     }
     for name, x in tables.items():
-        failed = {method: int(fit_select(x, method=method).table["bic"].isna().sum()) for method in ("em", "map")}
+        failed = {
+            method: int(fit_select(x, models="all", method=method).table["bic"].isna().sum())
+            for method in ("em", "map")
+        }
         print(f"{name}: {failed}")
     x = rng.standard_normal((200, 2))
     print(
@@ -120,7 +123,7 @@ def selection():
     wrong = []
     for seed, model in enumerate(MODELS * 2):
         k = 2 + seed // len(MODELS)
-        best = fit_select(simulate(model, 600, 3, k, seed)[0], range(1, 5), method="vi").best
+        best = fit_select(simulate(model, 600, 3, k, seed)[0], range(1, 5), "all", "vi").best
         wrong += [(model, k, best.model, best.n_components)] * ((best.model, best.n_components) != (model, k))
     print(f"right in {28 - len(wrong)} of 28; wrong: {wrong}")
 
@@ -152,6 +155,28 @@ def small():
             tables.append(compare(x[:n], labels=labels[:n], held_out=x[n:], n_components=range(1, 5)).table)
         rows = pd.concat(tables).assign(right_k=lambda rows: rows["n_components"] == 3)
         print(f"n = {n}\n{rows.groupby('method')[['held_out', 'ari', 'right_k']].mean().round(2)}", flush=True)
+
+
+def shapes():
+    """How often the default K is right, of K = 1 to 5, on 300 rows in two columns; four tables with each true K."""
+    draws = {
+        "Gaussian": lambda rng, centres: centres + rng.standard_normal(centres.shape),
+        "t": lambda rng, centres: (
+            centres + rng.standard_normal(centres.shape) / (rng.chisquare(3, (300, 1)) / 3) ** 0.5
+        ),
+        "log-normal": lambda rng, centres: np.exp((centres + rng.standard_normal(centres.shape)) * 0.6),
+        "5% noise": lambda rng, centres: np.r_[
+            centres[15:] + rng.standard_normal((285, 2)), rng.uniform(-15, 25, (15, 2))
+        ],
+    }
+    for name, draw in draws.items():
+        found = {"map": [], "vi": []}
+        for seed, k in enumerate([1, 3] * 4):
+            x = draw(np.random.default_rng(seed), np.array([[0, 0], [9, 0], [3, 9]])[np.arange(300) % k])
+            for method, own in found.items():
+                best = fit_select(x, range(1, 6), method=method).best
+                own.append((best.n_components == k, "+" not in best.model))
+        print(f"{name}, of 8, right K and plain:", {m: np.sum(own, 0).tolist() for m, own in found.items()}, flush=True)
 
 
 def grid():
@@ -215,6 +240,7 @@ CHECKS = {
         distant,
         units,
         small,
+        shapes,
         grid,
         sizes,
         stock,

@@ -230,17 +230,18 @@ def fit_select(
             tick,
         )
         refine = partial(resized, rule=rule) if rule else None
+        with_rivals = asked is None and start == "search" and source.d <= WIDE
         if bayesian:
             from torchgmm.bayes.grid import fit_bayes_cells
 
-            cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi")
+            cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi", with_rivals)
         elif known:
             cells = known.kept(fit_variants(source, grid, options, partial(known.fit, refine=refine)))
         else:
             cells = fit_variants(
                 source, grid, options, lambda rows, specs, own: fit_grid(rows, specs, start, own, refine)
             )
-            if asked is None and start == "search" and source.d <= WIDE:
+            if with_rivals:
                 cells += rival_results(source, cells, options)
         added = unmerged_cells(source, cells, options) if wide_default and dims is None and not known else []
     if isinstance(start, GivenStart) and not known:

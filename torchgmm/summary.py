@@ -68,7 +68,8 @@ def _passed_over(result: RankedFits) -> list[str]:
         reason = f"with so few rows in a cluster, or on tied values, {criterion} rewards noise"
         if "+noise" in better[0]["model"]:
             reason = f"{criterion} does not count that the box of its noise was fitted to the rows"
-        return [f"The choice passed over {cells} with a lower {criterion}, such as {_name(better[0])}: {reason}."]
+        side = "higher" if result.criterion == "elbo" else "lower"
+        return [f"The choice passed over {cells} with a {side} {criterion}, such as {_name(better[0])}: {reason}."]
     return []
 
 

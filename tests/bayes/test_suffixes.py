@@ -201,3 +201,22 @@ def test_a_saved_posterior_gives_pyro_the_same_elbo(result, model, tmp_path):
         row = result.table.set_index("model").loc[model]
         assert -elbo.loss(program, guide) == pytest.approx(row["elbo"], abs=0.15 + 3 * row["elbo_se"])
         assert set(pyro.infer.Predictive(program, guide=guide, num_samples=2)()) >= set(new.sample(1))
+
+
+@pytest.mark.parametrize(("method", "suffix"), [("map", "+t"), ("map", "+noise"), ("vi", "+log")])
+def test_by_default_one_group_of_another_shape_is_one_cluster(method, suffix):
+    rng = np.random.default_rng(1)
+    x = {
+        "+t": rng.standard_t(3, 600),
+        "+log": rng.lognormal(0, 0.8, 300),
+        "+noise": np.r_[rng.standard_normal(400), rng.uniform(-20, 20, 100)],
+    }[suffix]
+    result = fit_select(x, [1, 2, 3], method=method)
+    assert (result.best.model, result.best.n_components) == ("E" + suffix, 1)
+    assert result.table[~result.table["model"].str.contains("+", regex=False)].iloc[0]["n_components"] > 1
+
+
+def test_logs_that_change_nothing_do_not_win_by_chance():
+    for seed in range(3):
+        x = 1000 + np.random.default_rng(seed).standard_normal(100)
+        assert fit_select(x, 1, method="vi").best.model == "E"

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from torchgmm.bayes import mode, starts
+from torchgmm.bayes import mode, rivals, starts
 from torchgmm.bayes.prior import Prior
 from torchgmm.bayes.results import at_start, fitted, in_batches, joined, set_parameters
 from torchgmm.bayes.target import Target
@@ -113,8 +114,19 @@ def _refit(
 
 
 def fit_bayes_cells(
-    source: Source, grid: Sequence[ModelSpec], start: Start, options: Options, prior: Prior, variational: bool
+    source: Source,
+    grid: Sequence[ModelSpec],
+    start: Start,
+    options: Options,
+    prior: Prior,
+    variational: bool,
+    with_rivals: bool,
 ) -> tuple[list[FitResult], list[FitResult]]:
-    """A result for each of `grid`, in order, and EM's results."""
+    """A result for each of `grid`, in order, and then for any rivals; and EM's results for the same cells."""
     optima = fit_variants(source, grid, _for_em(options), lambda rows, specs, own: fit_grid(rows, specs, start, own))
-    return _refit(source, optima, start, options, prior, variational), optima
+    cells, score = _refit(source, optima, start, options, prior, variational), partial(options.score, source)
+    if with_rivals:
+        proposed = rivals.proposals(source, optima, max(cells, key=score).spec.k, _for_em(options))
+        refitted = _refit(source, proposed, start, options, prior, variational)
+        cells, optima = cells + rivals.admitted(source, refitted, cells, score), optima + proposed
+    return cells, optima

@@ -39,7 +39,9 @@ class FitResult:
     classes: np.ndarray | None = None  # (K,) the class of each component, whose order then stands
 
     def score(self, criterion: str, n: float, d: int, equal_weights: bool) -> float:
-        """The criterion in nats; higher is better. `handicap` is taken off the log-likelihood."""
+        """The criterion in nats; higher is better. `handicap` is taken off the log-likelihood, or off the ELBO."""
+        if criterion == "elbo":
+            return self.elbo - self.handicap
         fit = self.log_likelihood - self.handicap - (self.entropy if criterion == "icl" else 0.0)
         return fit - penalty(criterion, self.spec.n_parameters(d, equal_weights), n)
 

@@ -79,7 +79,7 @@ def _from_gaussians(
     return candidates
 
 
-def _with_box_handicap(source: Source, result: FitResult) -> FitResult:
+def with_box_handicap(source: Source, result: FitResult) -> FitResult:
     """Noise counts as two parameters, so it could pass for a cheap cluster. But its box is fitted to the rows too.
 
     Each of the box's faces flatters it by about a nat, and on rounded values the box lacks half a step at each end.
@@ -93,9 +93,8 @@ def _with_box_handicap(source: Source, result: FitResult) -> FitResult:
     return replace(result, handicap=result.handicap + flattery)
 
 
-def _other_shapes(
-    source: Source, leaders: dict[int, FitResult], winner: FitResult, options: Options
-) -> list[FitResult]:
+def other_shapes(source: Source, leaders: dict[int, FitResult], winner: FitResult, options: Options) -> list[FitResult]:
+    """Fits with a suffix, from the `leaders`: the best plain fit at each K."""
     top = winner.spec.k
     parents = [leaders[k] for k in sorted(leaders) if k <= top][-config.RIVAL_KS :]
     fewer = parents[:-1] or parents
@@ -110,7 +109,7 @@ def _other_shapes(
     specs = [ModelSpec(get_model(name + suffix), p.spec.k) for suffix in suffixes for p in parents for name in names]
     start = Strategy(partial(_from_gaussians, source, parents))
     results = fit_variants(source, specs, options, lambda rows, own, how: fit_grid(rows, own, start, how), columns)
-    results = [_with_box_handicap(source, result) for result in results if result.parameters is not None]
+    results = [with_box_handicap(source, result) for result in results if result.parameters is not None]
     below = [result for result in results if result.spec.k <= fewer[-1].spec.k]
     wins_below = any(options.score(source, result) > options.score(source, winner) for result in below)
     return results if wins_below else below
@@ -139,6 +138,6 @@ def rival_results(source: Source, results: Sequence[FitResult], options: Options
     leaders = best_at_each_k(source, classic, options)
     if not leaders or (winner := max(leaders.values(), key=score)).spec.k > config.RIVALS_UP_TO:
         return []
-    rivals = _other_shapes(source, leaders, winner, options)
+    rivals = other_shapes(source, leaders, winner, options)
     best = max([*results, *rivals], key=score)
     return rivals + (_single_groups(source, classic, score(best), options) if best.spec.k > 1 else [])

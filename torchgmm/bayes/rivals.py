@@ -1,0 +1,42 @@
+"""Rivals to the best Gaussian mixture under a prior. EM searches, and only its few best proposals are refitted."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torchgmm.core.criteria import OVERWHELMING
+from torchgmm.core.fit_result import FitResult
+from torchgmm.data.source import Source
+from torchgmm.search import config
+from torchgmm.search.log_columns import best_at_each_k
+from torchgmm.search.options import Options
+from torchgmm.search.rivals import other_shapes, with_box_handicap
+
+_REFITTED = 5  # of all rivals, and again of those with fewer components than the winner
+
+
+def proposals(source: Source, optima: Sequence[FitResult], k: int, options: Options) -> list[FitResult]:
+    """EM's rivals to a winner with k components, given its plain `optima` and its own `options`."""
+    score, leaders = partial(options.score, source), best_at_each_k(source, optima, options)
+    if not (ks := [own for own in leaders if own <= k]) or k > config.RIVALS_UP_TO:
+        return []
+    winner = leaders[max(ks)]
+    # The ELBO has no charge for choosing logs or a box, so a suffix must first earn its price in EM's criterion.
+    distinct = {
+        options.family.canonical(rival.spec): rival
+        for rival in reversed(other_shapes(source, leaders, winner, options))
+        if score(rival) > max(score(leaders[rival.spec.k]), score(winner) - OVERWHELMING)
+    }
+    ranked = sorted(distinct.values(), key=score, reverse=True)
+    fewer = [rival for rival in ranked if rival.spec.k < k]
+    return list({rival.spec: rival for rival in ranked[:_REFITTED] + fewer[:_REFITTED]}.values())
+
+
+def admitted(
+    source: Source, rivals: Sequence[FitResult], plain: Sequence[FitResult], score: Callable[[FitResult], float]
+) -> list[FitResult]:
+    """As under EM, refitted rivals compete at the winner's K only if one wins below it, or no K is below it."""
+    winner = max(plain, key=score)
+    rivals = [with_box_handicap(source, rival) for rival in rivals if rival.parameters is not None]
+    below = [rival for rival in rivals if rival.spec.k < winner.spec.k]
+    fewest = winner.spec.k == min(result.spec.k for result in plain)
+    return rivals if fewest or any(score(rival) > score(winner) for rival in below) else below
