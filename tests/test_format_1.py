@@ -66,7 +66,12 @@ def test_a_result_opens(name):
 def test_a_file_is_written_again_under_the_same_keys(path, tmp_path):
     torchgmm.load(path).save(tmp_path / "again")
     old, new = contents(path), contents(tmp_path / "again")
-    torch.testing.assert_close(new.tensors, old.tensors, rtol=0, atol=0, equal_nan=True)
+    layouts = [{key: (tensor.shape, tensor.dtype) for key, tensor in file.tensors.items()} for file in (old, new)]
+    assert layouts[0] == layouts[1]
+    # A step that is not zero goes into its base, and the first test here checks that their sum has survived.
+    moved = tuple(key.removesuffix("step") for key, step in old.tensors.items() if key.endswith(".step") and step.any())
+    kept = [{key: tensor for key, tensor in file.tensors.items() if not key.startswith(moved)} for file in (old, new)]
+    torch.testing.assert_close(*kept, rtol=0, atol=0, equal_nan=True)
     assert new.metadata == old.metadata | {"crc32": new.metadata["crc32"]}  # optional, and unknown to 0.2.0
     assert {key: new.header[key] for key in old.header} == old.header
     assert new.header.keys() - old.header.keys() <= {"n_rows", "weight_type"}  # which are optional

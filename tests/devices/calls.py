@@ -149,9 +149,22 @@ def suffixes(put, folder):
     return found, result["VVV+log+noise"].noise_box
 
 
+def online(put, folder):
+    x, holes, found = put(X), put(HOLES), []
+    for model in "VVV+t+noise", "VEV", "AkjBkQkD":
+        gmm = GaussianMixture(2, 4, model, seed=0).to(x.device).eval()
+        gmm.update(x[:20]).update(holes, 0.5).update(x[:1], sample_weight=put(COUNTS[:1]))
+        gmm.means = gmm.means + 1
+        with torch.no_grad():
+            found += [gmm.sorted_by(1).log_prob(x.view(3, 40, 4)), gmm.mahalanobis(holes, relative=True).amin(1)]
+    arrays = np.float32([0.5, 0.5]), np.exp(X[:2] / 9), np.float32([1, 2])
+    given = GaussianMixture.from_parameters(*map(put, arrays), "VVI+log")
+    return found, given.covariances, GaussianMixture.from_labels(x, put(LABELS), "EEE+t").dof
+
+
 def training(put, folder):
     x, labels, found = put(X), put(LABELS), []
-    for layer in GaussianMixture(2, 4, "VVV"), GaussianMixture.from_labels(X, LABELS, "AjBQD", 2):
+    for layer in GaussianMixture(2, 4, "VVV", seed=0), GaussianMixture.from_labels(X, LABELS, "AjBQD", 2):
         network = nn.Sequential(nn.LayerNorm(4), layer)
         optimiser = torch.optim.SGD(network.to(x.device).train().parameters(), 1e-3)
         loss = nn.functional.cross_entropy(network(x), labels) + layer.means.square().mean()
@@ -159,7 +172,7 @@ def training(put, folder):
         optimiser.step()
         restored = GaussianMixture(2, 4, layer.model).to(x.device)
         restored.load_state_dict(layer.state_dict())
-        found += [loss, layer.mean_part.step.grad.clone(), network[0].weight.clone(), restored(x)]
+        found += [loss, layer.mean_part.coordinates.grad.clone(), network[0].weight.clone(), restored(x)]
         found += [network.cpu()[1].predict(X)]
     return found, torchgmm.embed(nn.Flatten(), x.split(50)).numpy()
 
@@ -199,4 +212,4 @@ def estimator(put, folder):
 
 
 PROGRAMS = [search, starts, known_labels, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
-PROGRAMS += [module, suffixes, training, assessment, plots, estimator]
+PROGRAMS += [module, suffixes, online, training, assessment, plots, estimator]

@@ -19,10 +19,11 @@ def random_rows(n, d, seed=0):
 
 def blank(name, k=3, d=4):
     if len(name) == 1:
-        return GaussianMixture(k, 1, name).double()
+        return GaussianMixture(k, 1, name, seed=0).double()
     if name not in SUBSPACE:
-        return GaussianMixture(k, d, name).double()
-    return GaussianMixture(k, d, name, dims=[1 + j % 2 for j in range(k)] if name.endswith("Dk") else 2).double()
+        return GaussianMixture(k, d, name, seed=0).double()
+    dims = [1 + j % 2 for j in range(k)] if name.endswith("Dk") else 2
+    return GaussianMixture(k, d, name, dims, seed=0).double()
 
 
 def shaken(gmm, size=0.5):

@@ -1,4 +1,11 @@
 import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """The constructor draws from the global generator."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -67,8 +67,9 @@ def test_posteriors_are_those_of_exact_arithmetic(name, dtype):
 def test_a_huge_value_that_favours_no_component_leaves_the_other_columns_to_decide():
     gmm = shaken(blank("VVI"))
     with torch.no_grad():
-        gmm.mean_part.base[:, 0] = gmm.mean_part.step[:, 0] = gmm.volume_part.step[:] = gmm.shape_part.step[:] = 0
-        gmm.shape_part.step[0, 1:3] = torch.tensor([0.5, -0.5])
+        gmm.means = gmm.means * torch.tensor([0, 1, 1, 1])
+        gmm.volume_part.coordinates[:] = gmm.shape_part.coordinates[:] = 0
+        gmm.shape_part.coordinates[0, 1:3] = torch.tensor([0.5, -0.5])
     x = far_rows(4, np.float64)
     expected = gmm.predict_proba(np.c_[np.zeros(len(x)), x[:, 1:]])
     assert expected.max(1).mean() < 0.9

@@ -41,7 +41,7 @@ def test_gradcheck(name, repeated_eigenvalues):
 def test_eval_mode_has_the_same_first_and_second_derivatives(name):
     gmm, x = shaken(blank(name)), random_rows(5, 4)
     steps = list(gmm.parameters())
-    gmm.mean_part.step.register_hook(lambda gradient: 2 * gradient)
+    gmm.mean_part.coordinates.register_hook(lambda gradient: 2 * gradient)
 
     def derivatives():
         first = torch.autograd.grad(gmm(x).add_(1).logsumexp(1).sum(), steps, create_graph=True)

@@ -63,11 +63,11 @@ def test_the_coordinates_reach_every_free_parameter(name):
 
 def test_shared_parts_are_stored_once_and_wide_models_hold_no_square_matrix():
     def size(*arguments):
-        return sum(t.numel() for name, t in GaussianMixture(*arguments).state_dict().items() if name != "description")
+        return sum(parameter.numel() for parameter in GaussianMixture(*arguments).parameters())
 
-    assert size(9, 20, "EEE") - size(1, 20, "EEE") == 2 * 8 * 21  # a base and a step for each weight and mean
-    assert size(2, 1000, "VVI") < 20_000
-    assert size(2, 1000, "AkjBkQkD", 3) < 20_000
+    assert size(9, 20, "EEE") - size(1, 20, "EEE") == 8 * 21  # a weight and a mean for each component
+    for arguments in ("VVI",), ("AkjBkQkD", 3):
+        assert max(tensor.numel() for tensor in GaussianMixture(2, 1000, *arguments).state_dict().values()) <= 6000
 
 
 def test_the_constructor_is_seeded_and_leaves_global_state_alone():
@@ -92,12 +92,11 @@ def test_from_fit_keeps_columns_of_very_different_scales(name):
     assert_close(held, p, rtol=1e-14, atol=0)
 
 
-def test_an_orientation_step_is_the_gram_schmidt_of_a_unit_triangle():
+def test_an_orientation_is_the_gram_schmidt_of_its_coordinates():
     expected = torch.tensor([[1.0, -2.0], [2.0, 1.0]]) / 5**0.5
-    full, subspace = GaussianMixture(1, 2).eval(), GaussianMixture(1, 2, "ABQD", 1).eval()
-    full.orientation_part.step.data[:] = 2.0
-    subspace.orientation_part.base[:] = torch.eye(2)[:, :1]
-    subspace.orientation_part.step.data[:] = torch.tensor([[7.0], [2.0]])
+    full, subspace = GaussianMixture(1, 2, "EEV").eval(), GaussianMixture(1, 2, "ABQD", 1).eval()
+    full.orientation_part.coordinates.data[:] = torch.tensor([[3.0, 0.0], [6.0, 1.0]])
+    subspace.orientation_part.coordinates.data[:] = torch.tensor([[3.0], [6.0]])
     assert_close(full.orientation[0], expected)
     assert_close(subspace.orientation[0, :, 0], expected[:, 0])
 

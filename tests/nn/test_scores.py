@@ -109,9 +109,8 @@ def test_distances_are_exact_at_and_beside_a_mean(name):
 def test_scores_follow_changes_that_bump_no_version():
     gmm, x = shaken(blank("VVV")), random_rows(5, 4).numpy()
     before = gmm(x)
-    gmm.mean_part.step.data += 1
+    gmm.mean_part.coordinates.data += 1
     assert_allclose(gmm(x + 1), before)
-    gmm.means.zero_()
     gmm.preprocessing.centre += 1
     assert_allclose(gmm(x + 2), before)
 
@@ -178,12 +177,11 @@ def test_no_data_codes_are_outliers_not_nan(name, rows):
         gmm.log_prob(np.full((rows, 4), -1.7e308))
 
 
-@pytest.mark.parametrize("value", [0.3, -0.3])
-def test_scores_follow_a_write_to_a_long_step_of_zeros(value):
+def test_scores_follow_a_write_to_one_entry_of_a_long_parameter():
     gmm, x = GaussianMixture(4, 130).double().eval(), random_rows(2, 130).numpy()
-    gmm.shape_part.step.data[:, -1] = 1
+    gmm.shape_part.coordinates.data[:, -1, -1] = 1
     before = gmm(x)
-    gmm.orientation_part.step.data[-1, -1] = value
+    gmm.shape_part.coordinates.data[-1, -2, -1] = 0.3
     assert not np.allclose(gmm(x), before)
     assert_allclose(gmm(x), scipy_logits(gmm, x))
 

@@ -58,9 +58,9 @@ def test_gradcheck_through_preprocessing(name, options):
 
 @pytest.mark.parametrize("size", [0.25, 3.0])
 def test_oblique_frames_keep_their_meaning(size):
-    gmm, x = GaussianMixture(2, 48, "VVV").double(), random_rows(9, 48).requires_grad_()
-    step = shaken(gmm, 0.1).train().orientation_part.step
-    step.data = size * random_rows(*step.shape)
+    gmm, x = GaussianMixture(2, 48, "VEV").double(), random_rows(9, 48).requires_grad_()
+    step = shaken(gmm, 0.1).train().orientation_part.coordinates
+    step.data = size * random_rows(2, 48 * 48).view_as(step)
     found = gradients(gmm.log_prob, gmm, x)
     assert_near(found[:-1], stock(gmm, x)[:-1], 1e-10)
 
@@ -69,7 +69,7 @@ def test_oblique_frames_keep_their_meaning(size):
 @pytest.mark.parametrize("distance", [30, 1e6])
 def test_components_far_from_the_centre_keep_their_digits(name, distance):
     gmm, x = shaken(blank(name)).train(), (random_rows(20, 4) + distance).requires_grad_()
-    gmm.mean_part.step.data += distance
+    gmm.mean_part.coordinates.data += distance
     assert_near(gradients(gmm.log_prob, gmm, x), stock(gmm, x), 1e-8)
 
 
@@ -109,13 +109,13 @@ def test_inputs_may_be_written_to_before_the_backward_pass(name, training):
 
 @pytest.mark.parametrize("training", [True, False])
 def test_frozen_and_pruned_parts(training):
-    gmm, x = shaken(blank("VVV")).train(training), random_rows(9, 4)
-    expected = torch.autograd.grad(gmm.log_prob(x).sum(), gmm.shape_part.step)[0]
+    gmm, x = shaken(blank("VEV")).train(training), random_rows(9, 4)
+    expected = torch.autograd.grad(gmm.log_prob(x).sum(), gmm.shape_part.coordinates)[0]
     gmm.requires_grad_(False).shape_part.requires_grad_()
     gmm.log_prob(x).sum().backward()
     assert_close([step.grad for step in gmm.parameters()], [None, None, None, expected, None])
-    prune.identity(gmm.shape_part, "step")
-    assert_close(torch.autograd.grad(gmm.log_prob(x).sum(), gmm.shape_part.step_orig)[0], expected)
+    prune.identity(gmm.shape_part, "coordinates")
+    assert_close(torch.autograd.grad(gmm.log_prob(x).sum(), gmm.shape_part.coordinates_orig)[0], expected)
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -150,8 +150,8 @@ def test_a_subclass_may_hold_modules_of_its_own():
 
     gmm, x = Projected().double(), random_rows(20, 4)
     for mode in True, False:
-        [found] = torch.autograd.grad(gmm.train(mode).log_prob(x).sum(), gmm.mean_part.step)
-        [expected] = torch.autograd.grad(gmm.train().distribution().log_prob(x).sum(), gmm.mean_part.step)
+        [found] = torch.autograd.grad(gmm.train(mode).log_prob(x).sum(), gmm.mean_part.coordinates)
+        [expected] = torch.autograd.grad(gmm.train().distribution().log_prob(x).sum(), gmm.mean_part.coordinates)
         assert_close(found, expected)
 
 
@@ -174,11 +174,11 @@ def test_a_changed_part_is_trained_as_changed(change):
 @pytest.mark.parametrize("rows", [200, 5000])
 def test_an_optimiser_may_step_between_two_backward_passes(rows, training):
     gmm, x = GaussianMixture(10, 32, "VVI").double(), random_rows(rows, 32)
-    [expected] = torch.autograd.grad(gmm.distribution().log_prob(x).sum(), gmm.mean_part.step)
+    [expected] = torch.autograd.grad(gmm.distribution().log_prob(x).sum(), gmm.mean_part.coordinates)
     first, second = gmm.train(training)(x).mean(), gmm.log_prob(x).sum()
     first.backward()
     torch.optim.SGD(gmm.parameters(), 0.1).step()
-    assert_close(torch.autograd.grad(second, gmm.mean_part.step)[0], expected)
+    assert_close(torch.autograd.grad(second, gmm.mean_part.coordinates)[0], expected)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -193,8 +193,8 @@ def test_eval_mode_builds_no_graph_until_the_backward_pass(monkeypatch):
     gmm, x = shaken(blank("VVV")), random_rows(9, 4)
     with torch.no_grad():
         expected = gmm.log_prob(x)
-    calls, derive = [], GaussianMixture.working_parameters
-    monkeypatch.setattr(GaussianMixture, "working_parameters", lambda self: calls.append(self) or derive(self))
+    calls, derive = [], GaussianMixture._values
+    monkeypatch.setattr(GaussianMixture, "_values", lambda self, **how: calls.append(self) or derive(self, **how))
     values = gmm.log_prob(x)
     assert torch.equal(values, expected) and not calls
     values.sum().backward()

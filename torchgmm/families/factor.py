@@ -41,7 +41,8 @@ def _factor_analysis(correlation: np.ndarray, factors: int) -> np.ndarray:
     return implied(minimize(deviance, np.full(d, np.log(0.5)), jac=True, bounds=bounds, options=options).x)
 
 
-def _structured(scatter: np.ndarray, model: FactorModel) -> np.ndarray:
+def structured(scatter: np.ndarray, model: FactorModel) -> np.ndarray:
+    """The likeliest multiple of a covariance that the factors can give, for the same multiple of the rows' own."""
     if not (np.isfinite(scatter).all() and (variance := scatter.diagonal()).min() > 0):
         return scatter
     if model.isotropic:
@@ -63,6 +64,6 @@ class Factor(Gaussian):
 
     def step(self, source: Source, fits: FitBatch, statistics: Statistics, weight: Tensor, flooring: Flooring) -> Step:
         pairs = zip(statistics.scatter.cpu().numpy(), fits.layout.specs, strict=True)
-        scatter = np.stack([_structured(own, model) for own, (model, *_) in pairs if isinstance(model, FactorModel)])
+        scatter = np.stack([structured(own, model) for own, (model, *_) in pairs if isinstance(model, FactorModel)])
         statistics = statistics._replace(scatter=torch.from_numpy(scatter).to(weight.device))
         return super().step(source, fits, statistics, weight, flooring)

@@ -18,6 +18,7 @@ Cast = Callable[[Tensor], Tensor]  # gives a tensor the precision and the device
 def as_distribution(
     p: Parameters, background: Background | None, transform: Transform, cast: Cast
 ) -> distributions.Distribution:
+    """The axes and variances of `p` need only multiply out to the covariance."""
     if p.dof is not None or background is not None or transform.log_floor is not None:
         return SuffixedMixture(p, background, units.of_reported_rows(transform), cast)
     mean, unit = cast(units.means(p, transform)), units.column_units(transform)
@@ -46,8 +47,9 @@ class SuffixedMixture(distributions.Distribution):
         self._p, self._background, self._transform, self._cast = p, background, transform, cast
 
     def log_prob(self, value: Tensor) -> Tensor:
-        rows = value.reshape(-1, value.shape[-1])
-        return with_graph(Measures.log_prob, self._p, self._background, self._transform, rows).view(value.shape[:-1])
+        p, rows = self._p, value.reshape(-1, value.shape[-1])
+        p = p if p.axes is None else p._replace(axes=torch.linalg.inv(p.axes).mT)  # which multiply out to the precision
+        return with_graph(Measures.log_prob, p, self._background, self._transform, rows).view(value.shape[:-1])
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -55,8 +56,11 @@ class ScoringState(MixtureState):
         The result is differentiable if x requires a gradient, or if `trains` is true and the parameters do. With
         `trains=None`, as for labels, it never is.
         """
-        # torch has no public test for being inside torch.func.
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        rows, leading = flattened(x)
+        if leading:
+            values = self._evaluate(measure, rows, trains)
+            return values.reshape(*leading, *values.shape[1:])
+        if is_traced():
             return _of_module(measure, self, x, traced=True)
         if not isinstance(x, Tensor):
             return like_input(_without_graph(self._current(), measure, x), x)
@@ -75,8 +79,20 @@ class ScoringState(MixtureState):
         return deferred.with_gradient(values, self, formula)
 
 
+def is_traced() -> bool:
+    """Whether code cannot branch on values. torch has no public test for being inside torch.func."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def flattened(x: Any) -> tuple[Any, tuple[int, ...]]:
+    """Rows (..., d) as a table, and their leading dimensions. Any other input stays as it is, and has none."""
+    if not isinstance(x, Tensor | np.ndarray) or x.ndim <= 2:
+        return x, ()
+    return x.reshape(-1, x.shape[-1]), tuple(x.shape[:-1])
+
+
 def _of_module(measure: Measure, state: MixtureState, x: Tensor, traced: bool = False) -> Tensor:
-    return with_graph(measure, state.working_parameters(), state.working_background(), state.transform, x, traced)
+    return with_graph(measure, state._scoring_parameters(), state.working_background(), state.transform, x, traced)
 
 
 def with_graph(

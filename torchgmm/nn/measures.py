@@ -14,7 +14,7 @@ from torchgmm.families.gaussian.missing import marginals
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.scoring import Scorer
 from torchgmm.families.student.density import log_kernel
-from torchgmm.nn import conditional
+from torchgmm.nn import conditional, portable
 
 # Working rows of this length could overflow once whitened and squared, as no-data codes such as -3.4e38 do.
 _LARGEST = {torch.float32: 1e7, torch.float64: 1e140}
@@ -37,6 +37,10 @@ def constant_offset(transform: Transform) -> Tensor | None:
         return None
     if transform.projection is None:
         return -transform.scale.log().sum()
+    # The data fill only the subspace, so the density is per unit of its volume.
+    frame = transform.projection * transform.scale[:, None]
+    if portable.exporting():
+        return -(portable.orthonormal(frame) * frame).sum(0).log().sum()
     return transform.projected_offset(transform.scale.new_zeros(()))
 
 
@@ -53,13 +57,13 @@ class Measures(NamedTuple):
 
     def logits(self, x: Tensor) -> Tensor:
         """(m, K) log weight + log density. A row with no log where one is taken has them up to a constant."""
-        rows, incomplete = self._rows(x)
+        rows, incomplete = self.working_rows(x)
         joint, offset = self._joint(rows, incomplete, normalised=True), self._offset(x, incomplete)
         return joint + offset.masked_fill(offset == -torch.inf, 0.0)[..., None]
 
     def log_odds(self, x: Tensor, k: int | None = None) -> Tensor:
         """(m, K) `logits` up to a constant for each row, or for each row and each `k` components in turn."""
-        p, (rows, incomplete) = self.parameters, self._rows(x)
+        p, (rows, incomplete) = self.parameters, self.working_rows(x)
         k = k or len(p.weight)
         if p.dof is not None:  # t log densities grow too slowly for rounding to swallow their differences
             return self._joint(rows, incomplete, normalised=True)
@@ -73,7 +77,7 @@ class Measures(NamedTuple):
         return joint.index_put((far,), exact.to(joint.dtype))
 
     def log_prob(self, x: Tensor) -> Tensor:
-        rows, incomplete = self._rows(x)
+        rows, incomplete = self.working_rows(x)
         density = self._joint(rows, incomplete, normalised=True).logsumexp(1)
         if (noise := self.background) is not None:
             density = torch.logaddexp(density + (-noise.share).log1p(), self._noise_joint(noise, rows))
@@ -82,7 +86,7 @@ class Measures(NamedTuple):
         return density.masked_fill(rows.isnan().all(1), -torch.inf) if incomplete else density
 
     def noise_probability(self, x: Tensor) -> Tensor:
-        rows, incomplete = self._rows(x)
+        rows, incomplete = self.working_rows(x)
         if (noise := self.background) is None:
             return rows.new_zeros(rows.shape[0])
         clusters = self._joint(rows, incomplete, normalised=True).logsumexp(1) + (-noise.share).log1p()
@@ -102,11 +106,19 @@ class Measures(NamedTuple):
     def uncertainty(self, x: Tensor) -> Tensor:
         return 1 - self.posterior(x).amax(1)
 
-    def distances(self, x: Tensor) -> Tensor:
-        rows, incomplete = self._rows(x)
+    def squared_distances(self, x: Tensor) -> Tensor:
+        rows, incomplete = self.working_rows(x)
         p = self.parameters
         squared = marginals.squared_distances(p, rows, self._squares) if incomplete else self._squares(rows)
-        squared = self._without_log(squared, x, torch.inf)
+        return self._without_log(squared, x, torch.inf)
+
+    def relative_distances(self, x: Tensor, overall: Parameters) -> Tensor:
+        """Squared, and less that under the one Gaussian `overall`. A row that is near no mean stays at inf."""
+        own, whole = self.squared_distances(x), self._replace(parameters=overall, scorer=None).squared_distances(x)
+        return own - whole.masked_fill(whole.isinf(), 0.0)
+
+    def distances(self, x: Tensor) -> Tensor:
+        squared = self.squared_distances(x)
         if not (squared.requires_grad or self.traced):
             return squared.sqrt_()
         at_mean = squared == 0  # where sqrt has no gradient
@@ -115,7 +127,7 @@ class Measures(NamedTuple):
     def imputed(self, x: Tensor) -> Tensor:
         """x with conditional means in the missing cells of the columns that the mixture describes."""
         x = x.double() if self.transform.missing and not x.is_floating_point() else x  # a mean is no whole number
-        rows, incomplete = self._rows(x)
+        rows, incomplete = self.working_rows(x)
         if self.traced:
             raise ValueError("impute cannot be traced: its work depends on which cells are missing. Call it eagerly.")
         if not incomplete:
@@ -147,7 +159,7 @@ class Measures(NamedTuple):
             marginal = marginals.log_joint if p.dof is None else marginals.student_log_joint
             return marginal(p, rows, lambda whole: self._joint(whole, False, normalised))
         if p.dof is not None:
-            kernel = log_kernel(p.dof, rows.shape[1], self._squares(rows))
+            kernel = log_kernel(p.dof, rows.shape[1], self._squares(rows), portable.log_gamma)
             return (reference.log_normaliser(p) + kernel).to(rows.dtype)
         if self.scorer is None:
             return reference.log_joint(p, rows)
@@ -163,7 +175,7 @@ class Measures(NamedTuple):
         squared[near] = reference.squared_distances(p, rows[near].double()).to(squared.dtype)
         return squared
 
-    def _rows(self, x: Tensor) -> tuple[Tensor, bool]:
+    def working_rows(self, x: Tensor) -> tuple[Tensor, bool]:
         """x in working coordinates, in float64 if its values are huge, and whether it has missing cells."""
         rows = self.transform.apply(x, self.dtype)
         if self.traced or torch.linalg.vector_norm(rows.detach()).item() < _LARGEST[self.dtype]:

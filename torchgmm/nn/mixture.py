@@ -1,7 +1,9 @@
 """`GaussianMixture`: a mixture as a torch module that scores, samples and trains."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import compress
 from numbers import Real
 from typing import Any, Self
@@ -14,37 +16,48 @@ from torchgmm.bayes import checks
 from torchgmm.bayes.prior import Prior, checked_prior
 from torchgmm.core.background import Background
 from torchgmm.core.counts import whole_number
-from torchgmm.core.models import MODELS, ModelSpec, check_combination, for_width, get_model, subspace_dims
+from torchgmm.core.models import ModelSpec, check_combination, for_width, get_model, subspace_dims
 from torchgmm.data.arrays import as_tensor
 from torchgmm.data.labels import label_codes
 from torchgmm.data.prepare import make_source
 from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.dims import DEFAULT_DIMS
 from torchgmm.families.gaussian.floors import checked_reg_covar
-from torchgmm.families.gaussian.labelled import fit_labelled, labelled_fit
+from torchgmm.families.gaussian.labelled import labelled_fit
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.io.archive import unnest
-from torchgmm.nn import moments, sampling, units
+from torchgmm.io.format_1.mixture import Structure
+from torchgmm.nn import given, moments, sampling, units
 from torchgmm.nn.distribution import as_distribution
-from torchgmm.nn.evaluation import ScoringState
+from torchgmm.nn.evaluation import is_traced
 from torchgmm.nn.imputed import shaped_like
+from torchgmm.nn.labelled import fit_known_groups
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.posterior import Posterior
-from torchgmm.nn.starting import from_arrays, untrained, untrained_background, untrained_transform
+from torchgmm.nn.read_only import read_only
+from torchgmm.nn.starting import untrained_transform
+from torchgmm.nn.state import untrained_values
+from torchgmm.nn.updating import UpdatingState
+from torchgmm.nn.warm_up import WarmUp
 
 
-class GaussianMixture(ScoringState):
+class GaussianMixture(UpdatingState):
     """A mixture of Gaussians with covariances λ D A D', made of volume, shape and orientation modules.
 
-    The constructor gives an untrained module for an optimiser. `fit_select`, `from_labels`, `from_parameters` and
-    `torchgmm.load` give fitted ones. Either kind can be trained through `forward` and `log_prob`, and any optimiser
-    step keeps the model's constraints.
+    The constructor gives an untrained module in training mode: equal weights, unit variances, and random means about
+    one unit from the origin. `fit_select`, `from_labels`, `from_parameters` and `torchgmm.load` give fitted ones.
+    Either kind learns by `update`, or by an optimiser through `forward` and `log_prob`, and any step keeps the model's
+    constraints. Scoring takes any leading dimensions, so (B, T, d) gives (B, T) or (B, T, K).
+
+    Parameters. `parameters()` is the whole mixture, in the data's units: logits, means, log variances and axes. They
+    can be copied or averaged between mixtures of one model, as for an EMA teacher. Only the preprocessing (the columns
+    used, logs, z-scores and PCA) and the noise's box are buffers.
 
     Gradients. `weights`, `means`, `covariances`, `volume`, `shape` and `orientation` are derived from the
-    parameters, so writing to them changes nothing. In eval mode, which fitted modules start in, they are detached
-    and ready for `.numpy()`; after `.train()` they carry gradients, for use in a loss. `forward` and `log_prob`
-    are differentiable in both modes. Eval mode scores quickly and leaves the graph to the backward pass, which then
-    costs more, so call `.train()` before training.
+    parameters, so writing into them raises an error; `gmm.means = values` sets the means. In eval mode, which fitted
+    modules start in, they are detached and ready for `.numpy()`; after `.train()` they carry gradients, for use in a
+    loss. `forward` and `log_prob` are differentiable in both modes. Eval mode scores quickly and leaves the graph to
+    the backward pass, which then costs more, so call `.train()` before training.
     `predict_proba`, `uncertainty` and `mahalanobis` carry gradients when their input does.
 
     Missing cells. NaN is a missing cell, and every score is that of the row's observed cells. A row with nothing
@@ -70,10 +83,11 @@ class GaussianMixture(ScoringState):
     Args:
         n_components: K, the number of components.
         n_features: The number of columns.
-        model: The name of a covariance model, such as "VVI" or "AkjBkQkD".
+        model: The name of a model, such as "VVI", "AkjBkQkD" or "EEE+t". Here +log takes logs of every column, and
+            +noise starts with 5% of the rows on the box from -5 to 5.
         dims: For a subspace model, its size: an int, or one per component. The default is 5.
         equal_weights: Hold every mixing proportion at 1/K.
-        seed: Places the starting means. No global random state is used.
+        seed: Places the starting means. Without one they follow `torch.manual_seed`, as any layer's weights do.
 
     Example:
         >>> gmm = GaussianMixture(3, 4, "VVI")
@@ -91,15 +105,17 @@ class GaussianMixture(ScoringState):
         dims: int | Sequence[int] | None = None,
         *,
         equal_weights: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
         super().__init__()
         k, d = whole_number("n_components", n_components, 1), whole_number("n_features", n_features, 1)
         dims, structure = _checked_dims(model, dims), for_width(get_model(model), d)
         fit = ModelSpec(structure, k, subspace_dims(structure, k, d, dims))
         check_combination(structure, k, d, reduced=False)
-        parameters, background = untrained(fit, d, whole_number("seed", seed, 0)), untrained_background(structure, d)
-        self._build(fit, parameters, untrained_transform(structure, d), equal_weights, None, background)
+        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else whole_number("seed", seed, 0)
+        transform = untrained_transform(structure, d)
+        self._build(Structure(fit, transform, bool(equal_weights), None), untrained_values(fit, d, seed))
+        self._warm_up = WarmUp(fit, self.equal_weights)
         self.to(torch.get_default_device(), torch.get_default_dtype())
 
     @classmethod
@@ -125,7 +141,7 @@ class GaussianMixture(ScoringState):
         Args:
             x: Rows (n, d), in any form that `fit_select` takes.
             labels: (n,) each row's group: numbers, text or any values that can be sorted.
-            model: The name of a covariance model.
+            model: The name of any model. Under +noise, each row is in its group or else is noise.
             dims: For a subspace model, its size: an int, one per group, "scree" or "bic". The default is 5.
             reduce: Fit on principal components: this many, or enough for this fraction of the variance.
             prior: A `torchgmm.Prior`, for the MAP estimate, which exists however few rows a group has.
@@ -164,33 +180,57 @@ class GaussianMixture(ScoringState):
         codes, classes = label_codes(labels, source.local_rows)
         fit = labelled_fit(source, codes, structure, dims)
         check_combination(fit.model, fit.k, source.d, reduced=reduce is not None)
-        transform, background = source.transform, None
         if prior is None:
-            parameters = fit_labelled(source, codes, fit, equal_weights, ridge)
+            found = fit_known_groups(source, codes, fit, equal_weights, ridge)
         else:
             from torchgmm.bayes.labelled import fit_labelled_mode
 
-            mode = fit_labelled_mode(source, codes, fit, prior, equal_weights, ridge)
-            assert mode.parameters is not None
-            parameters, transform, background = mode.parameters, mode.transform or transform, mode.background
-        return cls.from_fit(fit, parameters, transform, equal_weights, classes, background).to(source.home(x))
+            found = fit_labelled_mode(source, codes, fit, prior, equal_weights, ridge)
+        assert found.parameters is not None
+        transform = found.transform or source.transform
+        return cls.from_fit(fit, found.parameters, transform, equal_weights, classes, found.background).to(
+            source.home(x)
+        )
 
     @classmethod
-    def from_parameters(cls, weights: Any, means: Any, covariances: Any) -> Self:
-        """A mixture with given parameters.
+    def from_parameters(
+        cls,
+        weights: Any,
+        means: Any,
+        covariances: Any,
+        model: str = "VVV",
+        *,
+        dims: int | Sequence[int] | None = None,
+        dof: float | None = None,
+        log_columns: Sequence[int] | None = None,
+        noise_weight: float | None = None,
+        noise_box: Any = None,
+    ) -> Self:
+        """A mixture with given parameters, which its properties of the same names give back.
 
         Args:
             weights: (K,) positive, with sum 1.
-            means: (K, d), or (K,) for one column.
-            covariances: (K, d, d) symmetric and positive definite, or (K,) variances for one column.
+            means: (K, d), or (K,) for one column. Under +log+t, which has no means, they are `locations`.
+            covariances: (K, d, d) symmetric and positive definite, (K, d) diagonals, or (K,) one variance for all
+                columns. Under +log+t they are those of the logs.
+            model: The name of any model. The covariances must meet its constraints, to three digits.
+            dims: For a subspace model, its size: an int, or one per component. By default the covariances show it.
+            dof: For +t, the degrees of freedom, above 2.
+            log_columns: For +log, the positions of the columns whose logs are modelled. The default is all.
+            noise_weight: For +noise, the share of rows that are noise.
+            noise_box: For +noise, the corners (2, d) between which it lies, on the scale of `locations`.
 
         Returns:
-            A VVV module (V for one column) in eval mode, with the components in the order given.
+            A module in eval mode, with the components in the order given.
+
+        Example:
+            >>> GaussianMixture.from_parameters([0.5, 0.5], [[0, 0], [3, 3]], [1, 4], "VII").volume.tolist()
+            [1.0, 4.0]
         """
-        parameters, transform = from_arrays(weights, means, covariances)
-        module = cls.from_fit(
-            ModelSpec(for_width(MODELS["VVV"], transform.d), len(parameters.weight)), parameters, transform
-        )
+        _checked_dims(model, dims)
+        suffixes = given.Suffixes(dof, log_columns, noise_weight, noise_box)
+        fit, p, transform, background = given.from_arrays(weights, means, covariances, get_model(model), dims, suffixes)
+        module = cls.from_fit(fit, p, transform, background=background)
         return module.to(means.device) if isinstance(means, Tensor) else module
 
     @property
@@ -232,14 +272,29 @@ class GaussianMixture(ScoringState):
     def means(self) -> Tensor:
         """(K, d) over `columns`, in the data's units; under `reduce`, in PCA space.
 
-        Under +log+t the logged columns have no mean, and show inf. See `locations`.
+        Under +log+t the logged columns have no mean, and show inf. They can be assigned, except under +log. See
+        `locations`.
         """
         return self._reported(moments.means)
+
+    @means.setter
+    def means(self, values: Any) -> None:
+        if self.fit_spec.model.log:
+            raise ValueError(f"The means of {self.model} depend on its variances too. Assign locations instead.")
+        self.locations = values
 
     @property
     def locations(self) -> Tensor:
         """(K, d) the components' centres, on the log scale in `log_columns`. In other columns they are `means`."""
         return self._reported(units.means)
+
+    @locations.setter
+    def locations(self, values: Any) -> None:
+        reported, shape = units.of_reported_rows(self.transform), (self.n_components, self.transform.d)
+        values = given.numbers("means", values).to(reported.centre.device)
+        if (values := values[:, None] if values.ndim == 1 else values).shape != shape:
+            raise ValueError(f"The means have shape {tuple(values.shape)}. Give {shape}: a row for each component.")
+        self.mean_part.assign((values - reported.centre) / reported.scale)
 
     @property
     def covariances(self) -> Tensor:
@@ -257,15 +312,16 @@ class GaussianMixture(ScoringState):
     @property
     def shape(self) -> Tensor:
         """(K, d) A, the variances along the axes divided by λ."""
-        return self._reported(units.shape)
+        return self._reported(units.shape, principal=True)
 
     @property
     def orientation(self) -> Tensor:
         """(K, d, d) D, with the axes as columns.
 
-        No gradient flows through the axes outside a subspace, nor through any axes under `standardize`.
+        No gradient flows through the axes outside a subspace, nor through any axes under `standardize`. For EEE, VEE,
+        EVV and VVV, none turns two axes that have the same variance.
         """
-        return self._reported(units.orientation)
+        return self._reported(units.orientation, principal=True)
 
     @property
     def dof(self) -> Tensor:
@@ -295,7 +351,7 @@ class GaussianMixture(ScoringState):
         """The logits, for a loss such as cross-entropy.
 
         Args:
-            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
 
         Returns:
             (n, K) log π_k + log f_k(x), differentiable in x and in the parameters.
@@ -306,7 +362,7 @@ class GaussianMixture(ScoringState):
         """The log density of the mixture.
 
         Args:
-            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
 
         Returns:
             (n,) in the data's units, differentiable in x and in the parameters.
@@ -317,7 +373,7 @@ class GaussianMixture(ScoringState):
         """Each row's most probable component.
 
         Args:
-            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
 
         Returns:
             (n,) whole numbers from 0 to K - 1. After `from_labels`, index `classes` with them to get the labels.
@@ -328,7 +384,7 @@ class GaussianMixture(ScoringState):
         """The posterior probabilities of the components.
 
         Args:
-            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
 
         Returns:
             (n, K), with rows that sum to 1.
@@ -339,7 +395,7 @@ class GaussianMixture(ScoringState):
         """Each row's posterior probability of being noise. `predict_proba` shares out the rest.
 
         Args:
-            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
 
         Returns:
             (n,) from 0 to 1; all 0 unless the model has +noise.
@@ -350,29 +406,36 @@ class GaussianMixture(ScoringState):
         """One minus the largest posterior probability.
 
         Args:
-            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
 
         Returns:
             (n,) from 0 to 1 - 1/K.
         """
         return self._evaluate(Measures.uncertainty, x, trains=False)
 
-    def mahalanobis(self, x: Any) -> Any:
+    def mahalanobis(self, x: Any, relative: bool = False) -> Any:
         """The Mahalanobis distance to each component.
 
         Args:
-            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            relative: Give squared distances, less that under one Gaussian with the whole mixture's mean and covariance.
+                A row's least is an outlier score that discounts what all clusters have in common.
 
         Returns:
-            (n, K) distances, not squared. Under `reduce`, within PCA space; under +t and +log, by the scale matrix.
+            (n, K) distances, not squared unless `relative`.
+            Under `reduce`, within PCA space; under +t and +log, by the scale matrix.
         """
-        return self._evaluate(Measures.distances, x, trains=False)
+        if not relative:
+            return self._evaluate(Measures.distances, x, trains=False)
+        with_gradient = is_traced() or (isinstance(x, Tensor) and x.requires_grad)
+        overall = moments.overall(self._covariance_parameters()) if with_gradient else self._current().overall
+        return self._evaluate(partial(Measures.relative_distances, overall=overall), x, trains=False)
 
     def impute(self, x: Any) -> Any:
         """Fill each missing cell with its conditional mean, given the rest of its row.
 
         Args:
-            x: Rows (n, n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
 
         Returns:
             A copy of x; a data frame or Series comes back as one. Observed cells are unchanged, and so are columns
@@ -395,7 +458,7 @@ class GaussianMixture(ScoringState):
         """
         if not isinstance(false_alarm, Real) or not 0 < false_alarm < 1:
             raise ValueError(f"false_alarm={false_alarm!r} is not a rate. Give a number between 0 and 1, such as 0.05.")
-        scores = as_tensor(self._evaluate(Measures.complete_log_prob, held_out, trains=None))
+        scores = as_tensor(self._evaluate(Measures.complete_log_prob, held_out, trains=None)).flatten()
         # A fresh row is as likely to take one of the n + 1 ranks as another.
         rank = min(math.floor(false_alarm * (len(scores) + 1) + 1e-9), len(scores))
         if rank < 1:
@@ -429,6 +492,27 @@ class GaussianMixture(ScoringState):
         """
         return as_distribution(*self._reported_state(), self.transform, self._for_user)
 
+    @torch.no_grad()
+    def sorted_by(self, column: str | int) -> Self:
+        """A copy whose clusters are numbered by their rising mean on one column.
+
+        Args:
+            column: One of `columns`, or its position in the input. Where it has no mean, `locations` decide.
+
+        Returns:
+            The same mixture, with its `classes`, `dims` and any posterior in the new order.
+        """
+        snapshot, twin = self._current(), copy.deepcopy(self)
+        order = moments.column_means(snapshot.parameters, snapshot.transform, column).argsort(stable=True)
+        fit = self.fit_spec._replace(dims=tuple(self.dims[c] for c in order.tolist()) if self.dims else ())
+        classes = None if self.classes is None else self.classes[order.tolist()]
+        guide = None if self.posterior is None else dict(self.posterior.named_buffers())
+        twin._rebuild(twin._structure._replace(spec=fit, classes=classes), self._values().reordered(order))
+        twin._online = twin._warm_up = None
+        if guide is not None:
+            twin.posterior = Posterior(twin, guide | {"order": guide["order"][order]})
+        return twin
+
     def extra_repr(self) -> str:
         dims = f", dims={self.dims}" if self.dims else ""
         return f"n_components={self.n_components}, n_features={self.n_features}, model={self.model!r}{dims}"
@@ -441,24 +525,27 @@ class GaussianMixture(ScoringState):
         super()._make_room(tensors)
         self.posterior = Posterior(self, guide) if (guide := unnest("posterior", tensors)) else None
 
-    def _reported(self, quantity: Callable[[Parameters, Transform], Tensor]) -> Tensor:
-        values = quantity(self._reported_state()[0], self.transform)
-        return self._for_user(values).clone(memory_format=torch.contiguous_format)
+    def _reported(self, quantity: Callable[[Parameters, Transform], Tensor], principal: bool = False) -> Tensor:
+        values = quantity(self._reported_state(principal)[0], self.transform)
+        values = self._for_user(values).clone(memory_format=torch.contiguous_format)
+        return values if is_traced() else read_only(values)
 
-    def _reported_state(self) -> tuple[Parameters, Background | None]:
+    def _reported_state(self, principal: bool = False) -> tuple[Parameters, Background | None]:
+        """Unless the axes must be `principal`, they and the variances may only multiply out to the covariance."""
+        derive = self.working_parameters if principal else self._covariance_parameters
         if torch.compiler.is_compiling():
             with torch.set_grad_enabled(self.training and torch.is_grad_enabled()):
-                return self.working_parameters(), self.working_background()
+                return derive(), self.working_background()
         if self.training and self._learning():
-            return self.working_parameters(), self.working_background()
+            return derive(), self.working_background()
         snapshot = self._current()
         return snapshot.parameters, snapshot.background
 
     def _for_user(self, values: Tensor) -> Tensor:
         """With the module's device and precision; but half would hold neither a large offset nor a small variance."""
-        step = self.mean_part.step
-        dtype = torch.promote_types(step.dtype, torch.float32) if values.is_floating_point() else values.dtype
-        return values.to(dtype).to(step.device)
+        like = self.mean_part.coordinates
+        dtype = torch.promote_types(like.dtype, torch.float32) if values.is_floating_point() else values.dtype
+        return values.to(dtype).to(like.device)
 
 
 def _checked_dims(model: str, dims: Any) -> Any:

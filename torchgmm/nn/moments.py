@@ -3,9 +3,27 @@
 import torch
 from torch import Tensor
 
+from torchgmm.core.linalg import triangular_axes
+from torchgmm.data.arrays import listed
 from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import units
+
+
+def overall(p: Parameters) -> Parameters:
+    """The one Gaussian with the mean and covariance of the whole mixture, in working coordinates."""
+    mean = p.weight @ p.mean
+    offsets = p.mean - mean
+    covariance = offsets.T @ (offsets * p.weight[:, None])
+    if p.axes is None:
+        covariance = covariance + (p.weight @ p.variance).diag()
+    else:
+        variance = p.variance if p.noise is None else p.variance - p.noise[:, None]
+        covariance = covariance + torch.einsum("kiq,kjq->ij", p.axes * (variance * p.weight[:, None])[:, None], p.axes)
+        if p.noise is not None:
+            covariance = covariance + (p.weight @ p.noise).expand_as(mean).diag()
+    axes, variance = triangular_axes(covariance[None])
+    return Parameters(torch.ones_like(p.weight[:1]), mean[None], variance, axes)
 
 
 def means(p: Parameters, transform: Transform) -> Tensor:
@@ -16,6 +34,19 @@ def means(p: Parameters, transform: Transform) -> Tensor:
     if p.dof is not None:
         return location.masked_fill(logged, torch.inf)
     return units.unlogged(location + logged * p.column_variance() * transform.scale.square() / 2, transform)
+
+
+def column_means(p: Parameters, transform: Transform, column: str | int) -> Tensor:
+    """(K,) values that rise with the means on one input column, given by its name or its position."""
+    keys, positions = list(units.column_keys(transform)), transform.columns.tolist()
+    if column not in keys and column not in positions:
+        raise ValueError(
+            f"The mixture has no column {column!r}. Give one of its columns: {listed([*map(repr, keys)], 8)}."
+        )
+    place = keys.index(column) if column in keys else positions.index(column)
+    if transform.projection is not None:
+        return p.mean @ transform.projection[place]
+    return (means(p, transform) if p.dof is None else p.mean)[:, place]
 
 
 def variances(p: Parameters, transform: Transform) -> Tensor:

@@ -1,19 +1,25 @@
 """The modules that a mixture is made of.
 
-Each holds a float64 `base` and a trainable `step` away from it. Every value of the step meets the part's
-constraints, and a step of zero gives the base, so casting a fitted module to float32 or half loses nothing.
+Each has one parameter, `coordinates`, and every value of it meets the part's constraints. The coordinates alone say
+what the part is, so they can be copied or averaged between mixtures. Two float64 buffers only make up for rounding:
+`base` is the value that the part was last given, and `origin` has that value's coordinates. So casting a fitted module
+to float32 or half loses nothing.
+
 A part's `rule` is its letter in the model's name: V holds K values, E one shared value, and I nothing.
 """
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from torchgmm.core import rotations
 from torchgmm.core.background import Background
+from torchgmm.core.linalg import identity, spectrum
 from torchgmm.data.devices import returned, workable, working_device
+from torchgmm.nn.portable import orthonormal
+
+_REPEATED = 1e-9  # the relative gap below which two eigenvalues are one, and their axes have no gradient
 
 
 class ExactBuffers(nn.Module):
@@ -47,73 +53,207 @@ class ExactBuffers(nn.Module):
         return super()._apply(converted, recurse=False)
 
 
+def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return values if dtype == values.dtype else values.clamp(-largest, largest).to(dtype)
+
+
 class Part(ExactBuffers):
     base: Tensor
-    step: nn.Parameter
+    origin: Tensor
+    coordinates: nn.Parameter
 
-    def __init__(self, rule: str, values: Tensor | None, n_coordinates: int | None = None) -> None:
+    def __init__(self, rule: str, values: Tensor | None) -> None:
         super().__init__()
         self.rule = rule
-        if rule == "I" or values is None:
-            return
-        self.keep("base", values if rule == "V" else values[:1])
-        size = self.base.shape if n_coordinates is None else (len(self.base), n_coordinates)
-        self.step = nn.Parameter(self.base.new_zeros(size))
+        if rule != "I" and values is not None:
+            self.assign(values)
 
-    def exact_step(self) -> Tensor:
-        """In float64, beside the base. Autograd keeps this copy, so an optimiser may step before a backward pass."""
-        return workable(self.step).to(torch.float64, copy=True)
+    def _coordinates_of(self, values: Tensor) -> Tensor:
+        return values
+
+    @torch.inference_mode(False)  # what is made under inference mode could never be trained
+    @torch.no_grad()
+    def assign(self, values: Tensor) -> None:
+        """Take on new float64 values, of which a shared part needs only the first, in the same parameter."""
+        self.keep("base", values if self.rule == "V" else values[:1])
+        self.keep("origin", self._coordinates_of(self.base))
+        if "coordinates" in self._parameters:
+            self.coordinates.copy_(_rounded(self.origin, self.coordinates.dtype))
+        else:
+            self.coordinates = nn.Parameter(self.origin.clone())
+
+    def step(self) -> Tensor:
+        """How far the coordinates have moved since `assign`, in float64. An optimiser may step before its backward."""
+        return _step(self.coordinates, self.origin)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if "coordinates" not in self._parameters:
+            return super()._apply(fn, recurse)
+        before = self.coordinates.detach()
+        super()._apply(fn, recurse)
+        if (now := self.coordinates).dtype != before.dtype and not before.is_meta:
+            with torch.inference_mode(False):
+                now.data.copy_(_recast(before, self.origin, now.dtype))
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        saved, origin = state_dict.get(prefix + "coordinates"), state_dict.get(prefix + "origin")
+        copied = "coordinates" in self._parameters and not args[0].get("assign_to_params_buffers")
+        if copied and saved is not None and origin is not None and saved.dtype != self.coordinates.dtype:
+            state_dict[prefix + "coordinates"] = _recast(saved, origin, self.coordinates.dtype)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         return {"V": "per component", "E": "shared", "I": "identity"}[self.rule]
 
 
+def _step(coordinates: Tensor, origin: Tensor) -> Tensor:
+    return workable(coordinates).to(origin.device).double() - _rounded(origin, coordinates.dtype).double()
+
+
+def _recast(coordinates: Tensor, origin: Tensor, dtype: torch.dtype) -> Tensor:
+    """The coordinates in another precision, as far from the origin as they were."""
+    return _rounded(_rounded(origin, dtype).double() + _step(coordinates, origin), dtype)
+
+
 class Weights(Part):
-    """Positive, with sum 1. Equal weights are the rule I."""
+    """Positive, with sum 1; the coordinates are logits. Equal weights are the rule I."""
+
+    def _coordinates_of(self, values: Tensor) -> Tensor:
+        return values.log()
 
     def forward(self) -> Tensor:
-        return (self.base.log() + self.exact_step()).softmax(0)
+        step = self.step()
+        weight = self.base * (step - step.detach().max()).exp()
+        return weight * (self.base.sum() / weight.sum())
 
 
 class Means(Part):
+    """The coordinates are `centre` + `unit` × the working means."""
+
+    centre: Tensor
+    unit: Tensor
+
+    def __init__(self, means: Tensor, centre: Tensor, unit: Tensor) -> None:
+        super().__init__("V", None)
+        self.keep("centre", centre)
+        self.keep("unit", unit)
+        self.assign(means)
+
+    def _coordinates_of(self, values: Tensor) -> Tensor:
+        return self.centre + self.unit * values
+
     def forward(self) -> Tensor:
-        return self.base + self.exact_step()
+        return self.base + self.step() / self.unit
 
 
 class Volume(Part):
-    """λ, which is positive. In a subspace model, the noise variance."""
+    """λ, or a subspace model's noise variance. The coordinates are the logs of `unit`² times those."""
+
+    unit: Tensor
+
+    def __init__(self, rule: str, variances: Tensor, unit: Tensor) -> None:
+        super().__init__(rule, None)
+        self.keep("unit", unit)
+        self.assign(variances)
+
+    def _coordinates_of(self, values: Tensor) -> Tensor:
+        return values.log() + 2 * self.unit.log()
 
     def forward(self) -> Tensor:
-        return self.base * self.exact_step().exp()
+        return self.base * self.step().exp()
+
+
+class SubspaceShape(Volume):
+    """The variances inside the subspaces: one for each axis, or one for all of them."""
+
+    inside: Tensor
+
+    def __init__(self, rule: str, variances: Tensor, unit: Tensor, dims: tuple[int, ...]) -> None:
+        super().__init__(rule, variances, unit)
+        sizes = torch.tensor(dims, device=unit.device)
+        self.keep("inside", torch.arange(max(dims), device=unit.device) < sizes[:, None])
+
+
+def _centred_exp(logs: Tensor) -> Tensor:
+    return (logs - logs.mean(1, keepdim=True)).exp()
 
 
 class Shape(Part):
-    """A, which is positive with product 1."""
+    """A, which is positive with product 1. The coordinates are its logs, up to a constant."""
+
+    def _coordinates_of(self, values: Tensor) -> Tensor:
+        return values.log()
 
     def forward(self) -> Tensor:
-        step = self.exact_step()
-        return self.base * (step - step.mean(1, keepdim=True)).exp()
+        return self.base * _centred_exp(self.step())
 
 
 class Orientation(Part):
-    """D, which is orthonormal."""
-
-    def __init__(self, rule: str, axes: Tensor | None) -> None:
-        super().__init__(rule, axes, None if axes is None else rotations.n_angles(axes.shape[1]))
+    """D, as (d, d) or (d, q) orthonormal axes. The coordinates are a matrix that is orthonormalised to give them."""
 
     def forward(self) -> Tensor:
-        return rotations.rotate(self.base, self.exact_step())
+        base, step = self.base, self.step()
+        if base.shape[1] == base.shape[2]:
+            return base @ orthonormal(identity(base) + base.mT @ step)
+        # Taking the difference cancels QR's rounding, which would swamp the entries of very small columns.
+        return base + (orthonormal(base + step) - orthonormal(base))
+
+
+class ShapeAndOrientation(Part):
+    """D A D', where the two follow one rule. Scoring and training then need no decomposition.
+
+    Its inverse is U diag(1 / a) U' for a unit upper triangular U. The coordinates (G, d, d) have U above their diagonal
+    and log a on it, and are unused below it. `base` (G, 1 + d, d) is A, and under it D.
+    """
+
+    def _coordinates_of(self, values: Tensor) -> Tensor:
+        root = torch.linalg.qr(values[:, 1:].mT * values[:, 0, :, None].sqrt(), "r")[1]
+        pivots = root.diagonal(dim1=1, dim2=2)
+        upper = torch.linalg.solve_triangular(root, pivots.diag_embed(), upper=True)
+        return upper.triu(1) + (2 * pivots.abs().log()).diag_embed()
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """a (G, d) and U (G, d, d)."""
+        exact = self.origin + self.step()
+        eye = identity(exact)
+        return _centred_exp((exact * eye).sum(1)), exact.triu(1) + eye
+
+    def principal(self, shape: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """A and D, from the outcome of `forward`. They have first derivatives only."""
+        moved = torch.compiler.is_compiling() or bool(self.step().any())
+        if not (moved or shape.requires_grad):
+            return self.base[:, 0], self.base[:, 1:]
+        root = torch.linalg.solve_triangular(upper, identity(upper), upper=True, unitriangular=True)
+        matrices = root.mT @ (root * shape[:, :, None])
+        values, axes = _unit_spectrum(matrices.detach()) if moved else (self.base[:, 0], self.base[:, 1:])
+        if not shape.requires_grad:
+            return values, axes
+        change = axes.mT @ (matrices - matrices.detach()) @ axes  # zero, but for its gradient
+        gaps = values[:, None] - values[:, :, None]
+        turn = change / gaps.where(gaps.abs() > _REPEATED * values[:, None], torch.inf)
+        return values + change.diagonal(dim1=1, dim2=2), axes + axes @ turn
+
+
+def _unit_spectrum(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Of matrices with determinant 1, which their eigenvalues would miss by rounding."""
+    values, axes = spectrum(matrices)
+    return _centred_exp(values.log()), axes
 
 
 class DegreesOfFreedom(Part):
-    """ν, which is above 2 so that covariances exist."""
+    """ν, which is above 2 so that covariances exist. Its coordinate is log(ν - 2)."""
+
+    def _coordinates_of(self, values: Tensor) -> Tensor:
+        return (values - 2).log()
 
     def forward(self) -> Tensor:
-        return self.base + (self.base - 2) * self.exact_step().expm1()
+        return self.base + (self.base - 2) * (self.step().exp() - 1)
 
 
 class Noise(Part):
-    """The background's share, which is between 0 and 1, and its box, which no gradient moves."""
+    """The background's share, whose coordinate is its log odds, and its box, which no gradient moves."""
 
     low: Tensor
     high: Tensor
@@ -123,26 +263,9 @@ class Noise(Part):
         self.keep("low", background.low)
         self.keep("high", background.high)
 
+    def _coordinates_of(self, values: Tensor) -> Tensor:
+        return values.logit()
+
     def forward(self) -> Background:
-        return Background((self.base.logit() + self.exact_step()).sigmoid()[0], self.low, self.high)
-
-
-class SubspaceShape(Part):
-    """The variances inside the subspaces: one for each axis, or one for all of them."""
-
-    inside: Tensor
-
-    def __init__(self, rule: str, variance: Tensor, dims: tuple[int, ...], per_axis: bool) -> None:
-        super().__init__(rule, variance[:, : max(dims) if per_axis else 1])
-        sizes = torch.tensor(dims, device=variance.device)
-        self.keep("inside", torch.arange(max(dims), device=variance.device) < sizes[:, None])
-
-    def forward(self, noise: Tensor) -> Tensor:
-        return torch.where(self.inside, self.base * self.exact_step().exp(), noise[:, None])
-
-
-class SubspaceOrientation(Part):
-    """Orthonormal (d, q) axes."""
-
-    def forward(self) -> Tensor:
-        return rotations.tilt(self.base, self.exact_step())
+        growth = self.step().exp()
+        return Background((self.base * growth / (1 + self.base * (growth - 1)))[0], self.low, self.high)

@@ -23,6 +23,7 @@ from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.m_step import orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.io.format_1.values import Values
 from torchgmm.mixing.base import Mixing
 from torchgmm.mixing.noise import WithNoise
 from torchgmm.nn import moments, units
@@ -53,8 +54,8 @@ class _Pooled(ScoringState):
 
     dof: Tensor | None = None
 
-    def working_parameters(self) -> Parameters:
-        return super().working_parameters()._replace(dof=self.dof)
+    def _parameters_of(self, values: Values) -> Parameters:
+        return super()._parameters_of(values)._replace(dof=self.dof)
 
 
 class Posterior(ExactBuffers):
@@ -94,7 +95,7 @@ class Posterior(ExactBuffers):
         rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
         loc = self._guide["loc"]
         noise = torch.as_tensor(rng.standard_normal((whole_number("m", m, 1), len(loc))), device=loc.device)
-        draws, device = self._reported(self._draws(noise)[1]), self._mean_part[0].step.device
+        draws, device = self._reported(self._draws(noise)[1]), self._mean_part[0].coordinates.device
         return {name: returned(values, device) for name, values in draws.items()}
 
     def summary(self, level: float = 0.9, draws: int = 4000, seed: int = 0) -> "pd.DataFrame":

@@ -1,11 +1,11 @@
 """A cache of a module's Gaussian parameters and scorers, which holds until one of its tensors changes.
 
-Deriving them takes a QR decomposition for each component, which costs far more than scoring a few rows.
+Deriving them can take a decomposition for each component, which costs far more than scoring a few rows.
 """
 
 import sys
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from torchgmm.em.tiles import tile_cells
+from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.scoring import Scorer
+from torchgmm.nn import moments
 from torchgmm.nn.measures import Measures, constant_offset
 from torchgmm.nn.state import MixtureState
 
 FEW_ROWS = 256  # no chunk is smaller
-_LONG_STEP = 2**18  # bytes from which a parameter that is all zeros is checked for that, and not copied
 
 Watcher = Callable[[Tensor], bool]  # whether a tensor is still the one that was watched, as it was then
 
@@ -36,8 +37,6 @@ def _step_watcher(step: Tensor) -> Watcher:
         copy = step.clone()
         return lambda now: now.device == copy.device and torch.equal(now, copy)
     address, raw = step.data_ptr(), step.detach().flatten().view(torch.uint8)
-    if len(raw) > _LONG_STEP and not raw.max():  # as in a fitted module that has not been trained
-        return lambda now: now.data_ptr() == address and not raw.max()
     memory = np.from_dlpack(raw).data  # comparing bytes is several times as quick as torch.equal
     saved = bytearray(memory)
     return lambda now: now.data_ptr() == address and saved == memory
@@ -58,8 +57,13 @@ class Snapshot:
             self.parameters, self.transform = state.working_parameters(), state.transform
             self.background = state.working_background()
             self.offset = constant_offset(self.transform)
-        self.device, self.dtype = self.parameters.mean.device, state.mean_part.step.dtype
+        self.device, self.dtype = self.parameters.mean.device, state.mean_part.coordinates.dtype
         self._scorer = cache(partial(Scorer, self.parameters, rows=sys.maxsize))  # it will see many rows
+
+    @cached_property
+    def overall(self) -> Parameters:
+        with torch.inference_mode(False):
+            return moments.overall(self.parameters)
 
     def matches(self, state: MixtureState) -> bool:
         for held, name, unchanged in self.watched:

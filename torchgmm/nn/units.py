@@ -19,6 +19,17 @@ def column_units(transform: Transform) -> Tensor:
     return unit[:1].expand(transform.d)
 
 
+def of_coordinates(transform: Transform) -> tuple[Tensor, Tensor]:
+    """The centre (d,) and the unit by which a module's parameters differ from working coordinates.
+
+    They are in the reported units, which are the same for all fits, except that z-scores stay z-scores.
+    """
+    reported = of_reported_rows(transform)
+    if transform.standardized:
+        return torch.zeros_like(reported.centre), torch.ones_like(reported.scale[0])
+    return reported.centre, reported.scale[0]
+
+
 def column_keys(transform: Transform) -> list[str] | list[int]:
     """The name of each column that is used, or its index where the input had no names."""
     kept, names = transform.columns.tolist(), transform.names

@@ -1,5 +1,7 @@
 """The multivariate t density, in plain, differentiable torch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,14 +10,19 @@ MOST_DOF = 200.0  # as good as Gaussian
 FIRST_DOF = 50.0  # at which fits start: near the Gaussian, whose statistics they start from
 
 
-def log_peak_ratio(dof: Tensor, observed: Tensor | int) -> Tensor:
+LogGamma = Callable[[Tensor], Tensor]  # ONNX has none, so an export brings its own
+
+
+def log_peak_ratio(dof: Tensor, observed: Tensor | int, lgamma: LogGamma = torch.lgamma) -> Tensor:
     """The log of the density at the centre over that of the Gaussian with the same matrix, on `observed` columns."""
-    return torch.lgamma((dof + observed) / 2) - torch.lgamma(dof / 2) - observed / 2 * (dof / 2).log()
+    return lgamma((dof + observed) / 2) - lgamma(dof / 2) - observed / 2 * (dof / 2).log()
 
 
-def log_kernel(dof: Tensor, observed: Tensor | int, squared_distances: Tensor) -> Tensor:
+def log_kernel(
+    dof: Tensor, observed: Tensor | int, squared_distances: Tensor, lgamma: LogGamma = torch.lgamma
+) -> Tensor:
     """What takes the place of a Gaussian's -½ squared distance. The arguments broadcast."""
-    return log_peak_ratio(dof, observed) - (dof + observed) / 2 * (squared_distances / dof).log1p()
+    return log_peak_ratio(dof, observed, lgamma) - (dof + observed) / 2 * (squared_distances / dof).log1p()
 
 
 def dof_information(dof: Tensor, d: int) -> Tensor:

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from torchgmm.core.background import Background
 from torchgmm.core.models import Model, ModelSpec, get_model
+from torchgmm.data.devices import workable
 from torchgmm.data.transform import Transform
 from torchgmm.io.archive import Header, Tensors, check_values
-from torchgmm.io.format_1.preprocessing import check_transform, read_transform, transform_header
+from torchgmm.io.format_1.preprocessing import check_transform, read_transform, transform_header, transform_tensors
+from torchgmm.io.format_1.values import Values, read_values, value_tensors
 
 # Saved key: its name in `FitResult.guide` and among the buffers of a `Posterior`.
 POSTERIOR_NAMES = {
@@ -32,34 +34,7 @@ POSTERIOR_NAMES = {
     "importance_gap": "importance_gap",
     "order": "order",
 }
-# Saved key: its name in the module's `state_dict()`.
-STATE_NAMES = {
-    "description": "description",
-    "preprocessing.columns": "preprocessing.columns",
-    "preprocessing.centre": "preprocessing.centre",
-    "preprocessing.scale": "preprocessing.scale",
-    "preprocessing.projection": "preprocessing.projection",
-    "preprocessing.log_floor": "preprocessing.log_floor",
-    "weight_part.base": "weight_part.base",
-    "weight_part.step": "weight_part.step",
-    "mean_part.base": "mean_part.base",
-    "mean_part.step": "mean_part.step",
-    "volume_part.base": "volume_part.base",
-    "volume_part.step": "volume_part.step",
-    "shape_part.base": "shape_part.base",
-    "shape_part.step": "shape_part.step",
-    "shape_part.inside": "shape_part.inside",
-    "orientation_part.base": "orientation_part.base",
-    "orientation_part.step": "orientation_part.step",
-    "dof_part.base": "dof_part.base",
-    "dof_part.step": "dof_part.step",
-    "noise_part.base": "noise_part.base",
-    "noise_part.step": "noise_part.step",
-    "noise_part.low": "noise_part.low",
-    "noise_part.high": "noise_part.high",
-    **{f"posterior.{key}": f"posterior.{name}" for key, name in POSTERIOR_NAMES.items()},
-}
-_STATE_KEYS = {name: key for key, name in STATE_NAMES.items()}
+_POSTERIOR_KEYS = {f"posterior.{name}": f"posterior.{key}" for key, name in POSTERIOR_NAMES.items()}
 
 
 class Structure(NamedTuple):
@@ -109,18 +84,13 @@ def _read_structure(tensors: Mapping[str, Tensor], header: Header) -> Structure:
     )
 
 
-def pack_state(state: Mapping[str, Tensor]) -> tuple[Tensors, Header]:
-    """A module's `state_dict()` as a file's tensors and header."""
-    if unknown := [name for name in state if name not in _STATE_KEYS]:
-        raise ValueError(f"A torchgmm file has no place for {', '.join(unknown)}. Save state_dict() with torch.save.")
-    tensors = {_STATE_KEYS[name]: tensor for name, tensor in state.items()}
-    header = json.loads(tensors.pop("description").cpu().numpy().tobytes())
-    return tensors, header
+def _state_header(state: Mapping[str, Tensor]) -> Header:
+    return json.loads(state["description"].cpu().numpy().tobytes())
 
 
 def structure_of(state: Mapping[str, Tensor]) -> Structure:
-    """The structure that a `state_dict` describes. It may hold other tensors too, as that of a subclass does."""
-    return _read_structure(*pack_state({name: tensor for name, tensor in state.items() if name in _STATE_KEYS}))
+    """The structure that a `state_dict` describes."""
+    return _read_structure(state, _state_header(state))
 
 
 def check_suffixes(model: Model, transform: Transform, dof: Tensor | None, background: Background | None) -> None:
@@ -137,15 +107,38 @@ def check_suffixes(model: Model, transform: Transform, dof: Tensor | None, backg
             raise ValueError(f"{model.name} has a noise share of {float(share)} on {len(low)} columns")
 
 
-def read_state(tensors: Mapping[str, Tensor], header: Header) -> tuple[Structure, Tensors]:
-    """A file's mixture: its structure, and the `state_dict` for a module built to that structure."""
-    structure = _read_structure(tensors, header)
-    # With an impossible value, a mixture would put every row in the first cluster without a word.
-    parameters = {key: tensor for key, tensor in tensors.items() if "_part." in key}
-    check_values(parameters, positive=("weight_part.base", "volume_part.base", "shape_part.base"))
-    check_transform(structure.transform)
-    noise = [tensors[f"noise_part.{key}"] for key in ("base", "low", "high")] if "noise_part.base" in tensors else None
-    background = None if noise is None else Background(*noise)
-    check_suffixes(structure.spec.model, structure.transform, tensors.get("dof_part.base"), background)
-    saved = {**tensors, "description": description(structure)}
-    return structure, {STATE_NAMES[key]: tensor for key, tensor in saved.items()}
+def pack_mixture(structure: Structure, values: Values, dtype: torch.dtype, others: Tensors) -> tuple[Tensors, Header]:
+    """A file's tensors and header. `others` is what a module's `state_dict` holds besides its parts."""
+    if unknown := [name for name in others if name not in _POSTERIOR_KEYS]:
+        raise ValueError(f"A torchgmm file has no place for {', '.join(unknown)}. Save state_dict() with torch.save.")
+    tensors = transform_tensors(structure.transform) | value_tensors(structure.spec, values, dtype)
+    header = _state_header({"description": description(structure)})
+    return tensors | {_POSTERIOR_KEYS[name]: tensor for name, tensor in others.items()}, header
+
+
+class SavedMixture(NamedTuple):
+    structure: Structure
+    values: Values
+    dtype: torch.dtype  # of the module
+    others: Tensors  # the posterior's, under their names in a `state_dict`, and any that are unknown here
+
+
+def read_mixture(tensors: Mapping[str, Tensor], header: Header) -> SavedMixture:
+    structure = spec, transform, equal_weights, _ = _read_structure(tensors, header)
+    check_transform(transform)
+    parts = {key: tensor for key, tensor in tensors.items() if key.split(".")[0].endswith("_part")}
+    values = read_values(parts, spec, transform.d, equal_weights)
+    check_suffixes(spec.model, transform, values.dof, values.background)
+    known, names = {*parts, *transform_tensors(transform)}, {key: name for name, key in _POSTERIOR_KEYS.items()}
+    others = {names.get(key, key): tensor for key, tensor in tensors.items() if key not in known}
+    return SavedMixture(structure, values, parts["mean_part.step"].dtype, others)
+
+
+def has_file_keys(state: Mapping[str, Tensor]) -> bool:
+    """Whether a `state_dict` has the keys of a file, as those of torchgmm 0.2 do."""
+    return "description" in state and "mean_part.step" in state
+
+
+def read_earlier_state(state: Mapping[str, Tensor]) -> SavedMixture:
+    tensors = {key: workable(tensor.detach()) for key, tensor in state.items() if key != "description"}
+    return read_mixture(tensors, _state_header(state))
