@@ -26,6 +26,7 @@ CASES = {
     "cem": (X, {"init": START, "models": "VEV", "method": "cem", "standardize": True, **STEPS}),
     "reduced": (X, {"init": LABELS, "models": "VVV", "reduce": 2, **STEPS}),
     "missing": (HOLED, {"init": START, "models": ["VVV", "VVI"], **STEPS}),
+    "suffixes": (HOLED, {"init": LABELS, "models": ["VVV+t", "EEE+log", "VVI+noise"], **STEPS}),
     "one k-means start": (X, {"init": "kmeans++", "n_components": [2, 3], "models": "VVV", **STEPS}),
 }
 
