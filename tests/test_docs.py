@@ -11,7 +11,12 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 @pytest.mark.parametrize(
     ("page", "printed"),
-    [("README.md", "VEV with K = 2"), ("docs/models.md", "[0 0 0]"), ("docs/choosing.md", "Best by BIC: VVE")],
+    [
+        ("README.md", "VEV with K = 2"),
+        ("docs/models.md", "[0 0 0]"),
+        ("docs/choosing.md", "Best by BIC: VVE"),
+        ("docs/shapes.md", "Best by BIC: EII+noise with K = 3"),
+    ],
 )
 def test_snippets_run(page, printed, capsys):
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)), {})

@@ -23,6 +23,7 @@ _NEGLIGIBLE_NOISE = 1e-10
 def _own_rows(layout: Layout, d: int) -> Tensor:
     """(C,) `rows_needed`, or -inf for a component that cannot be narrower than the others."""
     free = layout.where(lambda model: model.varies or model.kind == "subspace") & (layout.sizes > 1)
+    free |= layout.where(lambda model: model.noise)  # even a lone component can leave all but a few rows to it
     return layout.tensor(np.where(free[layout.owner], rows_needed(layout, d), -np.inf))
 
 
