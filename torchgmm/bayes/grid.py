@@ -32,7 +32,7 @@ def _set_handicaps(target: Target, results: list[FitResult], criterion: str) -> 
     for part in in_batches(target, results):
         layout, p = joined(target, part)
         n_k = p.weight * source.n
-        found = charges(layout, p, n_k, too_few_rows(layout, n_k, source.d))
+        found = charges(source, layout, p, n_k, too_few_rows(layout, n_k, source.d))
         for result, charge in zip(part, found.tolist(), strict=True):
             result.handicap = 0.0 if criterion == "elbo" else charge + size_handicap(result.spec, source.n, source.d)
 

@@ -27,17 +27,24 @@ def _own_rows(layout: Layout, d: int) -> Tensor:
     return layout.tensor(np.where(free[layout.owner], rows_needed(layout, d), -np.inf))
 
 
+def _noise_share(layout: Layout, p: Parameters) -> Tensor:
+    """(C,) what each component's fit leaves to a background: 0 unless it has one."""
+    return 1 - layout.pool(p.weight) if layout.models[0].noise else torch.zeros_like(p.weight)
+
+
 def _spikes(source: Source, layout: Layout, p: Parameters, n_k: Tensor) -> Tensor:
     """(C,) whether an eigenvalue of Σ̄⁻¹Σ_k is below exp(rows needed - n_k), where Σ̄ = Σ π_k Σ_k."""
     needed = layout.derived(_own_rows, source.d)
     if p.noise is not None:
         return (p.noise < _NEGLIGIBLE_NOISE * source.variance.mean()) & (needed > 0)
     bound = (needed - n_k).clamp_(min=-200).exp_()[:, None]
+    noise = _noise_share(layout, p)[:, None] * source.variance  # which is about as wide as the data
     if p.axes is None:
-        return (p.variance < bound * layout.pool(p.weight[:, None] * p.variance)).any(1)
+        return (p.variance < bound * layout.pool(p.weight[:, None] * p.variance).add_(noise)).any(1)
     root = p.axes * p.variance.rsqrt()[:, None]
     factor = torch.linalg.inv_ex(p.axes)[0] * p.variance.sqrt()[:, :, None]
     average = layout.pool(torch.bmm(factor.mT, factor).mul_(p.weight[:, None, None]))
+    average.diagonal(dim1=1, dim2=2).add_(noise)
     margin = identity(root) - torch.bmm(root.mT, torch.bmm(average, root)).mul_(bound[:, :, None])
     return torch.linalg.cholesky_ex(finite(margin))[1] != 0
 
@@ -57,12 +64,13 @@ def _margins(layout: Layout, d: int) -> Tensor:
     return layout.tensor(OVERWHELMING + rows_needed(layout, d) * d / 2)
 
 
-def charges(layout: Layout, p: Parameters, n_k: Tensor, doubtful: Tensor) -> np.ndarray:
+def charges(source: Source, layout: Layout, p: Parameters, n_k: Tensor, doubtful: Tensor) -> np.ndarray:
     """(F,) nats: for each `doubtful` component, what it gains by being narrower than the others, and a margin."""
     if not doubtful.any():
         return np.zeros(len(layout))
     volume = p.log_determinant()
-    gain = (layout.pool(p.weight * volume) - volume).clamp_(min=0).mul_(n_k / 2).nan_to_num_()
+    usual = layout.pool(p.weight * volume) + _noise_share(layout, p) * source.variance.log().sum().nan_to_num()
+    gain = (usual - volume).clamp_(min=0).mul_(n_k / 2).nan_to_num_()
     return layout.total((gain + layout.derived(_margins, p.mean.shape[1])) * doubtful).cpu().numpy()
 
 
@@ -76,7 +84,7 @@ def component_handicaps(source: Source, fits: FitBatch, spikes: bool = True) -> 
     layout, p, n_k = fits.layout, fits.parameters, fits.statistics.n_k
     assert p is not None
     doubtful = too_few_rows(layout, n_k, source.d, fits.floors)
-    found = charges(layout, p, n_k, doubtful | _spikes(source, layout, p, n_k) if spikes else doubtful)
+    found = charges(source, layout, p, n_k, doubtful | _spikes(source, layout, p, n_k) if spikes else doubtful)
     # Small components are all that an oversized model can have, and its size handicap stands for them.
     oversized = layout.derived(_oversized, source.n, source.d)
     return found * (~oversized | fits.floored) if oversized.any() else found
