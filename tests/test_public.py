@@ -15,17 +15,17 @@ from matplotlib import pyplot
 from torch import nn
 
 import torchgmm
-from torchgmm import GaussianMixture, metrics, plot
+from torchgmm import GaussianMixture, metrics, plot, sklearn
 from torchgmm.nn.posterior import Posterior
-from torchgmm.sklearn import ModelBasedClustering
 
 EXPORTED = {
     f"{module.__name__}.{name}": value
-    for module in (torchgmm, metrics, plot)
+    for module in (torchgmm, metrics, plot, sklearn)
     for name in module.__all__
     if not inspect.ismodule(value := getattr(module, name))
-} | {"torchgmm.sklearn.ModelBasedClustering": ModelBasedClustering}
-CONSTRUCTED = [GaussianMixture, ModelBasedClustering, torchgmm.Prior]  # users get the other classes from a call
+}
+# Users get the other classes from a call.
+CONSTRUCTED = [GaussianMixture, torchgmm.Prior, *(getattr(sklearn, name) for name in sklearn.__all__)]
 WITH_EXAMPLES = [value for name, value in EXPORTED.items() if ".plot." not in name]
 WITH_EXAMPLES += [plot.clusters, plot.criterion, plot.pairs, plot.report, GaussianMixture.from_labels]
 
@@ -41,7 +41,7 @@ def classes():
 def members(owner):
     """Its methods and properties, inherited ones too, but for those that torch and scikit-learn define."""
     return {
-        f"{owner.__name__}.{name}": getattr(owner, name)
+        f"{owner.__module__}.{owner.__name__}.{name}": getattr(owner, name)
         for base in owner.__mro__
         if base.__module__.startswith("torchgmm")
         for name, member in vars(base).items()

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchgmm
 from tests.oracles import clusters
 from torchgmm import GaussianMixture, fit_select, metrics, plot
-from torchgmm.sklearn import ModelBasedClustering
+from torchgmm.sklearn import MixtureClassifier, ModelBasedClustering
 
 X, LABELS = clusters(120, 4, 2, spread=12)
 X = X.astype(np.float32)
@@ -211,5 +211,12 @@ def estimator(put, folder):
     return rows, figures, fitted.weights_, fitted.means_, fitted.covariances_
 
 
+def other_estimators(put, folder):
+    x, many = put(X), np.tile(X, (120, 1))
+    classifier = MixtureClassifier(2, "EEI", max_iter=3).fit(x, put(LABELS), sample_weight=put(COUNTS))
+    stand_in = torchgmm.sklearn.GaussianMixture(2, random_state=0).fit(many)
+    return classifier.predict(x), classifier.score_samples(x), stand_in.covariances_, stand_in.predict_proba(many)
+
+
 PROGRAMS = [search, starts, known_labels, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
-PROGRAMS += [module, suffixes, online, training, assessment, plots, estimator]
+PROGRAMS += [module, suffixes, online, training, assessment, plots, estimator, other_estimators]

@@ -31,7 +31,7 @@ def _factorized(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pd.factorize(values, sort=True)
 
 
-def _as_array(labels: Any) -> np.ndarray:
+def label_array(labels: Any) -> np.ndarray:
     if isinstance(labels, Tensor):
         return labels.numpy(force=True)
     if isinstance(labels, np.ma.MaskedArray):
@@ -43,7 +43,7 @@ def _as_array(labels: Any) -> np.ndarray:
 
 def _codes(labels: Any, n_rows: int, ranks: Ranks, complete: bool) -> tuple[np.ndarray, np.ndarray]:
     with ranks.together():
-        if (values := _as_array(labels)).shape != (n_rows,):
+        if (values := label_array(labels)).shape != (n_rows,):
             raise ValueError(
                 f"The labels have shape {values.shape}, and the data has {n_rows} rows. Give one label for each row."
             )
@@ -166,5 +166,5 @@ def _from_batches(x: Any, key: Any, width: int) -> np.ndarray:
     for rows, item in batch_items(in_dataset_order(x), key, "labels"):
         if is_pandas(rows, "DataFrame") and rows.shape[1] < width:
             raise ValueError(f"The column {key!r} would be fitted too. Yield (rows, labels), and pass labels=1.")
-        parts.append(_as_array(item).flatten())  # a copy, because a stream may fill the same buffer again
+        parts.append(label_array(item).flatten())  # a copy, because a stream may fill the same buffer again
     return np.concatenate(parts) if parts else np.empty(0)

@@ -1,5 +1,7 @@
 """scikit-learn estimators."""
 
+from torchgmm.sklearn.classifier import MixtureClassifier
 from torchgmm.sklearn.clustering import ModelBasedClustering
+from torchgmm.sklearn.gaussian_mixture import GaussianMixture
 
-__all__ = ["ModelBasedClustering"]
+__all__ = ["GaussianMixture", "MixtureClassifier", "ModelBasedClustering"]

@@ -1,0 +1,117 @@
+"""The trainer's E-step, M-step and scores, on parameters in the shapes that scikit-learn keeps them in."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sklearn import get_config
+from torch import Tensor
+
+from torchgmm.core.layout import Layout
+from torchgmm.core.linalg import identity
+from torchgmm.core.models import ModelSpec, for_width, get_model
+from torchgmm.data.arrays import as_tensor
+from torchgmm.data.devices import CPU, best_device
+from torchgmm.data.prepare import source_for
+from torchgmm.data.transform import Transform
+from torchgmm.em.accumulator import EStepInput
+from torchgmm.em.batch import FitBatch
+from torchgmm.em.e_step import e_step
+from torchgmm.families.base import Flooring
+from torchgmm.families.gaussian.family import Gaussian
+from torchgmm.families.gaussian.parameters import Parameters, Statistics
+from torchgmm.families.gaussian.scoring import Scorer
+from torchgmm.families.gaussian.sub_batches import shortcuts
+
+MODELS = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}
+_EMPTY = 1e-6  # rows; below this, the constant that scikit-learn adds to each n_k shows in its parameters
+LEAST_DENSITIES = 5e4  # timed on a CPU; it changes no answer
+_PROBE_ROWS = 256
+
+
+class Arrays(NamedTuple):
+    """A mixture in the data's units. `roots` is scikit-learn's `precisions_cholesky_`."""
+
+    weights: np.ndarray
+    means: np.ndarray
+    roots: np.ndarray
+
+
+def repays(x: Any, k: int, kind: str) -> bool:
+    """Whether a step on x is long enough to repay the millisecond that the trainer takes to set it up."""
+    shape: Any = getattr(x, "shape", ())
+    if len(shape) != 2 or get_config()["array_api_dispatch"]:
+        return False
+    columns_per_density = 4 if kind in ("full", "tied") else 30  # that cost as much as its exponential
+    return shape[0] * k * (1 + shape[1] / columns_per_density) >= LEAST_DENSITIES
+
+
+def _transform(centre: np.ndarray, unit: float) -> Transform:
+    plain = Transform.identity(len(centre))
+    return replace(plain, centre=torch.from_numpy(centre.astype(float)), scale=plain.scale * unit)
+
+
+def _working(arrays: Arrays, kind: str, transform: Transform) -> Parameters:
+    weight, mean, root = (torch.from_numpy(np.array(part, float)).to(transform.centre.device) for part in arrays)
+    (k, d), root, mean = mean.shape, root * transform.scale[0], (mean - transform.centre) / transform.scale
+    if kind in ("diag", "spherical") or d == 1:
+        return Parameters(weight, mean, root.reshape(len(root), -1).pow(-2).expand(k, d).contiguous())
+    root = root.expand(k, d, d)
+    pivots = root.diagonal(dim1=1, dim2=2)
+    return Parameters(weight, mean, pivots.pow(-2), root / pivots[:, None])
+
+
+def scores(x: np.ndarray, arrays: Arrays, kind: str, reduce: Callable[[Tensor], Tensor]) -> np.ndarray:
+    """`reduce` of the log joint densities (m, K), for each chunk of the rows."""
+    device = best_device(x.size * len(arrays.weights))
+    transform = _transform(np.mean(arrays.means, 0), 1.0).to(device)
+    dtype = torch.float32 if x.dtype == np.asarray(arrays.means).dtype == np.float32 else torch.float64
+    scorer = Scorer(_working(arrays, kind, transform), dtype, len(x))
+    chunks = (transform.apply(rows.to(device), dtype) for rows in as_tensor(x).split(scorer.rows))
+    return torch.cat([reduce(scorer.complete(rows)).to(CPU) for rows in chunks]).numpy()
+
+
+class Steps:
+    """EM on one table. A step gives None where a component has emptied or collapsed."""
+
+    def __init__(self, x: np.ndarray, kind: str, k: int, reg_covar: float) -> None:
+        probe = x[:: max(len(x) // _PROBE_ROWS, 1)].astype(float)
+        self.source = source = source_for(x, _transform(probe.mean(0), float(probe.var(0).mean() ** 0.5) or 1.0))
+        self.kind, self.family, self.dtype = kind, Gaussian(float(reg_covar)), x.dtype
+        model = for_width(get_model(MODELS[kind]), source.d)
+        self.layout = Layout([ModelSpec(model, k)], source.device)
+        [(_, self.shortcut)] = shortcuts(source, self.layout, np.ones(1, bool), model.kind == "full")
+
+    def of_groups(self, labels: np.ndarray) -> Statistics:
+        """The statistics of a partition."""
+        codes = torch.from_numpy(labels)[None]
+        return self.family.group_statistics(self.source, self.layout.specs, codes, self.layout.sizes.tolist())
+
+    def expect(self, arrays: Arrays) -> tuple[float, Statistics] | None:
+        """The mean log density, and the statistics."""
+        source, p = self.source, _working(arrays, self.kind, self.source.transform)
+        [result] = e_step(source, self.family, [EStepInput(self.layout, p, source.dtype, shortcut=self.shortcut)])
+        mean = (float(result.log_likelihood) + source.log_offset) / source.n
+        return (mean, result.statistics) if np.isfinite(mean) else None
+
+    def maximise(self, s: Statistics) -> tuple[np.ndarray, ...] | None:
+        """The weights, means, covariances and Cholesky factors of the precisions."""
+        if not s.n_k.min() > _EMPTY:
+            return None
+        source, never = self.source, Flooring(np.zeros(1, bool))
+        step = self.family.step(source, FitBatch.start(self.layout, s), s, s.n_k / s.n_k.sum(), never)
+        if step.degenerate[0]:
+            return None
+        p, (k, d), transform = step.parameters, s.mean.shape, source.transform
+        own = slice(1 if self.kind == "tied" else k)
+        covariance = (p.variance * transform.scale.square())[own, : 1 if self.kind == "spherical" else d]
+        root = covariance.rsqrt()
+        if p.axes is not None:  # these models' M-step gives unit upper triangular axes
+            inverse = torch.linalg.solve_triangular(p.axes[own], identity(p.axes), upper=True)
+            covariance, root = inverse.mT @ (inverse * covariance[:, :, None]), p.axes[own] * root[:, None]
+            covariance = (covariance + covariance.mT) / 2
+        shape = {"full": (k, d, d), "tied": (d, d), "diag": (k, d), "spherical": (k,)}[self.kind]
+        parts = p.weight, p.mean * transform.scale + transform.centre, covariance.reshape(shape), root.reshape(shape)
+        return tuple(part.numpy(force=True).astype(self.dtype, order="C") for part in parts)
