@@ -9,12 +9,21 @@ from typing import NamedTuple
 
 # First starts
 MODEL_BASED_ROWS = 600  # up to which mclust's own agglomeration, whose cost is quadratic, is affordable
-WARD_COMPONENTS = 100  # with more, a tree on 2,000 rows has too few rows for each
 KMEANS_WORK = 2e5  # densities that extra k-means starts may cost; a small grid has few neighbours to learn from
 MOST_KMEANS_STARTS = 8
 LLOYD_STEPS = 10
 KMEANS_GREED = 4  # times the usual k-means++ draws, for a lone start: a missed cluster costs EM dozens of iterations
 FULL_RANGE = 9  # with K from 1 to this, no further K - 1 and K + 1 need be searched
+
+# Many components
+MANY = 32  # above this K a split or merge changes too little of a fit to repay its cost, so a tree gives the start
+TREE_COLUMNS = 60  # principal components on which it is grown
+TREE_ROWS_PER_CLUSTER = 7  # a cluster of average size is then missing from the sample once in a thousand times
+LARGEST_CUT = 2000  # a tree's cost is quadratic in its rows, so k-means++ starts any larger K
+TREE_LLOYD_STEPS = 3
+UNEQUAL_SCALES = 0.75  # effective share of the columns in a distance, below which z-scores give another partition
+# Local optima of such fits differ by far more than the smaller of these, so they are run no closer.
+ROUGH_PER_ROW, ROUGH_PER_PARAMETER = 0.005, 0.05
 
 # Subsamples
 FIRST_SAMPLE = 2000  # rows

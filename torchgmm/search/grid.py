@@ -20,7 +20,7 @@ from torchgmm.em.e_step import e_step
 from torchgmm.search import config
 from torchgmm.search.candidates import Candidates
 from torchgmm.search.options import Options
-from torchgmm.search.starts import single_starts
+from torchgmm.search.starts import INITS, TREE, single_starts
 from torchgmm.search.strategy import from_starts, search
 from torchgmm.search.trust import size_handicap
 
@@ -91,7 +91,7 @@ def _unused_clusters(lone: Candidates) -> int:
 def _with_every_cluster(lone: Candidates, start: _Begun, refine: Refine | None) -> Candidates:
     """Floors can blur clusters into one. A lone cell has no rival to be fair to, so it turns to hard assignments."""
     source, specs, options, floored = lone.source, lone.specs, lone.options, bool(lone.fits.floored[0])
-    if not (floored or isinstance(start, str)) or not (unused := _unused_clusters(lone)):
+    if not (floored or start in INITS) or not (unused := _unused_clusters(lone)):
         return lone
     hard = replace(options, hard=True)
     for attempt in [options] * (floored and start == "search") + [hard, replace(hard, floor_share=config.SHARP_FLOOR)]:
@@ -146,21 +146,27 @@ def _results(source: Source, options: Options, fits: FitBatch) -> list[FitResult
     return results
 
 
+def _by_start(specs: Sequence[ModelSpec], start: Start) -> list[tuple[list[ModelSpec], Start]]:
+    many = [spec for spec in specs if start == "search" and spec.k > config.MANY]
+    return [(own, how) for own, how in [([s for s in specs if s not in many], start), (many, TREE)] if own]
+
+
 @torch.inference_mode()
 def fit_grid(
     source: Source, specs: Sequence[ModelSpec], start: Start, options: Options, refine: Refine | None = None
 ) -> list[FitResult]:
     """One `FitResult` for each of `specs`, in order. `refine` is applied to those that have subspace sizes."""
     # The hierarchy breaks ties by the rows' order, as mclust's does.
-    if start in ("search", "kmeans++", "random") or isinstance(start, Strategy):
+    if start in ("search", "kmeans++", "random", TREE) or isinstance(start, Strategy):
         source = distinct_rows(source)
     family = options.family
     found: dict[tuple[object, int], FitResult] = {}
     for batch in family.batches(list(dict.fromkeys(map(family.canonical, specs)))):
         found |= {spec[:2]: FitResult(spec, Status.SINGULAR.text) for spec in batch}  # unless `refine` keeps it
-        if (begun := start.run(source, batch, options) if isinstance(start, Strategy) else start) is None:
-            continue
-        fits = _fitted(source, batch, begun, options, refine if batch[0].dims else None)
-        found |= {result.spec[:2]: result for result in _results(source, options, fits)}
+        for own, how in _by_start(batch, start):
+            if (begun := how.run(source, own, options) if isinstance(how, Strategy) else how) is None:
+                continue
+            fits = _fitted(source, own, begun, options, refine if batch[0].dims else None)
+            found |= {result.spec[:2]: result for result in _results(source, options, fits)}
     results = (found[family.canonical(spec)[:2]] for spec in specs)
     return [replace(own, spec=own.spec._replace(model=spec.model)) for spec, own in zip(specs, results, strict=True)]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
@@ -12,6 +13,7 @@ from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import join, take
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
+from torchgmm.em.tiles import tile_cells
 from torchgmm.families.base import Family
 
 
@@ -31,7 +33,8 @@ def merge_order(family: Family, fits: FitBatch) -> list[list[tuple[int, int]]]:
     slots = np.arange(layout.sizes.max())
     first, sizes = layout.bounds[layout.owner][:, None], layout.sizes[layout.owner][:, None]
     partners = layout.tensor(first + np.minimum(slots, sizes - 1))
-    distance = family.distances(fits, partners)
+    at_once = max(8 * tile_cells(layout.device) // (len(partners) * fits.component_size), 1)
+    distance = torch.cat([family.distances(fits, some) for some in partners.split(at_once, 1)], 1)
     own, other = p.weight[:, None], p.weight[partners]
     cost = finite(distance.log1p() * own * other / (own + other)).cpu().numpy()
     cost[(slots >= sizes) | (first + slots == np.arange(len(cost))[:, None])] = np.inf

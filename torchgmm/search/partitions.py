@@ -49,11 +49,16 @@ def kmeans(x: Tensor, weight: Tensor, ks: list[int], rng: np.random.Generator) -
     runs, largest, affine = len(ks), max(ks), Tile(x).affine().T
     # Many runs at one K should differ. A lone one should be right: a missed cluster costs EM dozens of steps.
     tries = (2 + int(np.log(largest))) * max(KMEANS_GREED * len(set(ks)) // runs, 1)
-    centres = x[_seeds(affine, weight, runs, largest, tries, rng)]
+    return lloyd(x, weight, x[_seeds(affine, weight, runs, largest, tries, rng)], ks, LLOYD_STEPS)
+
+
+def lloyd(x: Tensor, weight: Tensor, centres: Tensor, ks: list[int], steps: int) -> Tensor:
+    """(len(ks), m) labels after k-means steps from `centres` (len(ks), largest K, d)."""
+    runs, largest, affine = len(ks), max(ks), Tile(x).affine().T
     unused = torch.arange(largest, device=x.device) >= torch.tensor(ks, device=x.device)[:, None]
     parts = affine[:, :-1].split(max(2 * tile_cells(x.device) // (runs * largest), 64))
     weighted, labels = affine[:, :-1] * weight[:, None], x.new_empty(0, dtype=torch.long)
-    for _ in range(LLOYD_STEPS):
+    for _ in range(steps):
         offset = centres.square().sum(2).mul_(-0.5).masked_fill_(unused, -torch.inf)
         planes = torch.cat([offset[..., None], centres], 2)
         before, labels = labels, torch.cat([first_largest(planes @ part.T) for part in parts], 1)
@@ -108,5 +113,10 @@ def z_scores(x: Tensor) -> Tensor:
 def sphered(x: Tensor, power: float) -> Tensor:
     """Principal components of the z-scores, divided by their standard deviations to this power."""
     z = z_scores(x)
+    return z @ sphering(z, power)
+
+
+def sphering(z: Tensor, power: float) -> Tensor:
+    """The (d, d) matrix that does that to the z-scores `z`."""
     variance, axes = spectrum((z.T @ z)[None])
-    return z @ (axes[0] * variance.clamp_min(1e-12 * variance.max() + 1e-300) ** (-power / 2))
+    return axes[0] * variance.clamp_min(1e-12 * variance.max() + 1e-300) ** (-power / 2)

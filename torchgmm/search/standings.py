@@ -35,6 +35,8 @@ class Standings:
         self.tightest, self.gap_share = HARD_TOLERANCE if options.hard else LEADER_TOLERANCE, 0.0
         self.slope = config.TOLERANCE_PER_NAT_BEHIND * min(max(numbers / config.LARGE_DATA, 1) ** 0.5, 10)
         self.loosest = config.LOOSEST + config.LOOSEST_PER_NUMBER * numbers
+        rough = np.minimum(config.ROUGH_PER_ROW * source.n, config.ROUGH_PER_PARAMETER * sizes)
+        self.rough = rough * [spec.k > config.MANY and not options.hard for spec in specs]
         self.hopeless = config.HOPELESS_PER_ROW * source.n_rows if d > WIDE else HOPELESS / 2
 
         grid = Layout(specs, source.device)
@@ -76,4 +78,4 @@ class Standings:
         slack = np.where(behind > self.hopeless, self.slope * behind, np.minimum(self.slope * counted, self.loosest))
         doubtful = (records["handicap"] > 0) | (self.size_handicap[cells] > 0)
         impatience = np.maximum(doubtful * records["n_iter"] / config.PATIENCE, 1) ** 2
-        return self.tightest + slack[cells] * impatience + self.gap_share * gap
+        return self.tightest + self.rough[cells] + slack[cells] * impatience + self.gap_share * gap
