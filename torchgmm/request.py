@@ -11,12 +11,13 @@ from torch.nn import Module
 from torchgmm.core.counts import is_count
 from torchgmm.core.criteria import too_many_parameters
 from torchgmm.core.memory import require_memory
-from torchgmm.core.models import WIDE, Model, ModelSpec, check_combination, subspace_dims
+from torchgmm.core.models import Model, ModelSpec, check_combination, subspace_dims
 from torchgmm.data.source import Source
 from torchgmm.em.stopping import MAX_ITER
 from torchgmm.families.base import Family
 from torchgmm.families.gaussian.dims import DEFAULT_DIMS, Dims, rule_of
 from torchgmm.families.gaussian.starts import subspace_width
+from torchgmm.search.config import FULL_RANGE
 
 METHODS = ("em", "cem", "map", "vi")
 _COPIES = 8  # of every cell's covariances that a search holds at its peak
@@ -76,7 +77,7 @@ def grid(source: Source, models: list[Model], ks: list[int] | None, dims: Dims |
     if ks is None and isinstance(sizes, Iterable):
         ks = [max(len(sizes := list(sizes)), 1)]
     if ks is None:
-        ks = list(range(1, min(20 if source.transform.width > WIDE else 9, source.n_rows) + 1))
+        ks = list(range(1, min(FULL_RANGE, source.n_rows) + 1))
     if ks[-1] > source.n_rows:
         raise ValueError(
             f"n_components goes up to {ks[-1]}, and the data has only {source.n_rows} rows. "

@@ -12,16 +12,7 @@ from torchgmm import request, summary
 from torchgmm.bayes import checks
 from torchgmm.bayes.prior import Prior, checked_prior
 from torchgmm.core.fit_result import FitResult
-from torchgmm.core.models import (
-    OWN_MODEL,
-    SHARED_MODEL,
-    WIDE,
-    WIDE_MODEL,
-    WIDE_RIVALS,
-    Model,
-    named_models,
-    resolve_models,
-)
+from torchgmm.core.models import FAMILIES, WIDE, Model, ModelSpec, named_models, resolve_models
 from torchgmm.data.prepare import make_source
 from torchgmm.data.ranks import Ranks
 from torchgmm.families.base import Family, OwnModel
@@ -34,14 +25,15 @@ from torchgmm.mixing.base import Mixing
 from torchgmm.nn import GaussianMixture
 from torchgmm.progress import progress_bar
 from torchgmm.result import Result
-from torchgmm.search.grid import fit_grid
+from torchgmm.search.grid import Start, fit_grid
+from torchgmm.search.growth import Table, fill
 from torchgmm.search.options import Options
 from torchgmm.search.rivals import rival_results
 from torchgmm.search.starts import INITS
 from torchgmm.search.trust import grant_trust
 from torchgmm.search.variants import fit_variants
+from torchgmm.search.wide.default import fill_wide
 from torchgmm.search.wide.sizes import resized
-from torchgmm.search.wide.unmerge import unmerged_cells
 
 
 def _outline(init: Any) -> Any:
@@ -49,19 +41,6 @@ def _outline(init: Any) -> Any:
     if isinstance(init, GaussianMixture):
         return init.fit_spec, init.transform.width
     return init if isinstance(init, str) else hasattr(init, "__len__")
-
-
-def _wide_notes(d: int, added: list[FitResult]) -> list[str]:
-    notes = [
-        f"With {d} columns, the subspace model {WIDE_MODEL} was fitted, beside {' and '.join(WIDE_RIVALS)}, "
-        "in place of the 14 usual models. To use those, pass reduce= or name them in models=."
-    ]
-    if added:
-        notes.append(
-            f"{SHARED_MODEL.name} and {OWN_MODEL.name} were fitted too, with subspaces of the sizes that BIC chose, "
-            "to check for clusters that those models merge or cut."
-        )
-    return notes
 
 
 def fit_select(
@@ -94,13 +73,14 @@ def fit_select(
     Args:
         x: Rows (n, d) or one column (n,): a tensor, array, memmap, DataFrame or Series, or a re-iterable of batches.
             NaN is a missing cell.
-        n_components: One K or several. The default is 1 to 9, or to 20 for more than 50 columns.
+        n_components: One K or several. The default is 1 to 9, and then up to 2,000 for as long as the further clusters
+            are distinct. With models="all", "map" or "vi" it stops at 9.
         models: Names such as "VVV", or families: "spherical", "diagonal", "ellipsoidal", "subspace", "all".
             Suffixes, as in "VVV+t", take logs of skewed columns (+log), allow heavy tails (+t) or scattered outliers
             (+noise); "log", "t" and "noise" are the 14 models with that suffix. "all" is mclust's search.
             "auto" is all 14 for up to 50 columns, and, unless `init` is given, suffixed rivals to their winner.
-            It is, beyond that AkjBkQkD, EII and VII; if their winner
-            seems to merge separate clusters, AjBQD and AkjBkQkDk are fitted too (see docs/models.md).
+            Beyond 50 it is round, diagonal and subspace models, and the silhouette has a say in K if their clusters
+            are far from Gaussian (see docs/models.md).
             Or your own `Family` of components (see docs/architecture.md).
         method: "em" (the exact MLE), "cem" (classification EM), or, with Pyro, "map" or "vi".
         criterion: "bic", "icl" or "aic" (lower is better), or "elbo", the default under "vi" (higher is better).
@@ -214,7 +194,11 @@ def fit_select(
             checks.check_memory(grid, source)
         request.check_memory(source, grid)
     ranks.check_same(dims=[cell.dims for cell in grid])
-    wide_default = asked is None and source.d > WIDE
+    growing = len(grid) > len(chosen) and ks is None and set(asked or ()) != set(FAMILIES["all"])
+    notes, refine = list(source.notes), partial(resized, rule=rule) if rule else None
+
+    def fit(specs: list[ModelSpec], start: Start) -> list[FitResult]:
+        return fit_variants(source, specs, options, lambda rows, some, own: fit_grid(rows, some, start, own, refine))
 
     with progress_bar(progress) as tick:
         options = Options(
@@ -238,18 +222,19 @@ def fit_select(
         elif known:
             cells = known.kept(fit_variants(source, grid, options, partial(known.fit, refine=refine)))
         else:
-            cells = fit_variants(
-                source, grid, options, lambda rows, specs, own: fit_grid(rows, specs, start, own, refine)
-            )
+            table = Table(source, options, start, partial(request.grid, source, dims=dims), fit)
+            if asked is None and source.d > WIDE:
+                notes += fill_wide(table, grid, growing, checked=dims is None)
+            else:
+                fill(table, grid, growing)
+            cells = table.cells
             if with_rivals:
                 cells += rival_results(source, cells, options)
-        added = unmerged_cells(source, cells, options) if wide_default and dims is None and not known else []
     if isinstance(start, GivenStart) and not known:
         cells = [replace(cell, classes=start.classes) for cell in cells]
-    grant_trust(cells + added, criterion, source.n, source.d, equal_weights)
-    notes = [*source.notes, *(_wide_notes(source.d, added) if wide_default else [])]
+    grant_trust(cells, criterion, source.n, source.d, equal_weights)
     notes, labeller = (notes + known.notes(), known.labeller) if known else (notes, attrgetter("predict"))
-    result = Result.of(cells + added, x, source, method, criterion, equal_weights, notes, labeller)
+    result = Result.of(cells, x, source, method, criterion, equal_weights, notes, labeller)
     result.weight_type = weight_type
     if bayesian:
         result.notes += summary.pull_of_prior(result, optima)

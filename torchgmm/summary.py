@@ -4,7 +4,7 @@ from collections import Counter
 from html import escape
 from typing import Any
 
-from torchgmm.core.fit_result import REGULARIZED, FitResult
+from torchgmm.core.fit_result import PASSED_OVER, REGULARIZED, FitResult
 from torchgmm.core.models import FactorModel, Model, get_model
 from torchgmm.data.arrays import as_tensor, column_label, listed
 from torchgmm.em.batch import Status
@@ -63,13 +63,14 @@ def pull_of_prior(result: RankedFits, optima: list[FitResult]) -> list[str]:
 def _passed_over(result: RankedFits) -> list[str]:
     criterion, best = result.criterion.upper(), result.rows[0]
     fitted = [row for row in result.rows if row["status"] in _FITTED]
-    if better := [row for row in fitted if result.loss(row) < result.loss(best) - _CLOSE]:
+    better = [row for row in fitted if result.loss(row) < result.loss(best) - _CLOSE]
+    if better and not any(note.startswith(PASSED_OVER) for note in result.notes):
         cells = "1 cell" if len(better) == 1 else f"{len(better)} cells"
         reason = f"with so few rows in a cluster, or on tied values, {criterion} rewards noise"
         if "+noise" in better[0]["model"]:
             reason = f"{criterion} does not count that the box of its noise was fitted to the rows"
         side = "higher" if result.criterion == "elbo" else "lower"
-        return [f"The choice passed over {cells} with a {side} {criterion}, such as {_name(better[0])}: {reason}."]
+        return [f"{PASSED_OVER} {cells} with a {side} {criterion}, such as {_name(better[0])}: {reason}."]
     return []
 
 

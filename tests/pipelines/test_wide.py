@@ -8,6 +8,8 @@ from sklearn.metrics import adjusted_rand_score
 from tests.pipelines.cases import X
 from torchgmm import GaussianMixture, fit_select
 
+WIDE_MODELS = ["AkjBkQkD", "EII", "VII", "EEI", "VVI"]
+
 
 def clusters(noise, rows=30, d=60, k=6, spread=1.5):
     """Separate clusters with few rows each, and noise that is not round."""
@@ -32,7 +34,6 @@ def test_blobs_with_an_offset_per_row_are_not_merged():
     best = result.best
     assert (best.model, best.fit_spec.dims) == ("AjBQD", (1,) * 6)
     assert adjusted_rand_score(truth, result.labels) == 1
-    assert "AjBQD and AkjBkQkDk were fitted too" in result.summary()
     parts = zip(best.weights.numpy(), best.means.numpy(), best.covariances.numpy(), strict=True)
     dense = np.logaddexp.reduce([np.log(w) + multivariate_normal(m, c).logpdf(x) for w, m, c in parts])
     assert result.rows[0]["log_likelihood"] == pytest.approx(dense.sum(), abs=1e-5)
@@ -73,9 +74,9 @@ def test_other_options_part_the_clusters_too(options):
     assert adjusted_rand_score(truth, fit_select(x, range(1, 8), **options).labels) == 1
 
 
-@pytest.mark.parametrize("options", [{"dims": 4}, {"models": ["AkjBkQkD", "EII", "VII"]}])
+@pytest.mark.parametrize("options", [{"dims": 4}, {"models": WIDE_MODELS}])
 def test_no_model_is_added_to_named_models_or_sizes(options):
-    assert set(fit_select(clusters("offset")[0], range(1, 8), **options).table.model) == {"AkjBkQkD", "EII", "VII"}
+    assert set(fit_select(clusters("offset")[0], range(1, 8), **options).table.model) == set(WIDE_MODELS)
 
 
 def test_no_k_is_added_to_those_asked_for():

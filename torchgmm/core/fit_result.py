@@ -15,6 +15,7 @@ from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.parameters import Parameters
 
 REGULARIZED = "regularized"  # the status that a table shows for a fit with a floor under its variances
+PASSED_OVER = "The choice passed over"  # begins any note on fits with a better criterion than the winner
 
 
 @dataclass

@@ -11,9 +11,8 @@ Kind = Literal["diagonal", "full", "subspace"]
 
 WIDE = 50  # above this many columns, models="auto" is WIDE_MODEL and its rivals
 WIDE_MODEL = "AkjBkQkD"
-# One subspace can span the means of several round clusters for less than giving each its own, and a stray row
-# can have a component only where the covariance is shared.
-WIDE_RIVALS = ("EII", "VII")
+# Round clusters suit many tight groups, and diagonal ones columns in different units.
+WIDE_RIVALS = ("EII", "VII", "EEI", "VVI")
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,8 +156,7 @@ FAMILIES: dict[str, list[Model]] = {
         for name in SUFFIXES
     },
 }
-# Fitted too where the wide default has merged clusters: one subspace for all, and one of its own size for each.
-SHARED_MODEL, OWN_MODEL = MODELS["AjBQD"], MODELS["AkjBkQkDk"]
+SHARED_MODEL = MODELS["AjBQD"]  # fitted too on wide data, at the one K and size that suit it best
 _BY_LOWER_NAME = {model.name.lower(): model for model in (*MODELS.values(), *FACTOR_MODELS, *_SUFFIXED)}
 
 

@@ -25,6 +25,12 @@ UNEQUAL_SCALES = 0.75  # effective share of the columns in a distance, below whi
 # Local optima of such fits differ by far more than the smaller of these, so they are run no closer.
 ROUGH_PER_ROW, ROUGH_PER_PARAMETER = 0.005, 0.05
 
+# Growing K past FULL_RANGE
+MOST_COMPONENTS = LARGEST_CUT
+RUNG = 1.25  # ratio of each K tried to the last
+NEAR_THE_EDGE = 6  # a winner with fewer components has had room for more; with this many, each may span several groups
+LEAST_ROWS = 3  # for each group, on average, of the tree that suggests a K
+
 # Subsamples
 FIRST_SAMPLE = 2000  # rows
 NUMBERS_PER_PARAMETER = 20  # that the first sample has at least, for the largest model

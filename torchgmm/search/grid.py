@@ -166,7 +166,7 @@ def fit_grid(
         for own, how in _by_start(batch, start):
             if (begun := how.run(source, own, options) if isinstance(how, Strategy) else how) is None:
                 continue
-            fits = _fitted(source, own, begun, options, refine if batch[0].dims else None)
+            fits = _fitted(source, own, begun, replace(options, rough=how == TREE), refine if batch[0].dims else None)
             found |= {result.spec[:2]: result for result in _results(source, options, fits)}
     results = (found[family.canonical(spec)[:2]] for spec in specs)
     return [replace(own, spec=own.spec._replace(model=spec.model)) for spec, own in zip(specs, results, strict=True)]

@@ -23,6 +23,7 @@ class Options:
     floor_share: float = 1.0  # of the family's usual floors; with 0, a fit that needs one fails
     compared: bool = True  # a fit that has no rival needs no handicap
     tick: Callable[[int], None] | None = None  # told how many fits are running
+    rough: bool = False  # stop well short of the optimum, which is only one of very many
 
     @property
     def equal_weights(self) -> bool:

@@ -36,7 +36,7 @@ class Standings:
         self.slope = config.TOLERANCE_PER_NAT_BEHIND * min(max(numbers / config.LARGE_DATA, 1) ** 0.5, 10)
         self.loosest = config.LOOSEST + config.LOOSEST_PER_NUMBER * numbers
         rough = np.minimum(config.ROUGH_PER_ROW * source.n, config.ROUGH_PER_PARAMETER * sizes)
-        self.rough = rough * [spec.k > config.MANY and not options.hard for spec in specs]
+        self.rough = rough * (options.rough and not options.hard)
         self.hopeless = config.HOPELESS_PER_ROW * source.n_rows if d > WIDE else HOPELESS / 2
 
         grid = Layout(specs, source.device)

@@ -83,6 +83,31 @@ class Tree:
         merges, places = self._merges
         return torch.from_numpy(hierarchical.cut(merges, [min(k, len(merges) + 1)])[0][places])
 
+    @cached_property
+    def _squares(self) -> float:
+        return float(self.weight @ self.x.square().sum(1))
+
+    def within(self, labels: Tensor) -> float:
+        """The sum of squares about the groups' means, in all columns."""
+        n_k, means = group_centres(self.x, self.weight, labels)
+        return max(self._squares - float(n_k @ means.square().sum(1)), 0.0)
+
+    def profile(self, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """For the cuts at K = 1 to `most`: the mean square within groups, and the entropy of their shares."""
+        from scipy.special import entr
+
+        (merges, places), labels = self._merges, self.cut(most)
+        n_k, means = (part.numpy() for part in group_centres(self.x, self.weight / self.weight.sum(), labels))
+        group = np.empty(len(merges) + 1, int)
+        group[places] = labels.numpy()
+        steps = [(self.within(labels) / float(self.weight.sum()), entr(n_k).sum())]
+        for i, j in group[merges[len(merges) + 1 - len(n_k) :]]:
+            gap, share = means[j] - means[i], n_k[j] / (n_k[i] + n_k[j] + 1e-300)
+            steps.append((gap @ gap * n_k[i] * share, entr(n_k[i] + n_k[j]) - entr(n_k[i]) - entr(n_k[j])))
+            means[i], n_k[i] = means[i] + share * gap, n_k[i] + n_k[j]
+        within, entropy = np.cumsum(steps, 0)[::-1].T
+        return within, entropy
+
     def partition(self, k: int, x: Tensor, weight: Tensor) -> Tensor:
         """Labels for any rows in the tree's coordinates, on their own device: Lloyd's steps from the cut at k."""
         centres = group_centres(self.x, self.weight, self.cut(k))[1].to(x.device)
@@ -106,6 +131,10 @@ def tree_rows(k: int) -> int:
     while rows < config.TREE_ROWS_PER_CLUSTER * k:
         rows *= 2
     return rows
+
+
+def tree_sample(source: Source, k: int) -> Source:
+    return source.sample(tree_rows(k))
 
 
 def tree_of(source: Source, k: int, view: View = "given") -> Tree:

@@ -1,0 +1,151 @@
+"""What `models="auto"` does with its grid on wide data.
+
+The criterion compares models on the assumption that one of them is right, and it decides wherever the winner's clusters
+pass for Gaussian. Those of real embeddings and pixels do not. There subspaces gain by spanning several groups, round
+clusters by slicing one, and diagonal ones by fitting idle columns, so the silhouette chooses K between those extremes.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchgmm.core.fit_result import PASSED_OVER, FitResult
+from torchgmm.core.models import MODELS, WIDE_MODEL, ModelSpec
+from torchgmm.data.source import Source
+from torchgmm.em.batch import FitBatch
+from torchgmm.families.gaussian.scoring import log_joint
+from torchgmm.search import config
+from torchgmm.search.growth import Table, fill, ladder, rung_above
+from torchgmm.search.options import Options
+from torchgmm.search.starts import from_partitions
+from torchgmm.search.tree import tree_of, tree_sample
+from torchgmm.search.wide.lumps import has_lumps
+from torchgmm.search.wide.shared_axes import shared_partition
+from torchgmm.search.wide.silhouettes import most_distinct
+
+_SUBSPACE = [MODELS[WIDE_MODEL]]
+_EQUAL_SPHERES = MODELS["EII"]
+_ROUND = [_EQUAL_SPHERES, MODELS["VII"]]
+_DIAGONAL = [MODELS["EEI"], MODELS["VVI"]]
+_FIRST_SUBSPACES = 18  # they are dear, so more are fitted only where they are the right model
+_PILE = 0.25  # share of the rows with one value, from which a column's narrowness says nothing about its unit
+
+
+def _labels(sample: Source, cell: FitResult) -> Tensor:
+    assert cell.parameters is not None
+    return log_joint(cell.parameters, sample.rows().x.to(sample.dtype)).argmax(1).cpu()
+
+
+def _is_gaussian(source: Source, cell: FitResult) -> bool:
+    k = cell.spec.k
+    return source.ranks.agree(not has_lumps(tree_of(source, k).z, _labels(tree_sample(source, k), cell)))
+
+
+def _units_differ(table: Table) -> bool:
+    """Whether a diagonal model leads even with no credit for idle columns: tied ones, or those below the median."""
+    source, diagonal = table.source, table.best(_DIAGONAL)
+    if (p := diagonal.parameters) is None:
+        return False
+    values = tree_of(source, 1).x.sort(0)[0]
+    reach = max(int(_PILE * len(values)), 1)
+    piled = (values[reach:] == values[:-reach]).any(0)
+    variance = p.variance.cpu()
+    median = variance.masked_fill(piled, torch.nan).nanmedian(1, keepdim=True)[0]
+    least = torch.where(piled, variance.mean(1, keepdim=True), median)
+    credit = source.n / 2 * float(p.weight.cpu() @ (least / variance).clamp_min(1).log().sum(1))
+    return source.ranks.agree(table.score(diagonal) - credit > table.score(table.best(_ROUND + _SUBSPACE)))
+
+
+def _add_shared_axes(table: Table, allowed: Sequence[int] | None) -> None:
+    """The shared subspace competes only with Gaussian clusters: on others it would win by its many axes alone."""
+    source, sliced = table.source, table.best(_ROUND + _DIAGONAL)
+    if sliced.parameters is None:
+        return
+    k = sliced.spec.k
+    tree, sample, most = tree_of(source, k), tree_sample(source, k), max(rung_above(k), config.FULL_RANGE)
+    ks = list(allowed or sorted({*range(1, config.FULL_RANGE), *ladder(config.FULL_RANGE, most), k}))
+    found = shared_partition(tree, [_labels(sample, sliced), tree.cut(max(ks))], ks)
+    spec, labels = source.ranks.agree((found.spec, found.labels))
+    if spec.k not in ks or not math.isfinite(found.merit) or source.ranks.agree(has_lumps(tree.z, labels)):
+        return
+
+    def start(source: Source, specs: Sequence[ModelSpec], options: Options) -> FitBatch:
+        return from_partitions(sample, options.family, specs, labels[None], [spec.k])
+
+    [cell] = table.fit([spec], start)
+    # A shared covariance cannot collapse onto a component, however few rows that has.
+    cell.handicap = 0.0
+    table.cells.append(cell)
+
+
+def _prefer(table: Table, chosen: FitResult, reason: str) -> list[str]:
+    """Keep the cells that lead `chosen` from winning, and say why."""
+    winner = table.best()
+    for cell in [cell for cell in table.cells if table.score(cell) > table.score(chosen)]:
+        cell.handicap = math.inf
+    if winner is chosen:
+        return []
+    name = f"{winner.spec.model.name} with K = {winner.spec.k}"
+    return [f"{PASSED_OVER} {name}, whose clusters are far from Gaussian. {reason}"]
+
+
+def _choose_by_distinctness(table: Table, allowed: Sequence[int] | None) -> list[str]:
+    source = table.source
+    low, high = sorted(table.best(own).spec.k for own in (_SUBSPACE, _ROUND))
+    k = source.ranks.agree(most_distinct(tree_of(source, high), low, high, allowed))
+    # Unequal volumes would gain by gathering the stray rows of all groups.
+    models = [_EQUAL_SPHERES, *_SUBSPACE]
+    table.add(models if k <= config.MANY else models[:1], [k])
+    at_k = [cell for cell in table.cells if cell.spec.k == k and cell.spec.model in models]
+    if not at_k or (chosen := max(at_k, key=table.score)).parameters is None:
+        return []
+    criterion = table.options.criterion.upper()
+    reason = f"Of K = {low} to {high}, {k} has the widest silhouette. " * (low < high)
+    return _prefer(table, chosen, f"{reason}For {criterion} alone to choose, name the models in models=.")
+
+
+def _scout(table: Table) -> None:
+    """Find roughly the best K for each kind of model."""
+    table.add_peaks([_EQUAL_SPHERES])
+    table.climb([_EQUAL_SPHERES], fine=False)
+    table.climb(_SUBSPACE, fine=False, limit=_FIRST_SUBSPACES)
+    if _units_differ(table):
+        table.add_peaks(_DIAGONAL)
+        table.climb(table.leaders(_DIAGONAL, 1), fine=False)
+    if (spec := table.best().spec).model in _SUBSPACE and spec.k <= config.FULL_RANGE:
+        table.add(_SUBSPACE, [spec.k], searched=True)  # a tree cannot part subspaces that cross
+
+
+def _polish(table: Table) -> None:
+    """Find exactly the best model and K near the winner's."""
+    if (spec := table.best().spec).model in (models := _ROUND + _DIAGONAL + _SUBSPACE):
+        table.add(models if spec.k <= config.MANY else _ROUND + _DIAGONAL, [spec.k])
+        table.climb(table.leaders(models, 1))
+        if (spec := table.best().spec).k <= config.MANY:
+            table.add([spec.model], range(max(spec.k - 1, 1), spec.k + 1), searched=True)
+
+
+def fill_wide(table: Table, grid: list[ModelSpec], growing: bool, checked: bool) -> list[str]:
+    """Fit the grid, and return notes. Unless `growing`, no K is added; unless `checked`, the criterion decides."""
+    notes = [
+        f"With {table.source.d} columns, round, diagonal and subspace models were fitted in place of the 14 usual "
+        "ones. To use those, pass reduce= or name them in models=."
+    ]
+    if not checked:
+        fill(table, grid, growing)
+        return notes
+    table.cells = table.fit(grid, table.quick_start if growing else table.start)
+    if table.best().parameters is None:
+        return notes
+    allowed = None if growing else sorted({spec.k for spec in grid})
+    if growing:
+        _scout(table)
+    if allowed is None or len(allowed) > 1:
+        _add_shared_axes(table, allowed)
+    if _is_gaussian(table.source, table.best()) or _units_differ(table):
+        if growing:
+            _polish(table)
+        return notes
+    return notes + _choose_by_distinctness(table, allowed)
