@@ -32,7 +32,7 @@ from torchgmm.search.rivals import rival_results
 from torchgmm.search.starts import INITS
 from torchgmm.search.trust import grant_trust
 from torchgmm.search.variants import fit_variants
-from torchgmm.search.wide.default import fill_wide
+from torchgmm.search.wide.default import fill_wide, hold_back_diagonal
 from torchgmm.search.wide.sizes import resized
 
 
@@ -213,17 +213,18 @@ def fit_select(
             len(grid) > 1,
             tick,
         )
-        refine = partial(resized, rule=rule) if rule else None
+        wide_default = asked is None and source.d > WIDE
         with_rivals = asked is None and start == "search" and source.d <= WIDE
+        table = Table(source, options, start, partial(request.grid, source, dims=dims), fit)
         if bayesian:
             from torchgmm.bayes.grid import fit_bayes_cells
 
             cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi", with_rivals)
         elif known:
             cells = known.kept(fit_variants(source, grid, options, partial(known.fit, refine=refine)))
+            notes += hold_back_diagonal(replace(table, cells=cells)) if wide_default else []
         else:
-            table = Table(source, options, start, partial(request.grid, source, dims=dims), fit)
-            if asked is None and source.d > WIDE:
+            if wide_default:
                 notes += fill_wide(table, grid, growing, checked=dims is None)
             else:
                 fill(table, grid, growing)

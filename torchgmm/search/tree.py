@@ -34,7 +34,7 @@ def ward_merges(x: Tensor, weight: Tensor) -> np.ndarray:
             nearest[rows] = rises.argmin(1)
             cost[rows] = rises[np.arange(len(rows)), nearest[rows]]
         kept = np.flatnonzero((nearest[nearest] == np.arange(m)) & (nearest > np.arange(m)))
-        kept = kept if len(kept) else cost.argmin(keepdims=True)  # rounding can leave only longer cycles
+        kept = kept if len(kept) else cost.argmin(0, keepdims=True)  # rounding can leave only longer cycles
         absorbed = nearest[kept]
         merges.append(np.stack([names[kept], names[absorbed]], 1))
         costs.append(cost[kept])

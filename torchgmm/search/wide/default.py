@@ -82,13 +82,21 @@ def _add_shared_axes(table: Table, allowed: Sequence[int] | None) -> None:
 
 def _prefer(table: Table, chosen: FitResult, reason: str) -> list[str]:
     """Keep the cells that lead `chosen` from winning, and say why."""
-    winner = table.best()
+    if (winner := table.best()) is chosen or chosen.parameters is None:
+        return []
     for cell in [cell for cell in table.cells if table.score(cell) > table.score(chosen)]:
         cell.handicap = math.inf
-    if winner is chosen:
-        return []
     name = f"{winner.spec.model.name} with K = {winner.spec.k}"
-    return [f"{PASSED_OVER} {name}, whose clusters are far from Gaussian. {reason}"]
+    criterion = table.options.criterion.upper()
+    return [f"{PASSED_OVER} {name}, {reason}. For {criterion} alone to choose, name the models in models=."]
+
+
+def hold_back_diagonal(table: Table) -> list[str]:
+    """For known classes: keep diagonal models from winning by idle columns alone. Returns notes."""
+    others = [model for model in table.models if model not in _DIAGONAL]
+    if not others or table.best().spec.model not in _DIAGONAL or _units_differ(table):
+        return []
+    return _prefer(table, table.best(others), "which leads only by fitting columns that hardly vary")
 
 
 def _choose_by_distinctness(table: Table, allowed: Sequence[int] | None) -> list[str]:
@@ -99,11 +107,8 @@ def _choose_by_distinctness(table: Table, allowed: Sequence[int] | None) -> list
     models = [_EQUAL_SPHERES, *_SUBSPACE]
     table.add(models if k <= config.MANY else models[:1], [k])
     at_k = [cell for cell in table.cells if cell.spec.k == k and cell.spec.model in models]
-    if not at_k or (chosen := max(at_k, key=table.score)).parameters is None:
-        return []
-    criterion = table.options.criterion.upper()
-    reason = f"Of K = {low} to {high}, {k} has the widest silhouette. " * (low < high)
-    return _prefer(table, chosen, f"{reason}For {criterion} alone to choose, name the models in models=.")
+    widest = f"; of K = {low} to {high}, {k} has the widest silhouette" * (low < high)
+    return _prefer(table, max(at_k, key=table.score), f"whose clusters are far from Gaussian{widest}") if at_k else []
 
 
 def _scout(table: Table) -> None:

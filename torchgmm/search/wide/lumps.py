@@ -25,8 +25,7 @@ def lumpiness(z: Tensor, labels: Tensor) -> float:
     rng, sums, sizes = np.random.default_rng(0), z.new_zeros(1 + _ROTATIONS), labels.bincount()
     for cluster in sizes.argsort(descending=True, stable=True)[:_CLUSTERS]:
         # Copies of a row are no lump.
-        x = z[labels == cluster].numpy()
-        x = torch.from_numpy(rng.permutation(np.unique(x, axis=0))[:_ROWS])
+        x = torch.from_numpy(rng.permutation(np.unique(z[labels == cluster].numpy(), axis=0))[:_ROWS])
         if len(x) < 4:
             continue
         x = x - x.mean(0)
