@@ -20,7 +20,7 @@ def test_optima_beat_mclusts_default_table(shared):
     for name in TABLES:
         reference = shared.reference("default_bic")[name]
         theirs = np.array(reference["bic"], float)
-        ours = fit_select(shared.table(name)[0]).bic_table(sign="mclust")[reference["models"]].to_numpy()
+        ours = fit_select(shared.table(name)[0], models="all").bic_table(sign="mclust")[reference["models"]].to_numpy()
         assert np.nanmax(ours) > np.nanmax(theirs) - 0.05, name
         gains.append((ours - theirs)[np.isfinite(ours - theirs)])
     gains = np.concatenate(gains)
@@ -113,7 +113,7 @@ def test_a_cluster_of_ten_rows_in_a_thousand():
 def test_raw_digits_pixels():
     x, truth = load_digits(return_X_y=True)
     result = fit_select(x)
-    assert result.best.model == "AkjBkQkD" and "AkjBkQkD was fitted" in result.summary()
+    assert result.best.model == "AkjBkQkD" and "subspace models were fitted" in result.summary()
     assert 9 <= result.best.n_components <= 20
     assert adjusted_rand_score(truth, result.labels) >= 0.70
 
