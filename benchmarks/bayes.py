@@ -71,10 +71,10 @@ def evidence():
 
 
 def paper():
-    """The ELBO's three leaders and EM's choice on the paper's data, against importance sampling."""
+    """The ELBO's four leaders and EM's choice on the paper's data, against importance sampling."""
     x = table("ukm_train")
-    result = fit_select(x, method="vi")
-    for cell in (("EVE", 7), ("VVE", 5), ("EEI", 9), ("EEI", 4)):
+    result = fit_select(x, models="all", method="vi")
+    for cell in (("VVE", 6), ("EVE", 7), ("VVE", 5), ("EEI", 9), ("EEI", 4)):
         bound, found = bayes_evidence.estimate(torch.tensor(x.to_numpy()), result[cell])
         test = result[cell].posterior.log_predictive(table("ukm_test")).mean()
         ours = by_cell(result, "elbo")[cell]
@@ -152,7 +152,9 @@ def small():
         tables = []
         for seed in range(8):
             x, labels = clusters(n + 2000, 4, 3, spread=5, seed=seed, stretch=0.6)
-            tables.append(compare(x[:n], labels=labels[:n], held_out=x[n:], n_components=range(1, 5)).table)
+            tables.append(
+                compare(x[:n], labels=labels[:n], held_out=x[n:], n_components=range(1, 5), models="all").table
+            )
         rows = pd.concat(tables).assign(right_k=lambda rows: rows["n_components"] == 3)
         print(f"n = {n}\n{rows.groupby('method')[['held_out', 'ari', 'right_k']].mean().round(2)}", flush=True)
 
@@ -184,7 +186,7 @@ def grid():
     x = table("ukm_train")
     fit_select(x, 2, "EII", "vi")
     for method in ("em", "map", "vi"):
-        print(f"{method}: median of three {np.median([timed(x, method=method)[1] for _ in range(3)]):.2f} s")
+        print(f"{method}: median of three {np.median([timed(x, None, 'all', method)[1] for _ in range(3)]):.2f} s")
 
 
 def sizes():

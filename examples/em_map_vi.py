@@ -25,7 +25,7 @@ def small_sample() -> None:
 
 def paper(path: Path) -> None:
     train, test = (torchgmm.read_table(path, labels="UNS", sheet=sheet) for sheet in ("Training_Data", "Test_Data"))
-    comparison = torchgmm.compare(train.features, labels=train.labels, held_out=test.features)
+    comparison = torchgmm.compare(train.features, labels=train.labels, held_out=test.features, models="all")
     print(f"\nThe paper's training sheet, scored on its test sheet:\n\n{comparison}")
 
 

@@ -87,6 +87,17 @@ def streams(put, folder):
     return result.table.bic.to_numpy(), result.labels, result.best.log_prob(list(rows.split(50)))
 
 
+def bayes_with_suffixes(put, folder):
+    need_pyro()
+    x, model = put(np.exp(X[:, :2] / 10)), "VVI+log+t+noise"
+    labelled = GaussianMixture.from_labels(x, LABELS, "EEE+noise", prior=torchgmm.Prior())
+    result = fit_select(x, 2, model, "vi", init=LABELS, max_iter=2)
+    posterior = result.best.posterior
+    draws, table = posterior.sample(2, seed=0), posterior.summary(draws=10)
+    figures = draws["dof"], draws["noise_weight"], draws["locations"], table["lower"].to_numpy()
+    return labelled.means, result.labels, posterior.log_predictive(x, 4), figures, _pyro_density(*posterior.to_pyro(x))
+
+
 def bayes(put, folder):
     need_pyro()
     x, prior = put(X[:, :2]), torchgmm.Prior()
@@ -219,4 +230,5 @@ def other_estimators(put, folder):
 
 
 PROGRAMS = [search, starts, known_labels, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
+PROGRAMS += [bayes_with_suffixes]
 PROGRAMS += [module, suffixes, online, training, assessment, plots, estimator, other_estimators]
