@@ -113,6 +113,13 @@ def _is_plain(model: Model) -> bool:
     return not model.suffix and not isinstance(model, FactorModel)
 
 
+def _unconfirmed(result: RankedFits) -> list[str]:
+    winner = result.winner
+    if winner.spec.k == 1 or winner.n_best_starts != 1 or winner.n_starts == 1:
+        return []
+    return [f"The best fit was reached only once in {winner.n_starts} starts, so another seed may find a better one."]
+
+
 def _unused_clusters(result: RankedFits) -> list[str]:
     if not (unused := result.sizes.count(0)):
         return []
@@ -175,7 +182,7 @@ def remarks(result: RankedFits) -> list[str]:
     notes += [f"Left out {column}: {reason.rstrip('.')}." for column, reason in result.left_out.items()]
     if refused := Counter(row["status"] for row in result.rows if row["status"] not in _FITTED):
         notes.append(f"{refused.total()} of {len(result.rows)} cells have no fit: {_counted(refused)}.")
-    notes += _passed_over(result) + _approximation(result) + _unused_clusters(result)
+    notes += _unconfirmed(result) + _passed_over(result) + _approximation(result) + _unused_clusters(result)
     return notes + _tiny_clusters(result) + result.notes
 
 

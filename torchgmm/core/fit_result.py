@@ -35,6 +35,8 @@ class FitResult:
     elbo: float = math.nan
     elbo_se: float = math.nan
     guide: dict[str, Tensor] = field(default_factory=dict)  # after VI, what a Posterior is made of
+    n_starts: int = 0  # that were run for this cell; 0 if they were not counted
+    n_best_starts: int = 0  # those that reached this likelihood
     background: Background | None = None  # of a +noise model
     transform: Transform | None = None  # of a +log model, whose working coordinates are not those of its result
     classes: np.ndarray | None = None  # (K,) the class of each component, whose order then stands

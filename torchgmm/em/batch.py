@@ -37,6 +37,8 @@ _RECORD = np.dtype(
         ("float32", bool),  # whether the last run was in that precision
         ("shortcut", bool),  # whether the statistics come from a shortcut, and so serve only this model
         ("noise_odds", float),  # the rows in no component, over those in the statistics; NaN if that is not known
+        ("n_best_starts", int),  # that have come to this same fit, itself included
+        ("n_starts", int),  # that it has been compared with, itself included
     ]
 )
 
@@ -55,7 +57,7 @@ class FitBatch:
 
     @classmethod
     def start(cls, layout: Layout, statistics: Any, parameters: Any = None) -> "FitBatch":
-        record = np.array([(-np.inf, 0.0, 0.0, np.inf, 0, Status.OK, (), False, False, np.nan)], _RECORD)
+        record = np.array([(-np.inf, 0.0, 0.0, np.inf, 0, Status.OK, (), False, False, np.nan, 1, 1)], _RECORD)
         return cls(layout, statistics, parameters, record.repeat(len(layout)))
 
     def __len__(self) -> int:
@@ -100,7 +102,8 @@ class FitBatch:
         """The same parameters with a clean record, as for other rows. Failures stand."""
         fresh = replace(self, records=FitBatch.start(self.layout, self.statistics).records)
         fresh.records[~self.usable] = self.records[~self.usable]
-        fresh.records["noise_odds"] = self.records["noise_odds"]
+        for kept in "noise_odds", "n_best_starts", "n_starts":
+            fresh.records[kept] = self.records[kept]
         return fresh
 
     @property

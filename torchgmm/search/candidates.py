@@ -70,12 +70,16 @@ class Candidates:
         return fewer
 
     def keep_best(self, fits: FitBatch) -> None:
-        """Make the best of `fits` in each cell that cell's fit."""
+        """Make the best of `fits` in each cell that cell's fit, and credit it with the starts that matched it."""
         cells, merit = self.standings.cells(fits.layout), fits.merit
         kept = _best_of_each(cells, merit)
         self.fits = fits.select(kept)
         self.place[cells[kept]] = np.arange(len(kept))
         self.standings.best[cells[kept]] = merit[kept]
+        heading_for = merit + np.fmin(fits.records["remaining"], config.STEADY)
+        matched = heading_for >= self.standings.best[cells] - config.SAME_OPTIMUM
+        for count, counted in ("n_best_starts", matched), ("n_starts", True):
+            self.fits.records[count] = np.bincount(cells, counted * fits.records[count])[cells[kept]]
         if self.standings.with_entropy:
             self.standings.entropy[cells[kept]] = self.fits.records["entropy"]
 

@@ -48,6 +48,7 @@ LOOSEST, LOOSEST_PER_NUMBER = 0.3, 8e-6  # however far behind a cell is
 HOPELESS_PER_ROW = 2.0  # on wide data, a cell this many nats a row behind is exempt from LOOSEST, and gets no restarts
 PATIENCE = 10  # iterations, after which a trailing degenerate fit's tolerance grows; some crawl for thousands
 STEADY = 1.0  # a fit with less than this left to gain is unlikely to degenerate
+SAME_OPTIMUM = 0.1  # a start that is heading for a likelihood this near its cell's best has reached it
 FLOAT64_STEPS = 4  # a lone fit must end in float64, and an easy one is done after these
 CONVERGENCE_ROUNDS = 20  # each can change which cell leads, and so which must run on
 
@@ -80,6 +81,11 @@ class Effort(NamedTuple):
     progress: float = 0.5  # nats that a cell must gain before its neighbours start from it again
     run: ShortRun = ShortRun()
 
+
+# While only one start has reached the leading fit
+CONFIRMING_ROUNDS, IDLE_ROUNDS = 16, 4  # in all, and in a row without progress
+SHUFFLED_STARTS, SHUFFLED_SHARES = 12, (0.1, 0.5)  # for each leading fit, and the range of the rows that they move
+CONFIRMING_MOVES = 24
 
 SPLIT_CHOICES = 6  # a fit with fewer components than this is also cut across its lesser axes
 MERGE_CHOICES = 3  # the cheapest pairs

@@ -141,6 +141,7 @@ def _results(source: Source, options: Options, fits: FitBatch) -> list[FitResult
             result.entropy = log_likelihood - classification
             result.history = records["history"][f] + source.log_offset
             result.handicap = float(records["handicap"][f]) + size_handicap(result.spec, source.n, source.d)
+            result.n_starts, result.n_best_starts = records[["n_starts", "n_best_starts"]][f].tolist()
             result.trusted = not result.handicap
             result.floor = family.floor_reason(source, each(own, part.fits.floors) if floored[f] else None)
     return results

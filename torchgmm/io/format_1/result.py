@@ -131,6 +131,7 @@ def _pack_cells(cells: Sequence[FitResult]) -> tuple[Tensors, list[Header]]:
                 "trusted": cell.trusted,
                 **({"floor": cell.floor} if cell.floor else {}),
                 **({} if cell.classes is None else {"classes": classes_header(cell.classes)}),
+                **({"n_starts": cell.n_starts, "n_best_starts": cell.n_best_starts} if cell.n_starts else {}),
                 "shapes": {key: list(array.shape) for key, array in arrays.items()},
             }
         )
@@ -165,6 +166,8 @@ def _read_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header], transf
             trusted=header["trusted"],
             floor=header.get("floor", ""),
             classes=read_classes(header.get("classes")),
+            n_starts=header.get("n_starts", 0),
+            n_best_starts=header.get("n_best_starts", 0),
             elbo=elbo,
             elbo_se=elbo_se,
             guide={POSTERIOR_NAMES[key]: tensor for key, tensor in unnest("guide", arrays).items()},
