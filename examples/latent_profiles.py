@@ -25,16 +25,13 @@ scores = profiles[rng.choice(3, 500, p=[0.5, 0.3, 0.2])] + rng.normal(0, 0.55, (
 x = pd.DataFrame(scores, columns=["interest", "effort", "anxiety", "confidence"])
 
 result = torchgmm.fit_select(x, range(1, 5), list(MODELS))
-rows = []
-for model, k in result.table.dropna()[["model", "n_components"]].itertuples(index=False):
-    mixture = result[model, k]
-    choice = {"model": model, "variances": MODELS[model][0], "covariances": MODELS[model][1], "profiles": k}
-    rows.append(choice | metrics.fit_indices(mixture, x)._asdict() | {"smallest": float(mixture.weights.min())})
-print(pd.DataFrame(rows).drop(columns=["n", "deviance"]).round(2).to_string(index=False))
+for model, (variances, covariances) in MODELS.items():
+    print(f"\n{model}: {variances} variances, {covariances} covariances")
+    print(metrics.fit_table(result, x, model).round(2).to_string(index=False))
 
 stability = metrics.stability(result.best, x)
 print(f"\n{stability}\n")
 print(stability.summary().query("parameter != 'variance'").round(2).to_string(index=False))
 
 if len(sys.argv) > 1:
-    torchgmm.plot.profiles(result).figure.savefig(sys.argv[1])
+    torchgmm.plot.profiles(result, standardize=False, intervals=stability).figure.savefig(sys.argv[1])

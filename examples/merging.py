@@ -14,7 +14,7 @@ import torchgmm
 points, moon = make_moons(600, noise=0.08, random_state=0)
 x = pd.DataFrame(points, columns=["x", "y"])
 
-result = torchgmm.fit_select(x, range(1, 13))
+result = torchgmm.fit_select(x, range(1, 13), "all")
 hierarchy = torchgmm.merge_components(result.best, x)
 print(result, hierarchy, sep="\n\n")
 # The suggestion is a rule of thumb. Read the entropies too: here they all but vanish at two clusters.

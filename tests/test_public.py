@@ -96,8 +96,9 @@ def test_a_type_checker_sees_every_exported_name_and_no_other(tmp_path):
     output = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True).stdout
     types = dict(zip(EXPORTED, re.findall(r'Revealed type is "(.*)"', output), strict=True))
     assert [name for name, found in types.items() if not found.startswith("def (")] == []
-    # This one returns a DataFrame, which is Any unless pandas' stubs are installed.
-    assert {name for name, found in types.items() if found.endswith("-> Any")} <= {"torchgmm.metrics.confusion"}
+    # These return a DataFrame, which is Any unless pandas' stubs are installed.
+    tables = {f"torchgmm.metrics.{name}" for name in ("confusion", "fit_table", "class_means", "class_predictors")}
+    assert {name for name, found in types.items() if found.endswith("-> Any")} <= tables
     [error] = re.findall(r"error: (.*)", output)
     assert 'no attribute "fit_selcet"' in error
 

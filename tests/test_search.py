@@ -6,6 +6,7 @@ import torch
 from sklearn.datasets import load_digits, load_iris
 from sklearn.metrics import adjusted_rand_score
 
+import torchgmm
 from benchmarks import truth as simulated
 from tests.oracles import clusters, log_likelihood
 from torchgmm import fit_select
@@ -74,6 +75,30 @@ def test_a_single_requested_cell_is_never_refused_as_degenerate(seed):
     result = fit_select(x, 2, "VVV")
     assert result.rows[0]["status"] == "ok"
     assert result.rows[0]["log_likelihood"] == pytest.approx(log_likelihood(result.best, x), abs=1e-6)
+
+
+def test_starts_are_counted_and_a_lone_best_is_reported(tmp_path):
+    x = np.random.default_rng(0).normal(size=(300, 2)) + 9 * (np.arange(300) % 3)[:, None]
+    clear = fit_select(x, range(1, 5), "VVV")
+    assert clear.winner.n_starts >= clear.winner.n_best_starts > 2
+    assert "only once" not in clear.summary()
+    clear.winner.n_best_starts = 1
+    clear.save(tmp_path / "result")
+    assert f"only once in {clear.winner.n_starts} starts" in torchgmm.load(tmp_path / "result").summary()
+    single = fit_select(x, 3, "VVV", init="kmeans++")
+    assert (single.winner.n_starts, single.winner.n_best_starts) == (1, 1)
+    assert "only once" not in single.summary()
+
+
+def test_the_search_goes_on_while_one_start_leads(monkeypatch):
+    def fits():
+        tables = (np.random.default_rng(seed).normal(size=(200, 10)) for seed in range(3))
+        return np.array([fit_select(x, 4, "VII").winner.log_likelihood for x in tables])
+
+    further = fits()
+    monkeypatch.setattr("torchgmm.search.config.CONFIRMING_ROUNDS", 0)
+    assert (gains := further - fits()).min() > -1e-6
+    assert gains.max() > 1
 
 
 def test_a_cell_whose_winner_collapses_falls_back_on_a_steady_fit(monkeypatch):

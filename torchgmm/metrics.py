@@ -1,8 +1,21 @@
-"""Measures of a clustering: its fit, stability, separation, and agreement with known classes."""
+"""Measures of a clustering: its fit, stability, separation, and relation to known classes and other variables."""
 
 from torchgmm.assess.directions import discriminant_directions
 from torchgmm.assess.external import ari, confusion, mismatch
+from torchgmm.assess.fit_table import fit_table
 from torchgmm.assess.internal import fit_indices, silhouette
 from torchgmm.assess.stability import stability
+from torchgmm.assess.three_step import class_means, class_predictors
 
-__all__ = ["ari", "confusion", "discriminant_directions", "fit_indices", "mismatch", "silhouette", "stability"]
+__all__ = [
+    "ari",
+    "class_means",
+    "class_predictors",
+    "confusion",
+    "discriminant_directions",
+    "fit_indices",
+    "fit_table",
+    "mismatch",
+    "silhouette",
+    "stability",
+]

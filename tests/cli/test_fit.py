@@ -24,6 +24,33 @@ def test_json_holds_the_fit(command, blobs):
     assert [(row["model"], row["mismatch"]) for row in found["by_model"]] == [("EII", 0), ("VVV", 0)]
 
 
+def test_suffixed_models_and_each_rows_chance_of_being_noise(command, blobs):
+    blobs.loc[:3, ["a", "b", "c"]] = [[40, -30, 5], [-30, 9, 40], [0, 40, -30], [25, 25, -20]]
+    blobs.to_csv("blobs.csv", index=False)
+    out = command("fit blobs.csv --models EII,EII+noise --components 2 --labels kind --refits 0 --out run").out
+    assert "Best by BIC: EII+noise" in out
+    assert "noise_probability in assignments.csv" in out
+    assert_array_equal(pd.read_csv("run/assignments.csv")["noise_probability"] > 0.5, np.arange(80) < 4)
+    assert "noise_probability" in command("predict run blobs.csv").out
+
+
+def test_outcomes_and_predictors_are_not_fitted(command, blobs):
+    rng = np.random.default_rng(1)
+    blobs = blobs.assign(age=rng.normal(40, 9, 80).round(1), sex=rng.choice(["f", "m", None], 80))
+    blobs.to_csv("blobs.csv", index=False, sep=";", decimal=",", na_rep="NA")
+    flags = "--outcomes Age,sex,kind --predictors age,sex --labels kind --fit-table --refits 20 --out run --json"
+    found = command(f"{QUICK} {flags}").json
+    assert found["columns"] == ["a", "b", "c"]
+    assert [row["n_components"] for row in found["fit_table"]] == [1, 2, 3]
+    means, by_kind = pd.read_csv("run/outcomes.csv"), blobs.groupby("kind")
+    assert_allclose(means.query("outcome == 'age'")["mean"], by_kind["age"].mean())
+    assert_allclose(means.query("level == 'm'")["mean"], by_kind["sex"].value_counts(normalize=True)[:, "m"])
+    assert [row["covariate"] for row in found["predictors"]] == ["intercept", "age", "sex = m"]
+    assert "sex = m" in Path("run/report.html").read_text("utf-8")
+    assert command(f"{QUICK} --outcomes age --refits 0").refused("--refits")
+    assert command(f"{QUICK} --outcomes height").refused("height")
+
+
 def test_a_cell_without_a_fit_is_null_in_json(command, blobs):
     last = command("fit blobs.csv --models VVV --components 2,30 --reg-covar 0 --json").json["table"][-1]
     assert (last["n_components"], last["bic"]) == (30, None)

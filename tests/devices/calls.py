@@ -201,6 +201,16 @@ def assessment(put, folder):
     )
 
 
+def other_variables(put, folder):
+    x, other = put(X), put(HOLES[:, :2] + X[::-1, :2])
+    result = fit_select(x, [1, 2], "EEI+t+noise", init="kmeans++", max_iter=3)
+    means, odds = (relate(result, x, other, n_refits=3) for relate in (metrics.class_means, metrics.class_predictors))
+    refits = metrics.stability(result, x, 3)
+    panels = [partial(plot.density, result, x, 0), partial(plot.profiles, result, intervals=refits)]
+    drawn = [draw(ax=Figure().add_subplot()).has_data() for draw in panels]
+    return means["mean"].to_numpy(), odds.coefficient.to_numpy(), metrics.fit_table(result, x).entropy.to_numpy(), drawn
+
+
 def plots(put, folder):
     x = put(X)
     result = fit_select(x, 2, "VVV", init=put(LABELS), max_iter=2)
@@ -231,4 +241,4 @@ def other_estimators(put, folder):
 
 PROGRAMS = [search, starts, known_labels, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
 PROGRAMS += [bayes_with_suffixes]
-PROGRAMS += [module, suffixes, online, training, assessment, plots, estimator, other_estimators]
+PROGRAMS += [module, suffixes, online, training, assessment, other_variables, plots, estimator, other_estimators]

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import chi2, norm
 
-from torchgmm import GaussianMixture, fit_select, merge_components, plot
+from torchgmm import GaussianMixture, fit_select, merge_components, metrics, plot
 
 
 def axes():
@@ -100,6 +100,19 @@ def test_profiles_and_criterion_draw_the_figures(fitted):
     assert_allclose([line.get_ydata() for line in lines], z, atol=1e-9)
     drawn = {line.get_label(): line.get_ydata()[0] for line in plot.criterion(result, "icl", ax=axes()).lines[:-1]}
     assert drawn == {row["model"]: row["icl"] for row in result.rows}
+
+
+def test_profiles_on_the_columns_own_scales_with_intervals_and_shares(fitted):
+    _, x, groups = fitted(2, 3)
+    gmm = GaussianMixture.from_labels(x, groups)
+    refits = metrics.stability(gmm, x, 10)
+    ax = plot.profiles(gmm, standardize=False, intervals=refits, level=0.8, ax=axes())
+    assert_allclose([line.get_ydata() for line in ax.lines], x.groupby(groups).mean())
+    bars = np.array([bar.get_segments() for bar in ax.collections])[..., 1]
+    assert_allclose(bars.transpose(2, 0, 1), refits.interval("means", 0.8))
+    assert [text.get_text() for text in ax.get_legend().texts] == ["0 (33%)", "1 (33%)", "2 (33%)"]
+    with pytest.raises(ValueError, match="stability returns"):
+        plot.profiles(gmm, intervals=True, ax=axes())
 
 
 def test_a_cluster_keeps_its_colour_and_no_two_look_alike(fitted):

@@ -1,3 +1,4 @@
+import re
 from base64 import b64decode
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -44,6 +45,19 @@ def test_it_gives_the_choice_and_the_figures_and_names_stay_text(fitted):
     assert all(f"{row['bic']:,.2f}" in page.texts for row in result.rows)
     assert f"Mismatch is {metrics.mismatch(result.labels[7:], labels[7:]):.2f}%" in page.text
     assert "without a label are left out: 7" in page.text
+
+
+def test_it_prints_the_fit_table_and_each_parameter_with_its_standard_error(fitted):
+    _, x, _ = fitted(2, 3)
+    result = fit_select(x, [2, 3], "VVI")
+    page, refits = Page(report(result, x, n_refits=20)), metrics.stability(result, x, 20).summary()
+    assert all(f"{value:,.2f}" in page.texts for value in metrics.fit_table(result, x).sabic)
+    cells = [re.fullmatch(r"(\S+) \((\S+)\)", text) for text in page.texts]
+    printed = np.array([cell.groups() for cell in cells if cell and cell[2][0].isdigit()], float)
+    want = refits.sort_values("column", key=lambda names: names.map(["", *x].index), kind="stable")
+    want = pd.concat([want[want.parameter == name] for name in ("weight", "mean", "variance")])
+    assert printed == pytest.approx(want[["estimate", "se"]].to_numpy(), abs=0.005)
+    assert "standard errors" not in report(result, x, n_refits=0)
 
 
 @pytest.mark.parametrize(("d", "k", "pictures"), [(1, 1, 3), (384, 3, 6)])

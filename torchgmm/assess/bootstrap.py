@@ -1,30 +1,43 @@
 """Refitting a mixture to resamples of its rows: one batch of fits that differ only in their row weights."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.rows import generator
+from torchgmm.assess.rows import Fitted, as_mixture, generator, parameters_of, weight_type_of
 from torchgmm.core.layout import Layout
 from torchgmm.core.memory import working_budget
 from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import each, take
+from torchgmm.data.prepare import source_for
 from torchgmm.data.source import Source
+from torchgmm.data.streams import is_stream
+from torchgmm.data.transform import Transform
 from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.batch import FitBatch, concatenate
 from torchgmm.em.e_step import e_step
 from torchgmm.em.loop import Settings, run_em
+from torchgmm.em.stopping import HARD_TOLERANCE
 from torchgmm.families.gaussian.given import with_probes
 from torchgmm.families.gaussian.m_step import orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.scoring import Scorer
 from torchgmm.families.gaussian.starts import subspace_width
+from torchgmm.mixing.base import Mixing
+from torchgmm.mixing.noise import WithNoise
+from torchgmm.nn import GaussianMixture
+from torchgmm.nn.measures import Measures
+from torchgmm.request import one_of
 from torchgmm.search.partitions import filled_rows, kmeans
 from torchgmm.search.starts import from_partitions
+from torchgmm.search.variants import family_of
 
+Kept = TypeVar("Kept")
+
+_TOLERANCE = 1e-3  # nats of log-likelihood, which is small beside the half nat that a refit gains for each parameter
 _PARTS = 2**16  # into which a unit of weight is cut, to count in whole numbers
 _COPIES = 8  # of a slice's row weights and parameters that are alive at once
 
@@ -32,14 +45,25 @@ _COPIES = 8  # of a slice's row weights and parameters that are alive at once
 class Refits(NamedTuple):
     """The refits that did not collapse, with their components in the original's order."""
 
-    parameters: Parameters
+    parameters: Parameters  # each refit's weights leave out its share of noise
+    weights: Tensor  # (refits, rows) what each resample multiplies the rows' own weights by
     jaccard: np.ndarray  # (refits, K); NaN where a resample has no row of the cluster
+
+
+def joint_parameters(gmm: GaussianMixture) -> Parameters:
+    """The mixture as EM holds it, and so like a refit: the weights leave out any share of noise."""
+    p, noise = parameters_of(gmm), gmm.working_background()
+    return p if noise is None else p._replace(weight=p.weight * (1 - noise.share.detach()))
+
+
+def _own_weights(source: Source) -> Tensor:
+    chunks = source.chunks(2**16, torch.float64)
+    return torch.cat([x.new_ones(len(x)) if weight is None else weight for x, weight, _ in chunks])
 
 
 def _resamples(source: Source, count: int, at_once: int, seed: int) -> Iterator[Tensor]:
     """Slices (F, rows) of what each resample multiplies the rows' own weights by."""
-    chunks = source.chunks(2**16, torch.float64)
-    own = torch.cat([x.new_ones(len(x)) if weight is None else weight for x, weight, _ in chunks]).cpu().numpy()
+    own = _own_weights(source).cpu().numpy()
     rng, n, counted = generator(seed), len(own), own > 0
     for start in range(0, count, at_once):
         factors = np.zeros((min(at_once, count - start), n))
@@ -57,11 +81,12 @@ def _resamples(source: Source, count: int, at_once: int, seed: int) -> Iterator[
 def _refitted(source: Source, fit: ModelSpec, p: Parameters, weights: Tensor, settings: Settings) -> FitBatch:
     layout = Layout([fit] * len(weights), source.device)
     start = each(lambda field: field.repeat(len(weights), *[1] * (field.ndim - 1)), p)
-    [result] = e_step(
-        source, settings.family, [EStepInput(layout, start, settings.dtype, hard=settings.hard, weights=weights)]
-    )
+    request = EStepInput(layout, start, settings.dtype, hard=settings.hard, weights=weights, mixing=settings.mixing)
+    [result] = e_step(source, settings.family, [request])
     fits = FitBatch.start(layout, result.statistics, start)
     fits.weights = weights
+    if result.unassigned is not None:
+        fits.records["noise_odds"] = (result.unassigned / layout.total(result.statistics.n_k)).cpu().numpy()
     return run_em(source, fits, settings)
 
 
@@ -76,21 +101,7 @@ def _challenged(source: Source, fits: FitBatch, settings: Settings, rng: np.rand
     return concatenate([fits, rivals]).select(np.arange(count) + count * better)
 
 
-def _shared_rows(source: Source, p: Parameters, weights: Tensor, labels: Tensor) -> np.ndarray:
-    """(F, K, K) the resampled rows in each original cluster (down) and refitted cluster (across)."""
-    count, k = len(weights), len(p.weight) // len(weights)
-    scorer = Scorer(p._replace(weight=p.weight / count), torch.float64, source.n_rows)  # all refits as one mixture
-    shared = weights.new_zeros(count, k * k)
-    for x, own, start in source.chunks(scorer.rows, torch.float64):
-        rows = slice(start, start + len(x))
-        found = scorer(x).T.reshape(count, k, -1).max(1).indices
-        # Whole numbers add up to the same in any order.
-        times = weights[:, rows] if own is None else (weights[:, rows] * own * _PARTS).round_()
-        shared.scatter_add_(1, found.add_(k * labels[rows]), times)
-    return shared.view(count, k, k).cpu().numpy()
-
-
-def _matched(p: Parameters, shared: np.ndarray) -> Refits:
+def _matched(p: Parameters, weights: Tensor, shared: np.ndarray) -> Refits:
     (count, k, _), sizes = shared.shape, shared.sum(2, keepdims=True)
     similarity = shared / np.maximum(sizes + shared.sum(1, keepdims=True) - shared, 1)
     best, order = similarity.max(2), np.arange(count * k).reshape(count, k)
@@ -99,31 +110,96 @@ def _matched(p: Parameters, shared: np.ndarray) -> Refits:
 
         order[refit] = order[refit, linear_sum_assignment(similarity[refit] + 1e-9 * np.eye(k), maximize=True)[1]]
     ordered = take(p, torch.as_tensor(order.ravel(), device=p.mean.device))
-    return Refits(ordered, np.where(sizes[:, :, 0] > 0, best, np.nan))
+    return Refits(ordered, weights, np.where(sizes[:, :, 0] > 0, best, np.nan))
 
 
-def bootstrap(
-    source: Source,
-    fit: ModelSpec,
-    p: Parameters,
-    labels: Tensor,
-    count: int,
-    restarts: int,
-    settings: Settings,
-    seed: int,
-) -> Iterator[Refits]:
-    """`count` refits from `p`, in slices that fit the memory budget. `labels` are the rows' clusters under `p`."""
-    if width := subspace_width([fit], source.d):
-        p = with_probes(p, width)
-    numbers = source.n_rows + sum(field.numel() for field in p if field is not None)
-    at_once = max(working_budget(source.device) // (8 * _COPIES * numbers), 1)
-    [rng] = generator(seed).spawn(1)
-    for weights in _resamples(source, count, at_once, seed):
-        fits = _refitted(source, fit, p, weights, settings)
-        for _ in range(restarts if fit.k > 1 else 0):
-            fits = _challenged(source, fits, settings, rng)
-        if fits.usable.any():
-            fits = fits.select(np.flatnonzero(fits.usable))
-            assert fits.parameters is not None and fits.weights is not None
-            found = orthonormalise(fits.layout, fits.parameters)
-            yield _matched(found, _shared_rows(source, found, fits.weights, labels))
+class Bootstrap:
+    """A mixture and the rows that it was fitted to.
+
+    Attributes:
+        labels: (n,) the rows' clusters.
+        weight: (n,) as much of the rows' weights as belongs to the clusters, and not to noise.
+    """
+
+    def __init__(
+        self, gmm: Fitted, x: Any, sample_weight: Any, weight_type: str | None, method: str | None = None
+    ) -> None:
+        weight_type = weight_type_of(gmm, weight_type)
+        self.hard = (one_of("method", method, ("em", "cem")) if method else getattr(gmm, "method", None)) == "cem"
+        self.gmm = gmm = as_mixture(gmm)
+        if is_stream(x):
+            raise ValueError(
+                "Resampling needs rows that keep their places, and x is a stream. Pass a table or a memmap."
+            )
+        self.source = source = source_for(x, gmm.transform, sample_weight, gmm.transform.centre.device, weight_type)
+        if source.n < 2:
+            raise ValueError(f"x has {source.n:g} rows by weight, too few to resample. Pass the rows that were fitted.")
+        self.labels, self.weight = torch.as_tensor(gmm.predict(x), device=source.device), _own_weights(source)
+        self.mixing = Mixing(gmm.equal_weights)
+        if (noise := gmm.working_background()) is not None:
+            self.weight = self.weight * (1 - torch.as_tensor(gmm.noise_probability(x), device=source.device))
+            self.mixing = WithNoise(gmm.equal_weights, low=noise.low, high=noise.high)
+
+    def run(self, count: int, restarts: int, seed: int, keep: Callable[[Refits], Kept]) -> tuple[list[Kept], int]:
+        """What `keep` makes of each slice of `count` refits, and the number of refits that did not collapse."""
+        gmm, hard = self.gmm, self.hard
+        tolerance, dtype = (HARD_TOLERANCE, torch.float64) if hard else (_TOLERANCE, self.source.dtype)
+        # A rare collapse is left out and counted. If most collapse, the mixture itself needs floors, and so do they.
+        for reg_covar, floor_share in (0.0, 0.0), (None, 1.0):
+            family, kept, done = family_of(gmm.fit_spec.model, reg_covar), [], 0
+            settings = Settings(family, tolerance, self.mixing, dtype=dtype, hard=hard, floor_share=floor_share)
+            for refits in self._slices(count, restarts, settings, seed):
+                kept.append(keep(refits))
+                done += len(refits.weights)
+            if 2 * done > count:
+                break
+        if done < 2:
+            raise ValueError(
+                f"{count - done} of {count} refits collapsed, because a resample leaves some component too few "
+                f"distinct rows for model {gmm.model}. Use fewer components, or a model with fewer parameters."
+            )
+        return kept, done
+
+    def _slices(self, count: int, restarts: int, settings: Settings, seed: int) -> Iterator[Refits]:
+        """The refits, as many at a time as fit the memory budget."""
+        source, fit, p = self.source, self.gmm.fit_spec, joint_parameters(self.gmm)
+        if width := subspace_width([fit], source.d):
+            p = with_probes(p, width)
+        numbers = source.n_rows + sum(field.numel() for field in p if field is not None)
+        at_once = max(working_budget(source.device) // (8 * _COPIES * numbers), 1)
+        [rng] = generator(seed).spawn(1)
+        for weights in _resamples(source, count, at_once, seed):
+            fits = _refitted(source, fit, p, weights, settings)
+            for _ in range(restarts if fit.k > 1 else 0):
+                fits = _challenged(source, fits, settings, rng)
+            if fits.usable.any():
+                fits = fits.select(np.flatnonzero(fits.usable))
+                assert fits.parameters is not None and fits.weights is not None
+                found = orthonormalise(fits.layout, fits.parameters)
+                yield _matched(found, fits.weights, self._shared_rows(found, fits.weights))
+
+    def _logits(self, p: Parameters, count: int) -> Iterator[tuple[slice, Tensor]]:
+        """Each chunk of rows, and its logits (F, K, m) under `count` refits, which are scored as one mixture."""
+        source, p = self.source, p._replace(weight=p.weight / count)
+        scorer, identity = Scorer(p, torch.float64, source.n_rows), Transform.identity(source.d).to(source.device)
+        measures = Measures(p, None, identity, torch.float64, p.weight.new_zeros(()), lambda _: scorer)
+        for x, _, start in source.chunks(scorer.rows, torch.float64):
+            yield slice(start, start + len(x)), measures.logits(x).T.reshape(count, -1, len(x))
+
+    def _shared_rows(self, p: Parameters, weights: Tensor) -> np.ndarray:
+        """(F, K, K) the resampled rows in each original cluster (down) and refitted cluster (across)."""
+        count, k = len(weights), self.gmm.n_components
+        shared = weights.new_zeros(count, k * k)
+        for rows, logits in self._logits(p, count):
+            times = (weights[:, rows] * self.weight[rows] * _PARTS).round_()  # whole numbers add up alike in any order
+            shared.scatter_add_(1, logits.max(1).indices.add_(k * self.labels[rows]), times)
+        return shared.view(count, k, k).cpu().numpy()
+
+    def expected_rows(self, refits: Refits) -> np.ndarray:
+        """(F, K, K) the resampled rows that each refit expects in its components (down), by original cluster."""
+        count, k = len(refits.weights), self.gmm.n_components
+        expected, clusters = refits.weights.new_zeros(count, k, k), torch.arange(k, device=self.source.device)
+        for rows, logits in self._logits(refits.parameters, count):
+            members = (self.labels[rows, None] == clusters) * self.weight[rows, None]
+            expected += (logits.softmax(1) * refits.weights[:, None, rows]) @ members
+        return expected.cpu().numpy()

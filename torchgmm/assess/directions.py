@@ -27,6 +27,7 @@ def separating_directions(p: Parameters, rows: Tensor, count: int) -> Tensor:
     basis = torch.linalg.qr(torch.cat([offsets.T, probes], 1))[0]
     between = (offsets @ basis).T * p.weight @ (offsets @ basis)
     within = torch.tensordot(p.weight, covariances_along(p, basis / sd[:, None]), 1)
+    within = within if p.dof is None else within * p.dof[0] / (p.dof[0] - 2)
     variance, axes = torch.linalg.eigh(between + within)
     whitening = axes / variance.clamp_min(1e-12).sqrt()
     # Between-component over total variance. The small second term orders the directions that separate nothing.

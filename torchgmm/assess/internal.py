@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchgmm.assess.rows import Fitted, Scores, as_mixture, imputed_rows, sample_rows, weight_type_of
+from torchgmm.assess.rows import Fitted, Scores, as_mixture, imputed_rows, is_noise, sample_rows, weight_type_of
 from torchgmm.core.counts import whole_number
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import WIDE
@@ -24,8 +24,9 @@ class FitIndices(NamedTuple):
         deviance: -2 log L.
         aic: -2 log L + 2p.
         bic: -2 log L + p log n.
-        icl: BIC - 2 Σ log of each row's largest posterior probability.
-        entropy: Normalised: 1 when every row is certain of its cluster, and 0 when no row favours any.
+        icl: BIC - 2 Σ log of each row's largest posterior probability, which may be that of noise.
+        entropy: Normalised: 1 when every row is certain of its cluster, and 0 when no row favours any. Rows
+            count as far as they are no noise.
     """
 
     n: float
@@ -60,13 +61,14 @@ def fit_indices(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_type: 
         562.6
     """
     scores, sums = Scores(gmm, x, sample_weight, weight_type), []
-    for log_density, log_posterior, weight, _ in scores:
-        row_entropy = -(log_posterior.exp() * log_posterior).sum(0)
-        sums.append(torch.stack([torch.ones_like(weight), log_density, log_posterior.amax(0), row_entropy]) @ weight)
-    n, log_likelihood, log_largest, entropy = (scores.scale * torch.stack(sums).sum(0)).tolist()
+    for log_density, log_posterior, noise, weight, _ in scores:
+        largest = torch.maximum(log_posterior.amax(0) + (-noise).log1p(), noise.log())
+        row_entropy = -(log_posterior.exp() * log_posterior).sum(0) * (1 - noise)
+        sums.append(torch.stack([torch.ones_like(weight), 1 - noise, log_density, largest, row_entropy]) @ weight)
+    n, clustered, log_likelihood, log_largest, entropy = (scores.scale * torch.stack(sums).sum(0)).tolist()
     size, k = scores.gmm.n_parameters, scores.gmm.n_components
     aic, bic = (2 * (penalty(name, size, n) - log_likelihood) for name in ("aic", "bic"))
-    normalised = 1 - entropy / (n * math.log(k)) if k > 1 else 1.0
+    normalised = 1 - entropy / (clustered * math.log(k)) if k > 1 and clustered else 1.0
     return FitIndices(n, size, log_likelihood, -2 * log_likelihood, aic, bic, bic - 2 * log_largest, normalised)
 
 
@@ -133,6 +135,8 @@ def silhouette(
 ) -> Silhouette:
     """Silhouette widths by Euclidean distance between z-scores, so that the columns' units do not matter.
 
+    Under +log they are z-scores of the logs, and under +noise the rows that are likely noise are left out.
+
     Args:
         gmm: A mixture, or a result of `fit_select` for its best one.
         x: Rows (n, n_features), in any form that the mixture scores. Missing cells take their conditional means.
@@ -157,6 +161,8 @@ def silhouette(
     """
     gmm, weight_type = as_mixture(gmm), weight_type_of(gmm, weight_type)
     sample = sample_rows(gmm, x, whole_number("max_rows", max_rows, 2), whole_number("seed", seed, 0), sample_weight)
+    if (noise := is_noise(gmm, sample.rows)).any() and not noise.all():
+        sample = sample.only(~noise)
     labels = gmm.predict(sample.rows).numpy(force=True)
     weight = np.ones(len(labels)) if sample.weight is None else sample.weight
     if (labels == labels[0]).all():

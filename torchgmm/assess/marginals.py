@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.nn import moments, units
 
 
 def _low_rank(p: Parameters) -> tuple[Tensor, Tensor, Tensor]:
@@ -18,11 +20,19 @@ def _low_rank(p: Parameters) -> tuple[Tensor, Tensor, Tensor]:
 def column_variances(p: Parameters) -> Tensor:
     """(C, d) the covariances' diagonals."""
     base, axes, excess = _low_rank(p)
-    return base + (axes.square() @ excess[:, :, None])[:, :, 0]
+    scales = base + (axes.square() @ excess[:, :, None])[:, :, 0]
+    return scales if p.dof is None else scales * (p.dof / (p.dof - 2))[:, None]
+
+
+def variances_in_units(p: Parameters, transform: Transform) -> Tensor:
+    """The same in the data's units, with any logs undone."""
+    if transform.log_floor is not None:
+        return moments.variances(p, transform)
+    return column_variances(p) * units.column_units(transform).square()
 
 
 def covariances_along(p: Parameters, directions: Tensor) -> Tensor:
-    """(C, q, q) the covariances of rows @ directions (d, q)."""
+    """(C, q, q) the covariances of rows @ directions (d, q); for t components, their scale matrices."""
     base, axes, excess = _low_rank(p)
     loadings = directions.T @ axes
     return (directions.T * base[:, None]) @ directions + (loadings * excess[:, None]) @ loadings.mT

@@ -103,9 +103,9 @@ class _Clusters:
         self.groups = [[component] for component in range(k)]
         self.blocks: list[tuple[Tensor, Tensor]] = []
         sums = gmm.transform.centre.new_zeros(3, k, k, dtype=torch.float64)
-        for log_density, log_posterior, weight, complete in scores:
-            posterior, comparable = log_posterior.exp_(), complete & log_density.isfinite()
-            factors = weight, weight * comparable, weight * log_density.where(comparable, 0.0)
+        for block in scores:
+            posterior, weight, comparable = block.log_posterior.exp_(), block.clustered, block.height.isfinite()
+            factors = weight, weight * comparable, weight * block.height.where(comparable, 0.0)
             sums += (posterior * torch.stack(factors)[:, None]) @ posterior.T
             if len(uncertain := (posterior.amax(0) < 1).nonzero()[:, 0]):
                 self.blocks.append((posterior[:, uncertain].contiguous(), weight[uncertain]))
@@ -197,7 +197,7 @@ def merge_components(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_t
 
     `suggested` is the break of a two-piece linear fit to the entropies. Such a fit has a break even when nothing
     overlaps, so the suggestion stops before the first merge of clusters that hardly overlap, or that have a deep
-    valley in the density between them.
+    valley in the density between them. Rows count as far as they are no noise.
 
     Args:
         gmm: A mixture, or a result of `fit_select` for its best one.

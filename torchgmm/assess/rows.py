@@ -51,13 +51,19 @@ class Block(NamedTuple):
     """What a mixture makes of m rows, in float64."""
 
     log_density: Tensor  # (m,)
-    log_posterior: Tensor  # (K, m)
+    log_posterior: Tensor  # (K, m) given that the row is no noise
+    noise: Tensor  # (m,) the probability that it is
     weight: Tensor  # (m,)
-    complete: Tensor  # (m,) whether the row has no missing cell
+    height: Tensor  # (m,) the log density on the scale of any logs; NaN for a row with a missing cell
+
+    @property
+    def clustered(self) -> Tensor:
+        """(m,) the part of each row's weight that belongs to the clusters."""
+        return self.weight * (1 - self.noise)
 
 
 class Scores:
-    """Iterates over x in blocks of rows, skipping the rows that have nothing observed.
+    """Iterates over x in blocks of rows, skipping the rows that have nothing observed or no weight.
 
     The weights are as given: after the last block, `scale` is the factor that makes them sum to the sample size n.
     """
@@ -75,16 +81,22 @@ class Scores:
             check_weights(weight, start)
             start += len(rows)
             missing = transform.select(rows).isnan()
-            if (empty := missing.all(1)).any():
+            if (empty := missing.all(1) | (weight == 0)).any():
                 rows, weight, missing = rows[~empty], weight[~empty], missing[~empty]
             if len(rows):
                 sums += WeightSums.of(weight, given is not None)
-                joint = self.gmm(rows.double()).T
-                log_posterior = joint.log_softmax(0).clamp_(min=_LEAST_LOG_POSTERIOR)
-                yield Block(joint.logsumexp(0), log_posterior, weight, ~missing.any(1))
+                yield self._block(rows.double(), weight, ~missing.any(1))
         if not sums.total:
             raise ValueError(_NO_ROWS)
         self.scale = sums.scale(self.weight_type)
+
+    def _block(self, rows: Tensor, weight: Tensor, complete: Tensor) -> Block:
+        gmm, model, joint = self.gmm, self.gmm.fit_spec.model, self.gmm(rows).T
+        log_density = gmm.log_prob(rows) if model.log or model.noise else joint.logsumexp(0)
+        noise = gmm.noise_probability(rows) if model.noise else torch.zeros_like(weight)
+        height = log_density - gmm.transform.log_offset(rows) if model.log else log_density
+        log_posterior = joint.log_softmax(0).clamp_(min=_LEAST_LOG_POSTERIOR)
+        return Block(log_density, log_posterior, noise, weight, height.where(complete, torch.nan))
 
 
 def _reader(gmm: GaussianMixture, x: Any, sample_weight: Any) -> Reader:
@@ -119,6 +131,10 @@ class Sample(NamedTuple):
     n_rows: int  # of the whole, less the rows of weight 0
     weight: np.ndarray | None
 
+    def only(self, kept: np.ndarray) -> "Sample":
+        rows = self.rows[torch.as_tensor(kept, device=self.rows.device)]
+        return Sample(rows, self.positions[kept], self.n_rows, None if self.weight is None else self.weight[kept])
+
 
 def sample_rows(gmm: GaussianMixture, x: Any, most: int, seed: int = 0, sample_weight: Any = None) -> Sample:
     """A uniform sample of at most `most` of the rows that have a positive weight."""
@@ -147,6 +163,11 @@ def imputed_rows(gmm: GaussianMixture, rows: Tensor) -> Tensor:
     """The rows (m, d) in working coordinates, with missing cells at their conditional means."""
     transform = gmm.transform
     return transform.apply(gmm.impute(rows) if transform.select(rows).isnan().any() else rows, torch.float64)
+
+
+def is_noise(gmm: GaussianMixture, rows: Tensor) -> np.ndarray:
+    """(m,) which rows are more likely noise than not."""
+    return gmm.noise_probability(rows).numpy(force=True) > 0.5
 
 
 def coordinate_names(gmm: GaussianMixture) -> list[str]:

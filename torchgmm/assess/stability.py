@@ -2,42 +2,39 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress, product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.bootstrap import bootstrap
-from torchgmm.assess.marginals import column_variances
-from torchgmm.assess.rows import Fitted, as_mixture, coordinate_names, parameters_of, weight_type_of
+from torchgmm.assess.bootstrap import Bootstrap, joint_parameters
+from torchgmm.assess.marginals import variances_in_units
+from torchgmm.assess.rows import Fitted, coordinate_names
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
 from torchgmm.core.tensors import join
-from torchgmm.data.prepare import source_for
-from torchgmm.data.streams import is_stream
 from torchgmm.data.transform import Transform
-from torchgmm.em.loop import Settings
-from torchgmm.em.stopping import HARD_TOLERANCE
-from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.parameters import Parameters
-from torchgmm.mixing.base import Mixing
-from torchgmm.nn import GaussianMixture, units
+from torchgmm.nn import GaussianMixture, moments, units
 from torchgmm.nn.posterior import central_interval
 from torchgmm.request import one_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_TOLERANCE = 1e-3  # nats of log-likelihood, which is small beside the half nat that a refit gains for each parameter
 _RESTARTS = 4
 
-_QUANTITIES: dict[str, Callable[[Parameters, Transform], Tensor]] = {
-    "weights": lambda p, _: p.weight,
-    "means": units.means,
-    "variances": lambda p, transform: column_variances(p) * units.column_units(transform).square(),
-    "covariances": units.covariances,
+
+# From the parameters of C components: (C, d) or (C, d, d).
+_OF_COLUMNS: dict[str, Callable[[Parameters, Transform], Tensor]] = {
+    "means": moments.means,
+    "locations": units.means,
+    "variances": variances_in_units,
+    "covariances": moments.covariances,
 }
+_SHARED = ("dof", "noise_weight")  # by all components
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,37 +54,53 @@ class Stability:
     n_failed: int
     _parameters: Parameters
 
+    @property
+    def _shared(self) -> list[str]:
+        model = self.mixture.fit_spec.model
+        return list(compress(_SHARED, (model.student, model.noise)))
+
     def _values(self, name: str, p: Parameters) -> np.ndarray:
-        return _QUANTITIES[one_of("name", name, list(_QUANTITIES))](p, self.mixture.transform).numpy(force=True)
+        """Along a first axis, for each of the fits in `p`."""
+        k, name = len(self.jaccard), one_of("name", name, ["weights", *_OF_COLUMNS, *self._shared])
+        if name in _OF_COLUMNS:
+            return _OF_COLUMNS[name](p, self.mixture.transform).unflatten(0, (-1, k)).numpy(force=True)
+        if name == "dof" and p.dof is not None:
+            return p.dof[::k].numpy(force=True)
+        weights = p.weight.reshape(-1, k).numpy(force=True)
+        return weights / weights.sum(1, keepdims=True) if name == "weights" else 1 - weights.sum(1)
 
     def draws(self, name: str) -> np.ndarray:
         """A parameter's value in each refit.
 
         Args:
-            name: "weights", "means", "variances" or "covariances".
+            name: "weights", "means", "locations", "variances" or "covariances"; or "dof" under +t, and
+                "noise_weight" under +noise, which have no axis of K.
 
         Returns:
             (n_refits, K, ...) in the mixture's units.
         """
-        values = self._values(name, self._parameters)
-        return values.reshape(self.n_refits, -1, *values.shape[1:]).copy()
+        return self._values(name, self._parameters).copy()
 
+    @np.errstate(invalid="ignore")  # a mean that does not exist is inf
     def standard_error(self, name: str) -> np.ndarray:
         """A parameter's standard deviation over the refits.
 
         Args:
-            name: "weights", "means", "variances" or "covariances".
+            name: "weights", "means", "locations", "variances" or "covariances"; or "dof" under +t, and
+                "noise_weight" under +noise, which have no axis of K.
 
         Returns:
             (K, ...) in the mixture's units.
         """
         return self.draws(name).std(0, ddof=1)
 
+    @np.errstate(invalid="ignore")
     def interval(self, name: str, level: float = 0.95) -> np.ndarray:
         """A parameter's percentile intervals.
 
         Args:
-            name: "weights", "means", "variances" or "covariances".
+            name: "weights", "means", "locations", "variances" or "covariances"; or "dof" under +t, and
+                "noise_weight" under +noise, which have no axis of K.
             level: The share of refits inside each interval.
 
         Returns:
@@ -102,21 +115,23 @@ class Stability:
             level: The share of refits inside each interval.
 
         Returns:
-            A DataFrame with the columns parameter, component, column, estimate, se, lower and upper.
+            A DataFrame with the columns parameter, component, column, estimate, se, lower and upper. A +log model also
+            has a "location" for each mean. The rows "dof" and "noise_weight" belong to no component.
         """
         import pandas as pd
 
-        parts, fitted = [], parameters_of(self.mixture)
-        for name in ("weights", "means", "variances"):
-            columns = [""] if name == "weights" else coordinate_names(self.mixture)
+        parts, fitted, model = [], joint_parameters(self.mixture), self.mixture.fit_spec.model
+        for name in ("weights", "means", *["locations"] * model.log, "variances", *self._shared):
+            columns = coordinate_names(self.mixture) if name in _OF_COLUMNS else [""]
+            components = [None] if name in _SHARED else range(len(self.jaccard))
             lower, upper = self.interval(name, level)
             figures = {"estimate": self._values(name, fitted), "se": self.standard_error(name)}
             figures |= {"lower": lower, "upper": upper}
-            keys = pd.MultiIndex.from_product(
-                [[name[:-1]], range(len(self.jaccard)), columns], names=["parameter", "component", "column"]
+            keys = pd.DataFrame(
+                product([name.removesuffix("s")], components, columns), columns=["parameter", "component", "column"]
             )
-            parts.append(pd.DataFrame({key: values.ravel() for key, values in figures.items()}, keys))
-        return pd.concat(parts).reset_index()
+            parts.append(keys.assign(**{key: values.ravel() for key, values in figures.items()}))
+        return pd.concat(parts, ignore_index=True)
 
     def __repr__(self) -> str:
         failed = f" ({self.n_failed} more collapsed, and are left out)" if self.n_failed else ""
@@ -138,7 +153,8 @@ def stability(
 ) -> Stability:
     """Bootstrap a mixture, for the stability of its clusters and the standard errors of its parameters.
 
-    Each refit starts from the mixture, and keeps its model, `equal_weights` and preprocessing.
+    Each refit starts from the mixture, and keeps its model, `equal_weights`, preprocessing, `log_columns` and
+    `noise_box`.
 
     Args:
         gmm: A mixture, or a result of `fit_select` for its best one.
@@ -164,32 +180,13 @@ def stability(
         >>> bool(refits.jaccard.min() > 0.9), refits.standard_error("means").shape
         (True, (3, 4))
     """
-    weight_type = weight_type_of(gmm, weight_type)
-    hard = one_of("method", method, ("em", "cem")) == "cem" if method else getattr(gmm, "method", None) == "cem"
-    gmm, n_refits, seed = as_mixture(gmm), whole_number("n_refits", n_refits, 2), whole_number("seed", seed, 0)
+    n_refits, seed = whole_number("n_refits", n_refits, 2), whole_number("seed", seed, 0)
+    bootstrap = Bootstrap(gmm, x, sample_weight, weight_type, method)
     if restarts is None:
         # Under CEM and on wide data the posteriors are 0 or 1, so a refit stays near its start and looks stable.
-        restarts = _RESTARTS if hard or gmm.transform.d > WIDE else 0
+        restarts = _RESTARTS if bootstrap.hard or bootstrap.source.d > WIDE else 0
     restarts = whole_number("restarts", restarts, 0)
-    if is_stream(x):
-        raise ValueError("Resampling needs rows that keep their places, and x is a stream. Pass a table or a memmap.")
-    source = source_for(x, gmm.transform, sample_weight, gmm.transform.centre.device, weight_type)
-    if source.n < 2:
-        raise ValueError(f"x has {source.n:g} rows by weight, too few to resample. Pass the rows that were fitted.")
-    labels = torch.as_tensor(gmm.predict(x), device=source.device)
-    tolerance, dtype = (HARD_TOLERANCE, torch.float64) if hard else (_TOLERANCE, source.dtype)
-    # A rare collapse is left out and counted. If most refits collapse, the mixture itself needs floors, and so do they.
-    for family, floor_share in (Gaussian(reg_covar=0.0), 0.0), (Gaussian(), 1.0):
-        settings = Settings(
-            family, tolerance, Mixing(gmm.equal_weights), dtype=dtype, hard=hard, floor_share=floor_share
-        )
-        parts = list(bootstrap(source, gmm.fit_spec, parameters_of(gmm), labels, n_refits, restarts, settings, seed))
-        if 2 * (done := sum(len(part.jaccard) for part in parts)) > n_refits:
-            break
-    if done < 2:
-        raise ValueError(
-            f"{n_refits - done} of {n_refits} refits collapsed, because a resample leaves some component too few "
-            f"distinct rows for model {gmm.model}. Use fewer components, or a model with fewer parameters."
-        )
-    jaccard = np.ma.masked_invalid(np.concatenate([part.jaccard for part in parts])).mean(0).filled(0.0)
-    return Stability(gmm, jaccard, done, n_refits - done, join([part.parameters for part in parts]))
+    parts, done = bootstrap.run(n_refits, restarts, seed, lambda refits: (refits.parameters, refits.jaccard))
+    parameters, jaccards = zip(*parts, strict=True)
+    jaccard = np.ma.masked_invalid(np.concatenate(jaccards)).mean(0).filled(0.0)
+    return Stability(bootstrap.gmm, jaccard, done, n_refits - done, join(parameters))

@@ -18,6 +18,8 @@ def assignments(mixture: Any, x: Any, table: Table, merged: np.ndarray | None = 
     if merged is not None:
         found["merged_cluster"] = merged
     found |= {"uncertainty": 1 - posterior[np.arange(len(clusters)), clusters], "log_density": mixture.log_prob(x)}
+    if mixture.fit_spec.model.noise:
+        found["noise_probability"] = mixture.noise_probability(x)
     found |= {f"probability_{k}": column for k, column in enumerate(posterior.T)}
     found["file_row"] = table.rows
     carried = pd.concat([table.ids, table.labels], axis=1)

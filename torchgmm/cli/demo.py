@@ -6,7 +6,7 @@ from sklearn.datasets import load_wine
 
 from torchgmm.io.tables import Table
 
-from .fit import fit_table
+from .fit import fit_and_show
 from .options import Settings
 
 
@@ -23,4 +23,4 @@ def run(settings: Settings) -> None:
             "Chemical analyses of wines from three cultivars (Forina and others). The fit does not see the cultivar."
         ],
     )
-    fit_table(table, "wine", settings)
+    fit_and_show(table, "wine", settings, {})

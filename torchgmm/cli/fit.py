@@ -1,5 +1,6 @@
 """`torchgmm fit`."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ import torchgmm
 from torchgmm.io.tables import Table
 from torchgmm.summary import amount, remarks
 
+from . import variables
 from .assignments import assignments
-from .inputs import MODEL_FILE, describe, fit_options, read_data
+from .inputs import MODEL_FILE, describe, fit_options
 from .options import Settings, with_flags
 from .output import check_targets, print_json, say, write_csv, write_files
 from .scores import Scorer, by_model, show_by_model
@@ -21,11 +23,14 @@ _FILES = (MODEL_FILE, "assignments.csv", "table.csv", "report.html")
 
 
 def run(settings: Settings) -> None:
-    fit_table(read_data(settings), settings["data"], settings)
+    table, others = variables.read(settings)
+    fit_and_show(table, settings["data"], settings, others)
 
 
-def fit_table(table: Table, source: str, settings: Settings) -> None:
-    paths = [Path(settings["out"], name) for name in _FILES] if "out" in settings else []
+def fit_and_show(table: Table, source: str, settings: Settings, others: dict[str, pd.DataFrame]) -> None:
+    """`others` has the columns of --outcomes and of --predictors, under those names."""
+    files = [*_FILES, *(f"{name}.csv" for name in others)]
+    paths = [Path(settings["out"], name) for name in files] if "out" in settings else []
     check_targets(paths, settings)
     scorer = Scorer.of(table, settings)
     result = torchgmm.fit_select(table.features, **fit_options(settings, table))
@@ -42,28 +47,49 @@ def fit_table(table: Table, source: str, settings: Settings) -> None:
     if scorer:
         content["by_model"] = by_model(result, table, scorer)
         text.append(show_by_model(content["by_model"], scorer))
+    if settings.get("fit_table"):
+        content["fit_table"] = by_k = torchgmm.metrics.fit_table(result, table.features, sample_weight=table.weights)
+        text.append(f"{result.best.model} for each K:\n{_show_fits(by_k)}")
+    related = variables.relate(result, table, others, settings)
+    content |= related
+    text += variables.show(related)
     merged = None
     if settings.get("merge"):
         merged, content["merge"] = _merge(result, table, settings["merge"], scorer)
         text.append(_show_merge(content["merge"], result.best.n_components))
 
     if paths:
-        writers = (
+        writers: tuple[Callable[[Path], object], ...] = (
             result.save,
             partial(write_csv, assignments(result.best, table.features, table, merged)),
             partial(write_csv, result.table),
-            partial(_write_report, result, table),
+            partial(_write_report, result, table, related, settings.get("refits")),
+            *(partial(write_csv, frame) for frame in related.values()),
         )
         write_files(dict(zip(paths, writers, strict=True)))
-        text.append(f"Wrote {', '.join(_FILES)} in {settings['out']}")
+        text.append(f"Wrote {', '.join(files)} in {settings['out']}")
     if settings.get("json"):
         print_json(content)
     else:
         say("\n\n".join(text))
 
 
-def _write_report(result: Any, table: Table, path: Path) -> None:
-    page = torchgmm.plot.report(result, table.features, table.labels, sample_weight=table.weights, reword=with_flags)
+def _show_fits(by_k: pd.DataFrame) -> str:
+    finer = dict.fromkeys(("entropy", "smallest_class", "lowest_posterior"), "{:.3f}".format)
+    return by_k.to_string(index=False, na_rep="-", float_format="{:,.2f}".format, formatters=finer)
+
+
+def _write_report(result: Any, table: Table, related: dict[str, Any], n_refits: int | None, path: Path) -> None:
+    page = torchgmm.plot.report(
+        result,
+        table.features,
+        table.labels,
+        sample_weight=table.weights,
+        n_refits=n_refits,
+        class_means=related.get("outcomes"),
+        class_predictors=related.get("predictors"),
+        reword=with_flags,
+    )
     path.write_text(page, "utf-8")
 
 

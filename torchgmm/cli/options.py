@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from . import values as to
 
 Settings = dict[str, Any]  # only what the user gave, so that the library's defaults hold for the rest
-LIBRARY_NAMES = {"n_components": "components", "sample_weight": "weights"}
+LIBRARY_NAMES = {"n_components": "components", "sample_weight": "weights", "n_refits": "refits"}
 
 
 class Option(NamedTuple):
@@ -29,8 +29,17 @@ COLUMNS = {
     "labels": Option(to.text, "COL", "a column of known classes, to score the clusters against"),
     "weights": Option(to.text, "COL", "a column of row weights: counts, or sampling weights"),
 }
+VARIABLES = {
+    "outcomes": Option(to.names, "A,B", "columns whose means or shares to compare across the clusters; not fitted"),
+    "predictors": Option(to.names, "C,D", "columns on which to regress the clusters after the fit; not fitted"),
+}
 SWEEP = {
-    "models": Option(to.models, "EEE,VVV", "models, or families: spherical, diagonal, ellipsoidal, subspace, all"),
+    "models": Option(
+        to.models,
+        "EEE,VVV+t",
+        "models, with or without +log, +t or +noise; or families: spherical, diagonal, ellipsoidal, subspace, log, t, "
+        "noise, or all (the 14 Gaussian models alone)",
+    ),
     "components": Option(to.counts, "1-9", "the numbers of components to try, such as 3, 1-9 or 2,4,6"),
     "criterion": Option(to.one_of("bic", "icl", "aic", "elbo"), "NAME", "bic (default), icl, aic, or elbo under vi"),
     "init": Option(to.text, "START", "search (default), hierarchical, kmeans++, random, labels, or a saved model"),
@@ -60,6 +69,8 @@ JSON = {"json": Option(to.switch, "", "print one JSON object and nothing else")}
 REPORT = {
     "matching": Option(to.one_of("majority", "one-to-one"), "RULE", "of clusters to labels: majority or one-to-one"),
     "merge": Option(to.merge, "N", "also merge the components into N clusters (default: the suggested number)"),
+    "fit_table": Option(to.switch, "", "also print the best model's criteria, entropy and class sizes for each K"),
+    "refits": Option(to.whole, "N", "bootstrap refits for standard errors (default: 200; 0 for none in the report)"),
     "out": Option(to.path, "DIR", "write model.safetensors, assignments.csv, table.csv and report.html here"),
     **JSON,
 }
@@ -84,7 +95,7 @@ COMMANDS = {
     "fit": Command(
         "fit the models to a table and choose the best",
         ("data",),
-        {"columns": COLUMNS, "fitting": METHOD | KNOWN | SWEEP, "output": REPORT, "reading the file": FILE},
+        {"columns": COLUMNS | VARIABLES, "fitting": METHOD | KNOWN | SWEEP, "output": REPORT, "reading the file": FILE},
         configurable=True,
     ),
     "predict": Command(
@@ -125,6 +136,7 @@ _FLAGS |= {argument: flag(name) for argument, name in LIBRARY_NAMES.items()}
 _PHRASES = {
     "missing=()": "--missing ''",
     "labels= works": "--use-labels works",
+    "best.noise_probability(x)": "noise_probability in assignments.csv",
     "standardize=True": "--standardize",
     'methods=("em", "vi"), and leave method= out': "--methods em,vi",
     "prior=torchgmm.Prior(": "a config's [prior] table with (",

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 import torchgmm
-from torchgmm.core.models import MODELS
 from torchgmm.io.tables import Table
 
 from .options import Settings
+
+_MOST_MODELS = 14
 
 
 @dataclass
@@ -38,7 +39,11 @@ class Scorer:
 def by_model(result: Any, table: Table, scorer: Scorer) -> pd.DataFrame:
     """A row for each model that has a fit, simplest first."""
     rows = result.table.dropna(subset="bic").drop_duplicates("model")
-    rows = rows.sort_values("model", key=lambda names: names.map(list(MODELS).index))
+    order = list(dict.fromkeys(cell.spec.model.name for cell in result.cells))
+    rows = rows.sort_values("model", key=lambda names: names.map(order.index))
+    kinds = rows["model"].str.partition("+")[2]
+    if len(rows) > _MOST_MODELS:  # of the many rivals, only the best with each suffix
+        rows = rows[(kinds == kinds.iloc[0]) | rows.index.isin(kinds.sort_index().drop_duplicates().index)]
     mixtures = (result[model, k] for model, k in zip(rows["model"], rows["n_components"], strict=True))
     shown = ["model", "n_components", "bic", *({result.criterion} - {"bic"})]
     return rows[shown].assign(mismatch=[scorer(mixture.predict(table.features)) for mixture in mixtures])

@@ -35,10 +35,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def central_interval(draws: np.ndarray, level: float) -> np.ndarray:
-    """The lower and upper ends, along a new first axis."""
+def checked_level(level: float) -> float:
     if not isinstance(level, Real) or not 0 < level < 1:
         raise ValueError(f"level={level!r} is not a probability. Give a number between 0 and 1, such as 0.95.")
+    return level
+
+
+def central_interval(draws: np.ndarray, level: float) -> np.ndarray:
+    """The lower and upper ends, along a new first axis."""
+    level = checked_level(level)
     return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
 
 

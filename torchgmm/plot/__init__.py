@@ -2,8 +2,9 @@
 
 from torchgmm.plot.intervals import em_beside_vi
 from torchgmm.plot.page import report
+from torchgmm.plot.profile import profiles
 from torchgmm.plot.rows import clusters, density, merged, pairs, uncertainty
-from torchgmm.plot.summaries import criterion, entropy, profiles, silhouette
+from torchgmm.plot.summaries import criterion, entropy, silhouette
 
 __all__ = [
     "clusters",

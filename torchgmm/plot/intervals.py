@@ -9,12 +9,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from torchgmm.assess.estimates import estimates
 from torchgmm.assess.marginals import mixture_mean_and_sd
 from torchgmm.assess.rows import Fitted, as_mixture, coordinate_names, parameters_of
 from torchgmm.nn import GaussianMixture, units
 from torchgmm.plot import style
-from torchgmm.plot.summaries import standard_means
-from torchgmm.plot.view import Columns
+from torchgmm.plot.profile import differing_columns
+from torchgmm.plot.view import Columns, logged_coordinates
 from torchgmm.result import Result
 
 _MOST_COLUMNS = 5
@@ -32,16 +33,18 @@ def _counterpart(em: Fitted, vi: GaussianMixture) -> tuple[GaussianMixture, np.n
             f"The EM fit has K = {em.n_components} on {em.transform.d} columns, and the VI fit K = {vi.n_components} "
             f"on {vi.transform.d}. Pass fits with the same K and the same columns."
         )
-    sd = mixture_mean_and_sd(parameters_of(vi))[1] * units.column_units(vi.transform)
-    vi_means, em_means = (fit.means.detach().to(sd.device) / sd for fit in (vi, em))
-    distances = torch.cdist(vi_means, em_means)
-    return em, linear_sum_assignment(distances.square().cpu().numpy())[1]
+    p, centres = parameters_of(vi), units.unlogged(units.means(parameters_of(em), em.transform), em.transform)
+    em_means = units.of_reported_rows(vi.transform).apply(centres.to(p.mean.device), torch.float64)
+    distances = ((p.mean[:, None] - em_means) / mixture_mean_and_sd(p)[1]).square().sum(2)
+    return em, linear_sum_assignment(distances.cpu().numpy())[1]
 
 
 def em_beside_vi(
     em: Fitted, vi: Fitted, columns: Columns = None, level: float = 0.9, *, figure: Figure | None = None
 ) -> Figure:
     """Each component's weight and means: EM's estimate beside VI's posterior mean and credible interval.
+
+    A column that a mixture takes logs of shows the component's median.
 
     Args:
         em: A mixture with the same K and columns as `vi`, or a result, whose fit with VI's model and K is drawn.
@@ -57,18 +60,19 @@ def em_beside_vi(
     if vi.posterior is None:
         raise ValueError('The second fit has no posterior. Pass the EM fit first, and then one from method="vi".')
     em, order = _counterpart(em, vi)
-    k, names, chosen = vi.n_components, coordinate_names(vi), standard_means(vi, columns, _MOST_COLUMNS)[0]
-    table = vi.posterior.summary(level, draws=1000).set_index("parameter")[["mean", "lower", "upper"]]
-    weights, means = table.loc[["weight"]].to_numpy(), table.loc[["mean"]].to_numpy().reshape(k, -1, 3)
-    shown = [("weight", em.weights, weights)]
-    shown += [(f"mean of {style.literal(names[axis], 22)}", em.means[:, axis], means[:, axis]) for axis in chosen]
+    k, names, chosen = vi.n_components, coordinate_names(vi), differing_columns(vi, columns, _MOST_COLUMNS)
+    points, posteriors, logged = estimates(em), estimates(vi, True, level), logged_coordinates(vi)
+    shown = [("weight", points["weight"][..., 0], posteriors["weight"][..., 0])]
+    for axis in chosen:
+        title = f"{'median' if logged[axis] else 'mean'} of {style.literal(names[axis], 22)}"
+        shown.append((title, points["centre"][..., axis], posteriors["centre"][..., axis]))
 
     down = math.ceil(len(shown) / _ACROSS)
     across = math.ceil(len(shown) / down)
     figure = style.canvas(figure, (1 + 3 * across, 0.5 + down * min(1.3 + 0.2 * k, 5)))
-    for place, (name, estimates, posterior) in enumerate(shown):
+    for place, (name, point, posterior) in enumerate(shown):
         ax = style.panel(figure.add_subplot(down, across, place + 1))
-        for row, (estimate, (mean, lower, upper)) in enumerate(zip(estimates[order].tolist(), posterior, strict=True)):
+        for row, (estimate, (mean, _, lower, upper)) in enumerate(zip(point[0, order], posterior.T, strict=True)):
             look: dict[str, Any] = {"color": style.colour(row), "markersize": 4.5}
             ax.plot(estimate, row - _APART, "o", markerfacecolor="white", **look)
             ax.plot([lower, mean, upper], [row + _APART] * 3, "-o", markevery=[1], **look)

@@ -25,8 +25,10 @@ img { max-width: 100% }
 .table { overflow-x: auto; margin: .3em 0 1em }
 table { border-collapse: collapse; font-size: .93em; font-variant-numeric: tabular-nums }
 th, td { padding: .2em .6em; border-bottom: 1px solid #e4e4e4; text-align: right }
+td { white-space: nowrap }
 th:first-child { text-align: left; max-width: 20em }
 summary { cursor: pointer }
+@media print { figure, .table { break-inside: avoid } h2, .caption { break-after: avoid } }
 """
 
 

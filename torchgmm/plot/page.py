@@ -13,19 +13,23 @@ import torch
 from matplotlib.figure import Figure
 
 from torchgmm.assess import external, internal
-from torchgmm.assess.marginals import mixture_mean_and_sd
 from torchgmm.assess.merging import merge_components
-from torchgmm.assess.rows import coordinate_names, parameters_of, row_weights
-from torchgmm.core.models import get_model
+from torchgmm.assess.rows import row_weights
+from torchgmm.assess.stability import Stability, stability
+from torchgmm.core.counts import whole_number
+from torchgmm.core.models import WIDE
 from torchgmm.data.arrays import like_input
+from torchgmm.data.streams import is_stream
 from torchgmm.data.weights import WeightSums
-from torchgmm.nn import GaussianMixture, units
-from torchgmm.plot import rows, summaries
+from torchgmm.nn import GaussianMixture
+from torchgmm.plot import profile, rows, summaries, tables
 from torchgmm.plot.markup import Panel, document, folded_table, panels, picture, table, tag
 from torchgmm.result import Result
-from torchgmm.summary import amount, remarks
+from torchgmm.summary import remarks
 
-_MOST_MEANS = 16  # columns of the data that a table shows
+_MOST_WORK = 3e6  # rows × parameters, up to which the page bootstraps unasked
+_REFITS = 200
+_WIDE_PANEL = (10.5, 4.6)
 _MOST_CLASSES = 30
 _TOP_FITS = 10  # fits that are listed before the fold
 _HEADINGS = {
@@ -57,7 +61,7 @@ def _choice(result: Result, reword: Callable[[str], str]) -> list[str]:
     cells = [[_cell(row[key]) for key in best] for row in result.rows]
     curves = (partial(summaries.criterion, result), f"{name} by model and K. The ring marks the best.")
     parts = [
-        tag("p", f"{get_model(best['model']).describe().capitalize()}. {why}"),
+        tag("p", f"{result.winner.spec.model.describe().capitalize()}. {why}"),
         tag("p", *facts),
         f"<ul>{''.join(tag('li', note) for note in notes)}</ul>",
         tag("h2", "The choice"),
@@ -69,34 +73,40 @@ def _choice(result: Result, reword: Callable[[str], str]) -> list[str]:
     return parts
 
 
-def _means(gmm: GaussianMixture, sizes: np.ndarray) -> str:
-    names, k = coordinate_names(gmm), gmm.n_components
-    chosen = summaries.standard_means(gmm, None, _MOST_MEANS)[0]
-    p = parameters_of(gmm)
-    means, sds = units.means(p, gmm.transform).T, mixture_mean_and_sd(p)[1] * units.column_units(gmm.transform)
-    lines = [
-        ["cluster", *map(str, range(k))],
-        ["rows", *(amount(size, ",") for size in sizes)],
-        ["weight", *(f"{weight:.3g}" for weight in p.weight.tolist())],
-    ]
-    for axis in chosen:
-        decimals = max(2 - math.floor(math.log10(sds[axis])), 0)  # three digits of the column's sd
-        form = f",.{decimals}f" if decimals <= 6 else ".3e"
-        lines.append([names[axis], *(format(mean, form) for mean in means[axis].tolist())])
-    which = "" if len(chosen) == len(names) else f" on the {len(chosen)} of {len(names)} columns that differ most"
-    return folded_table(f"Each cluster's size, and its means{which}.", lines)
+def _intervals(result: Result, x: Any, sample_weight: Any, n_refits: int | None) -> tuple[Stability | bool, str]:
+    """Where the estimates' intervals come from, and that in words."""
+    gmm = result.best
+    if gmm.posterior is not None:
+        return True, "In brackets are 95% credible intervals, from the variational posterior."
+    if n_refits is None:
+        if is_stream(x) or gmm.classes is not None:  # a refit would not know the classes
+            return False, ""
+        if result.n_rows * gmm.n_parameters > _MOST_WORK or gmm.transform.d > WIDE:
+            return False, f"Standard errors would take long for so large a fit. For them, pass n_refits={_REFITS}."
+    elif not whole_number("n_refits", n_refits, 0):
+        return False, ""
+    try:
+        refits = stability(result, x, n_refits or _REFITS, sample_weight=sample_weight)
+    except ValueError as error:
+        if n_refits is not None:
+            raise
+        return False, f"There are no standard errors: {error}"
+    return refits, f"In brackets are standard errors, from {refits.n_refits} bootstrap refits."
 
 
-def _clusters(gmm: GaussianMixture, x: Any, sizes: np.ndarray, sample_weight: Any) -> list[str]:
+def _clusters(gmm: GaussianMixture, x: Any, sample_weight: Any, intervals: Stability | bool) -> list[str]:
     d = gmm.transform.d
     figure = rows.pairs(gmm, x, sample_weight=sample_weight, figure=Figure(rows.pairs_size(d), layout="constrained"))
-    caption = "Rows by cluster. Each ellipse holds 95% of its component." if d > 1 else "Each cluster's density."
-    wanted: list[Panel] = [
-        (partial(rows.density, gmm, x, sample_weight=sample_weight), "The density of the whole mixture.")
-    ]
+    caption = "Rows by cluster. Each outline holds 95% of its component." if d > 1 else "Each cluster's density."
+    parts = [tag("h2", "The clusters"), picture(figure, caption)]
     if gmm.n_components > 1 and d > 1:
-        wanted.insert(0, (partial(summaries.profiles, gmm), "Where each cluster lies above or below the average."))
-    return [tag("h2", "The clusters"), picture(figure, caption), _means(gmm, sizes), panels(wanted)]
+        columns = profile.differing_columns(gmm, None, tables.MOST_COLUMNS)
+        draw = partial(profile.draw_profiles, gmm, columns, not profile.on_one_scale(gmm), intervals)
+        caption = "Each cluster's profile" + ", with 95% intervals" * bool(intervals)
+        caption += "." if len(columns) == d else f", on the {len(columns)} of {d} columns that differ most."
+        parts.append(panels([(draw, caption)], _WIDE_PANEL))
+    density = partial(rows.density, gmm, x, sample_weight=sample_weight)
+    return [*parts, panels([(density, "The density of the whole mixture.")])]
 
 
 def _separation(gmm: GaussianMixture, x: Any, sample_weight: Any, weight_type: str) -> list[str]:
@@ -150,15 +160,27 @@ def _agreement(found: np.ndarray, labels: Any, weight: np.ndarray | None) -> lis
 
 
 def report(
-    result: Result, x: Any, labels: Any = None, *, sample_weight: Any = None, reword: Callable[[str], str] = str
+    result: Result,
+    x: Any,
+    labels: Any = None,
+    *,
+    sample_weight: Any = None,
+    n_refits: int | None = None,
+    class_means: Any = None,
+    class_predictors: Any = None,
+    reword: Callable[[str], str] = str,
 ) -> str:
-    """One HTML page with the chosen model, the table of fits, and plots and tables of the clusters.
+    """One HTML page with the chosen model, the tables of fits, and the clusters' plots and parameters.
 
     Args:
         result: What `fit_select` returned.
         x: Rows (n, n_features), in any form that the mixture scores.
         labels: (n,) known classes to compare the clusters with. Rows without one are left out of that comparison.
         sample_weight: (n,) row weights, of the `weight_type` that the result was fitted with.
+        n_refits: The bootstrap refits behind the parameters' standard errors, or 0 for none. By default there are 200,
+            unless the fit is large. After VI the page has credible intervals instead.
+        class_means: A table from `metrics.class_means`, to include.
+        class_predictors: A table from `metrics.class_predictors`, to include.
         reword: Applied to each note, for readers who set the options by other names than Python's.
 
     Returns:
@@ -179,11 +201,14 @@ def report(
     if (given := row_weights(gmm, x, sample_weight)) is not None:
         weight = given.numpy(force=True) * WeightSums.of(given).scale(result.weight_type)
     sizes = np.bincount(found, weight, gmm.n_components)
+    intervals, source = _intervals(result, x, sample_weight, n_refits)
     # Text stays text in the pictures, so the browser's fonts draw what matplotlib's lack.
     settings = {"svg.fonttype": "none", "svg.hashsalt": "torchgmm"}
     with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        parts = [*_choice(result, reword), *_clusters(gmm, x, sizes, sample_weight)]
+        parts = [*_choice(result, reword), *tables.fits_by_k(result, x, sample_weight)]
+        parts += _clusters(gmm, x, sample_weight, intervals) + tables.parameters(gmm, sizes, intervals, reword(source))
         parts += _separation(gmm, x, sample_weight, result.weight_type)
+    parts += tables.other_variables(class_means, class_predictors)
     parts += [] if labels is None else _agreement(found, labels, weight)
     return document(f"{gmm.model} with K = {gmm.n_components}", parts)

@@ -1,5 +1,6 @@
 """Plots of the rows beside the components. More than 3,000 rows are thinned to a uniform sample."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from matplotlib.figure import Figure
 
 from torchgmm.assess.merging import Hierarchy
 from torchgmm.assess.rows import Fitted
-from torchgmm.plot import draw, style
+from torchgmm.plot import draw, marginal, style
 from torchgmm.plot.view import Columns, View, view_of
 
 _MOST_PAIRED = 6  # columns
@@ -16,8 +17,9 @@ _DIRECTIONS = 3  # onto which more columns than that are projected
 _CONTOURS = [0.99, 0.95, 0.75, 0.5, 0.25]  # the probability inside each
 
 
-def _legend(ax: Axes, view: View) -> None:
-    style.legend(ax, style.cluster_keys([group[0] for group in view.groups]), "cluster")
+def _legend(owner: Axes | Figure, view: View, with_dots: bool = True, **place: Any) -> None:
+    noise = [style.noise_key()] if with_dots and view.noise.any() else []
+    style.legend(owner, [*style.cluster_keys([group[0] for group in view.groups]), *noise], "cluster", **place)
 
 
 def _clusters(ax: Axes | None, view: View) -> Axes:
@@ -28,7 +30,7 @@ def _clusters(ax: Axes | None, view: View) -> Axes:
         draw.dots(ax, view, draw.dot_area(view))
         draw.ellipses(ax, view)
     draw.name_axes(ax, view)
-    _legend(ax, view)
+    _legend(ax, view, len(view.names) > 1)
     return ax
 
 
@@ -36,6 +38,8 @@ def clusters(
     gmm: Fitted, x: Any, columns: Columns = None, *, sample_weight: Any = None, ax: Axes | None = None
 ) -> Axes:
     """Rows by cluster, with ellipses that hold 95% of each component; for one column, curves over a histogram.
+
+    Under +log the ellipses are bent, and a very skewed column gets a log axis. Likely noise is drawn as grey crosses.
 
     Args:
         gmm: A mixture, or a result of `fit_select` for its best one.
@@ -134,8 +138,10 @@ def pairs(
             ax.locator_params(nbins=3)
             ax.tick_params(labelsize="small")
             ax.label_outer()
+    for (row, column), ax in panels.items():
+        draw.scale_axes(ax, view.only(column, row + 1))
     style.note(panels[0, 0], view.remark)
-    style.legend(figure, style.cluster_keys(range(len(view.groups))), "cluster", loc="upper right")
+    _legend(figure, view, loc="upper right")
     return figure
 
 
@@ -170,13 +176,17 @@ def uncertainty(
 
 
 def _contours(ax: Axes, view: View) -> None:
-    """The highest-density regions of two coordinates, under the rows."""
+    """The highest-density regions of the clusters on two coordinates, under the rows."""
     across, up = draw.grid(view, 0, 120), draw.grid(view, 1, 120)
     rows = [np.stack([across, np.full_like(across, height)], 1) for height in up]
-    heights = np.stack([draw.component_densities(view, row).sum(0) for row in rows])
+    heights = np.stack([marginal.component_densities(view, row).sum(0) for row in rows])
     order = heights.argsort(None)[::-1]
-    probability = (heights * np.outer(np.gradient(up), np.gradient(across))).ravel()[order].cumsum()
-    levels = np.unique(heights.ravel()[order[probability.searchsorted(probability[-1] * np.array(_CONTOURS))]])
+    widths = (
+        np.gradient(np.log(own) if log else own) for own, log in zip((up, across), view.log_axes[::-1], strict=True)
+    )
+    probability = (heights * np.outer(*widths)).ravel()[order].cumsum()
+    last = probability.searchsorted((1 - view.noise_weight) * np.array(_CONTOURS)).clip(max=len(order) - 1)
+    levels = np.unique(heights.ravel()[order[last]])
     shades = [str(shade) for shade in np.linspace(0.95, 0.55, len(levels))]
     bands = ax.contourf(across, up, heights, [*levels, 2 * heights.max()], colors=shades)
     bands.sticky_edges.x.clear()
@@ -184,19 +194,20 @@ def _contours(ax: Axes, view: View) -> None:
     keys = bands.legend_elements()[0]
     for key, share in zip(keys, _CONTOURS, strict=False):
         key.set_label(f"{share:.0%}")
-    style.legend(ax, keys, "holds")
-    ax.scatter(
-        view.points[:, 0],
-        view.points[:, 1],
-        draw.weighted(view, draw.dot_area(view) / 3),
-        color="black",
-        alpha=0.6,
-        lw=0,
-    )
+    style.legend(ax, [*keys, style.noise_key()] if view.noise.any() else keys, "holds")
+    areas, noise = draw.weighted(view, draw.dot_area(view)), view.noise
+    ax.scatter(view.points[~noise, 0], view.points[~noise, 1], areas[~noise] / 3, color="black", alpha=0.6, lw=0)
+    if noise.any():
+        ax.scatter(view.points[noise, 0], view.points[noise, 1], areas[noise], **style.NOISE)
+    if len(view.points) > 1 and (view.logged.any() or view.dof < math.inf):  # their tails reach far beyond the rows
+        ends = np.stack([draw.curve_places(view.only(axis))[[0, -1]] for axis in range(2)])
+        ax.set(xlim=ends[0], ylim=ends[1])
 
 
 def density(gmm: Fitted, x: Any, columns: Columns = None, *, sample_weight: Any = None, ax: Axes | None = None) -> Axes:
     """The mixture's marginal density: a curve over a histogram, or the regions that hold given shares of it.
+
+    Under +noise the curve includes the noise, and the regions are those of the clusters alone.
 
     Args:
         gmm: A mixture, or a result of `fit_select` for its best one.
@@ -211,9 +222,9 @@ def density(gmm: Fitted, x: Any, columns: Columns = None, *, sample_weight: Any 
     """
     view, ax = view_of(gmm, x, columns, sample_weight=sample_weight).only(), style.panel(ax)
     if len(view.names) == 1:
-        places = draw.grid(view, 0, 400)
+        places = draw.curve_places(view)
         draw.histogram(ax, view)
-        whole = draw.component_densities(view, places[:, None]).sum(0)
+        whole = marginal.whole_density(view, places[:, None])
         [curve] = ax.plot(places, whole, color="black", linewidth=1, label="all")
         style.legend(ax, [curve, *style.cluster_keys(range(len(view.groups)))], "cluster")
     else:

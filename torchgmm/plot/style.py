@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 
 PANEL = (6.4, 4.4)  # inches
 GREY = "#666666"
+NOISE: dict[str, Any] = {"color": GREY, "marker": "x", "linewidth": 0.7}  # rows that belong to no cluster
 
 # Okabe and Ito's colours without yellow, and three of Tol's. Markers repeat at another period, so no pair does.
 _COLOURS = [
@@ -42,6 +43,12 @@ def marker(cluster: int) -> str:
 
 def line(cluster: int) -> dict[str, Any]:
     return {"color": colour(cluster), "linestyle": _LINES[cluster // len(_COLOURS) % len(_LINES)]}
+
+
+def rival(kind: int) -> dict[str, Any]:
+    """A line that stands out from the coloured ones."""
+    look = {"marker": _MARKERS[1 + kind % (len(_MARKERS) - 1)], "linestyle": _LINES[kind % len(_LINES)]}
+    return {"color": "black", "markersize": 6, "markerfacecolor": "white", **look}
 
 
 def literal(name: str, longest: int = _LONGEST_NAME) -> str:
@@ -80,6 +87,10 @@ def legend(owner: Axes | Figure, handles: Sequence[Artist], title: str, **place:
     columns = math.ceil(len(handles) / _LEGEND_ROWS)
     sizes: dict[str, Any] = {"fontsize": "small", "title_fontsize": "small", "columnspacing": 1, "handletextpad": 0.5}
     owner.legend(handles=handles, title=title, ncols=columns, frameon=False, **sizes, **place)
+
+
+def noise_key() -> Line2D:
+    return Line2D([], [], color=GREY, marker=NOISE["marker"], markersize=5, linestyle="", label="noise")
 
 
 def cluster_keys(looks: Sequence[int]) -> list[Line2D]:

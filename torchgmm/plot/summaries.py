@@ -1,24 +1,22 @@
-"""Plots of summary figures: criteria, cluster means, silhouette widths and the entropy of merging."""
+"""Plots of summary figures: criteria, silhouette widths and the entropy of merging."""
 
+from itertools import count
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from torchgmm.assess import internal
-from torchgmm.assess.marginals import mixture_mean_and_sd
 from torchgmm.assess.merging import Hierarchy
-from torchgmm.assess.rows import Fitted, as_mixture, coordinate_names, parameters_of
-from torchgmm.core.models import MODELS
-from torchgmm.nn import GaussianMixture
+from torchgmm.assess.rows import Fitted
+from torchgmm.core.models import FactorModel
 from torchgmm.plot import style
-from torchgmm.plot.view import MOST_ROWS, Columns, column_indices
+from torchgmm.plot.view import MOST_ROWS
 from torchgmm.request import checked_criterion
 from torchgmm.result import Result
 
-_MOST_PROFILED = 12  # columns
+_MOST_LINES = 14  # models; beyond them, each kind of rival has one line
 
 
 def _ring(ax: Axes, across: float, up: float) -> None:
@@ -26,8 +24,20 @@ def _ring(ax: Axes, across: float, up: float) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
+def _lines(result: Result) -> dict[str, str]:
+    """The label of each model's line, in the order of fitting. It is not the model's name if the line is shared."""
+    models = dict.fromkeys(cell.spec.model for cell in result.cells)
+    kinds = {model.name: "factors" if isinstance(model, FactorModel) else model.suffix for model in models}
+    first = next(iter(kinds.values()))
+    return {
+        name: name if kind == first or len(kinds) <= _MOST_LINES else f"best {kind}" for name, kind in kinds.items()
+    }
+
+
 def criterion(result: Result, criterion: str | None = None, *, ax: Axes | None = None) -> Axes:
     """A criterion against K, a line for each model, with a ring on the best. Fits that cannot be chosen leave gaps.
+
+    Among more than 14 models, those with each suffix share one black line, which follows the best of them.
 
     Args:
         result: What `fit_select` returned.
@@ -50,18 +60,20 @@ def criterion(result: Result, criterion: str | None = None, *, ax: Axes | None =
     name = checked_criterion(criterion or result.criterion, result.method)
     trusted = {id(row) for row in result.trusted_rows}
     ranked: list[dict[str, Any]] = [row if id(row) in trusted else {**row, name: np.nan} for row in result.rows]
-    ax, rows = style.panel(ax), sorted(ranked, key=lambda row: row["n_components"])
-    lines = []
-    for look, model in enumerate(sorted({row["model"] for row in rows}, key=list(MODELS).index)):
-        ks, values = zip(*((row["n_components"], row[name]) for row in rows if row["model"] == model), strict=True)
-        lines += ax.plot(ks, values, marker=style.marker(look), markersize=4, lw=1, label=model, **style.line(look))
-    sign = -1 if name == "elbo" else 1
-    losses = np.array([sign * row[name] for row in ranked])
-    best, gaps = ranked[np.nanargmin(losses)], losses - np.nanmin(losses)
+    ax, labels, sign = style.panel(ax), _lines(result), -1 if name == "elbo" else 1
+    ranked.sort(key=lambda row: np.nan_to_num(sign * row[name], nan=np.inf))
+    best, drawn = ranked[0], {(labels[row["model"]], row["n_components"]): row for row in reversed(ranked)}
+    lines, rivals = [], count()
+    for place, label in enumerate(dict.fromkeys(labels.values())):
+        ks = sorted(k for own, k in drawn if own == label)
+        own_look = {"marker": style.marker(place), "markersize": 4, **style.line(place)}
+        look = own_look if label in labels else style.rival(next(rivals))
+        lines += ax.plot(ks, [drawn[label, k][name] for k in ks], lw=1, label=label, **look)
+    gaps = sign * (np.array([row[name] for row in drawn.values()]) - best[name])
     _ring(ax, best["n_components"], best[name])
     remark = f"best: {best['model']} with K = {best['n_components']}"
     # A few hopeless models, such as spherical ones on mixed units, would flatten all the others.
-    own = gaps[[row["model"] == best["model"] for row in ranked]]
+    own = gaps[[label == labels[best["model"]] for label, _ in drawn]]
     if (far := gaps > 5 * max(np.nanmedian(gaps), np.nanmax(own), 10)).any():
         reach = sign * max(np.nanmax(gaps[~far]), 10)
         ax.set_ylim(*sorted([best[name] - 0.05 * reach, best[name] + 1.05 * reach]))
@@ -69,43 +81,6 @@ def criterion(result: Result, criterion: str | None = None, *, ax: Axes | None =
     ax.set(xlabel="components", ylabel=f"{name.upper()} ({'higher' if name == 'elbo' else 'lower'} is better)")
     style.note(ax, remark)
     style.legend(ax, lines, "model")
-    return ax
-
-
-def standard_means(gmm: GaussianMixture, columns: Columns, most: int) -> tuple[list[int], np.ndarray]:
-    """Coordinates, by default the `most` on which the components differ most, and the means there as z-scores."""
-    p = parameters_of(gmm)
-    centre, sd = mixture_mean_and_sd(p)
-    z = (p.mean - centre) / sd
-    most_different = torch.argsort(p.weight @ z.square(), descending=True, stable=True)[:most]
-    chosen = sorted(most_different.tolist()) if columns is None else column_indices(gmm, columns)
-    return chosen, z[:, chosen].numpy(force=True)
-
-
-def profiles(gmm: Fitted, columns: Columns = None, *, ax: Axes | None = None) -> Axes:
-    """Each cluster's mean on each column, in standard deviations of the whole mixture.
-
-    Args:
-        gmm: A mixture, or a result of `fit_select` for its best one.
-        columns: Names, or positions in the data. The default is the 12 on which the clusters differ most.
-        ax: The axes to draw on. By default, those of a new pyplot figure.
-
-    Returns:
-        The axes.
-    """
-    gmm = as_mixture(gmm)
-    (chosen, z), names = standard_means(gmm, columns, _MOST_PROFILED), coordinate_names(gmm)
-    ax = style.panel(ax)
-    ax.axhline(0, color="#BBBBBB", linewidth=0.8)
-    for cluster, profile in enumerate(z):
-        ax.plot(profile, marker=style.marker(cluster), markersize=5, linewidth=1.4, **style.line(cluster))
-    ticks = [style.literal(names[axis], 22) for axis in chosen]
-    slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    ax.set_xticks(range(len(ticks)), ticks, **(slant if len(ticks) * max(map(len, ticks)) > 32 else {}))
-    ax.set(xlim=(-0.4, len(ticks) - 0.6), ylabel="mean (z-score)")
-    if columns is None and len(chosen) < len(names):
-        style.note(ax, f"the {len(chosen)} of {len(names)} columns that differ most")
-    style.legend(ax, style.cluster_keys(range(len(z))), "cluster")
     return ax
 
 

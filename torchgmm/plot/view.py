@@ -14,6 +14,7 @@ from torchgmm.assess.rows import (
     as_mixture,
     coordinate_names,
     imputed_rows,
+    is_noise,
     parameters_of,
     sample_rows,
 )
@@ -23,6 +24,7 @@ from torchgmm.nn import GaussianMixture, units
 Columns = str | int | Sequence[str | int] | None
 
 MOST_ROWS = 3000
+_SKEW = 20.0  # a logged column that reaches this many times its geometric mean gets a log axis
 
 
 class View(NamedTuple):
@@ -33,10 +35,24 @@ class View(NamedTuple):
     posterior: np.ndarray  # (m, K), from all columns
     row_weights: np.ndarray  # (m,) with mean 1
     weights: np.ndarray  # (K,)
-    means: np.ndarray  # (K, q)
-    covariances: np.ndarray  # (K, q, q)
+    means: np.ndarray  # (K, q); on the log scale where `logged`
+    covariances: np.ndarray  # (K, q, q) likewise; for t components, their scale matrices
     groups: list[list[int]]  # the components in each cluster, which is drawn in the style of the first of them
     remark: str  # small print that says whether the rows were sampled or projected
+    logged: np.ndarray  # (q,)
+    log_axes: np.ndarray  # (q,) those logged coordinates that are too skewed for a linear axis
+    dof: float  # inf for Gaussians
+    noise: np.ndarray  # (m,) whether each row is likely noise
+    noise_weight: float
+    noise_box: np.ndarray | None  # (2, q) like `means`; None without noise, and for projections
+
+    def unlogged(self, places: np.ndarray) -> np.ndarray:
+        """`places` (..., q), from the scale of `means` to that of `points`."""
+        return np.exp(places, out=places.copy(), where=self.logged)
+
+    def as_drawn(self, points: np.ndarray) -> np.ndarray:
+        """`points` (..., q) with logs along log axes."""
+        return np.log(points, out=points.copy(), where=self.log_axes)
 
     def only(self, *axes: int) -> "View":
         """Some of the coordinates, by default all, and the rows that have every one of them."""
@@ -49,7 +65,17 @@ class View(NamedTuple):
             row_weights=self.row_weights[seen],
             means=self.means[:, chosen],
             covariances=self.covariances[:, chosen][:, :, chosen],
+            logged=self.logged[chosen],
+            log_axes=self.log_axes[chosen],
+            noise=self.noise[seen],
+            noise_box=None if self.noise_box is None else self.noise_box[:, chosen],
         )
+
+
+def logged_coordinates(gmm: GaussianMixture) -> np.ndarray:
+    """(d,) which of the mixture's coordinates are logs."""
+    transform = gmm.transform
+    return np.zeros(transform.d, bool) if transform.log_floor is None else transform.log_columns.cpu().numpy()
 
 
 def column_indices(gmm: GaussianMixture, columns: str | int | Sequence[str | int]) -> list[int]:
@@ -82,6 +108,7 @@ def view_of(
         names = [f"direction {axis + 1}" for axis in range(directions)]
         points, means = (working - centre) @ axes, (p.mean - centre) @ axes
         remarks.append(f"projected from {len(transform.columns)} columns")
+        logged, box = np.zeros(directions, bool), None
     else:
         chosen = list(range(transform.d)) if columns is None else column_indices(gmm, columns)
         if len(chosen) > most:
@@ -90,10 +117,15 @@ def view_of(
         axes = unit[:, None] * unit.new_tensor(np.arange(len(unit))[:, None] == chosen)
         names = [coordinate_names(gmm)[axis] for axis in chosen]
         reported = p._replace(mean=transform.apply(sample.rows, torch.float64))
-        points, means = units.means(reported, transform)[:, chosen], units.means(p, transform)[:, chosen]
+        points = units.unlogged(units.means(reported, transform), transform)[:, chosen]
+        means, logged, box = units.means(p, transform)[:, chosen], logged_coordinates(gmm)[chosen], gmm.noise_box
+        box = None if box is None else box.cpu().double()[:, chosen]
+    values, middle = points.numpy(force=True), (p.weight @ means).numpy(force=True)
+    # Under +log+t the density grows without bound towards zero, so only a log axis can show it.
+    skewed = (values > _SKEW * np.exp(middle * logged)).any(0) | (p.dof is not None)
     return View(
         names,
-        points.numpy(force=True),
+        values,
         gmm.predict_proba(sample.rows).numpy(force=True),
         np.ones(len(points)) if sample.weight is None else sample.weight / sample.weight.mean(),
         p.weight.numpy(force=True),
@@ -101,4 +133,10 @@ def view_of(
         covariances_along(p, axes).numpy(force=True),
         [[component] for component in range(gmm.n_components)],
         ", ".join(remarks),
+        logged,
+        logged & skewed,
+        float(gmm.dof),
+        is_noise(gmm, sample.rows),
+        float(gmm.noise_weight),
+        None if box is None else box.numpy(force=True),
     )

@@ -1,0 +1,78 @@
+"""The table by number of clusters that latent profile and latent class studies print."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from torchgmm.assess.internal import fit_indices
+from torchgmm.assess.rows import Scores
+from torchgmm.nn import GaussianMixture
+from torchgmm.result import Result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = ["n_components", "log_likelihood", "n_parameters", "aic", "bic", "sabic", "caic", "icl"]
+_COLUMNS += ["entropy", "smallest_class", "lowest_posterior", "n_best_starts"]
+
+
+def _classification(gmm: GaussianMixture, x: Any, sample_weight: Any, weight_type: str) -> dict[str, float]:
+    """The figures that depend on the rows' posterior probabilities."""
+    sizes, sure = np.zeros((2, gmm.n_components))
+    for block in Scores(gmm, x, sample_weight, weight_type):
+        log_largest, labels, weight = (t.numpy(force=True) for t in (*block.log_posterior.max(0), block.clustered))
+        sizes += np.bincount(labels, weight, len(sizes))
+        sure += np.bincount(labels, weight * np.exp(log_largest), len(sizes))
+    return {
+        "entropy": fit_indices(gmm, x, sample_weight=sample_weight, weight_type=weight_type).entropy,
+        "smallest_class": sizes.min() / sizes.sum(),
+        "lowest_posterior": (sure[sizes > 0] / sizes[sizes > 0]).min(),
+    }
+
+
+@torch.no_grad()
+def fit_table(result: Result, x: Any, model: str | None = None, *, sample_weight: Any = None) -> "pd.DataFrame":
+    """One model's criteria and quality of classification, for each number of clusters.
+
+    Args:
+        result: What `fit_select` returned.
+        x: The rows (n, n_features) that it was fitted to, in any form that its mixtures score.
+        model: One of the models in `result.table`. The default is the winner's.
+        sample_weight: (n,) the row weights that it was fitted with.
+
+    Returns:
+        A DataFrame with a row for each K that was tried, and NaN where there is no fit. It has `n_components`,
+        `log_likelihood`, `n_parameters`, `aic`, `bic` and `icl` as in `result.table`; `sabic`, BIC with (n + 2) / 24
+        for n; `caic`, BIC plus the number of parameters; the normalised `entropy`; `smallest_class`, the least share
+        of rows that a cluster is the likeliest for; `lowest_posterior`, the least of the clusters' mean posterior
+        probabilities over their own rows; and `n_best_starts`, the starts that reached this log-likelihood.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x = load_iris().data
+        >>> table = torchgmm.metrics.fit_table(torchgmm.fit_select(x, range(1, 4), "VEV"), x)
+        >>> table[["n_components", "bic", "entropy", "smallest_class"]].round(2)
+           n_components     bic  entropy  smallest_class
+        0             1  829.98     1.00            1.00
+        1             2  561.73     1.00            0.33
+        2             3  562.55     0.96            0.30
+    """
+    import pandas as pd
+
+    if not isinstance(result, Result):
+        raise ValueError(
+            f"This table compares fits, and was given a {type(result).__name__}. Pass fit_select's result."
+        )
+    name = (result.best if model is None else result[model]).model
+    cells = {cell.spec.k: cell for cell in result.cells if cell.spec.model.name == name}
+    rows = []
+    for row in sorted((row for row in result.rows if row["model"] == name), key=lambda row: row["n_components"]):
+        cell, deviance, size = cells[row["n_components"]], -2 * row["log_likelihood"], row["n_parameters"]
+        figures = {"sabic": deviance + size * math.log((result.n + 2) / 24), "caic": row["bic"] + size}
+        if cell.parameters is not None:
+            figures |= _classification(result[name, cell.spec.k], x, sample_weight, result.weight_type)
+        rows.append(row | figures | {"n_best_starts": cell.n_best_starts or None})
+    return pd.DataFrame(rows, columns=_COLUMNS).astype({"n_best_starts": "Int64"})

@@ -1,0 +1,223 @@
+"""Relating clusters to other variables after the fit, with a correction for the rows that are misclassified.
+
+Step 1 fits the mixture, step 2 assigns each row to its likeliest cluster, and step 3 relates those assignments to the
+variables. The posteriors say how often step 2 errs, and step 3 undoes that. Standard errors come from a bootstrap that
+refits the mixture too, since the rate of error is itself estimated.
+"""
+
+from collections.abc import Callable
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from torchgmm.assess.bootstrap import Bootstrap, Refits
+from torchgmm.assess.rows import Fitted
+from torchgmm.assess.true_classes import Logit, bch_means, error_rates
+from torchgmm.assess.variables import Variable, variables
+from torchgmm.core.counts import is_count, whole_number
+from torchgmm.data.arrays import as_tensor
+from torchgmm.nn.posterior import checked_level
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Estimator = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of row weights (n,) and error rates (K, K)
+
+
+class _Assignments:
+    """Step 2: the rows' `labels` and `weight`, and `errors`, the chance of each label (across) in each true cluster."""
+
+    def __init__(self, gmm: Fitted, x: Any, sample_weight: Any, weight_type: str | None) -> None:
+        self.bootstrap = bootstrap = Bootstrap(gmm, x, sample_weight, weight_type)
+        self.labels, self.weight = bootstrap.labels.numpy(force=True), bootstrap.weight.numpy(force=True)
+        self.k = k = bootstrap.gmm.n_components
+        if k == 1:
+            raise ValueError("The mixture has one cluster, so there is nothing to compare. Use a fit with more.")
+        if not (sizes := np.bincount(self.labels, self.weight, k)).all():
+            raise ValueError(
+                f"Cluster {sizes.argmin()} is no row's likeliest, so the assignments say nothing about it. "
+                "Use a fit with fewer components."
+            )
+        posterior = as_tensor(bootstrap.gmm.predict_proba(x)).numpy(force=True)
+        self.errors = error_rates(posterior.T @ (np.eye(k)[self.labels] * self.weight[:, None]))
+
+    def resampled(self, estimate: Estimator, n_refits: int, seed: int) -> np.ndarray:
+        """The estimate for each resample, along a first axis.
+
+        Rows keep their labels. Any rule of assignment serves, so long as its rates of error are known.
+        """
+
+        def keep(refits: Refits) -> list[np.ndarray]:
+            errors = error_rates(self.bootstrap.expected_rows(refits))
+            return list(map(estimate, refits.weights.numpy(force=True) * self.weight, errors))
+
+        n_refits, seed = whole_number("n_refits", n_refits, 2), whole_number("seed", seed, 0)
+        return np.concatenate(self.bootstrap.run(n_refits, 0, seed, keep)[0])
+
+
+def _margin(se: np.ndarray, n_draws: int, level: float) -> np.ndarray:
+    """Half an interval. Student's t allows for a standard error that comes from so many draws."""
+    from scipy.stats import t
+
+    return t.ppf((1 + level) / 2, n_draws - 1) * se
+
+
+def _wald_test(means: np.ndarray, draws: np.ndarray) -> dict[str, float]:
+    """Whether all clusters have the same `means` (K, q), given their draws (B, K, q)."""
+    from scipy.stats import f
+
+    differences, spread = (means[1:] - means[0]).ravel(), (draws[:, 1:] - draws[:, :1]).reshape(len(draws), -1)
+    count, df = spread.shape
+    if not (df and count > df and np.isfinite(differences).all() and spread.any()):
+        return {"statistic": np.nan, "df": df, "p_value": np.nan}
+    statistic = differences @ np.linalg.pinv(np.atleast_2d(np.cov(spread.T)), hermitian=True) @ differences
+    # Hotelling's distribution, which is chi-squared if there are many draws.
+    return {
+        "statistic": statistic,
+        "df": df,
+        "p_value": f.sf(statistic * (count - df) / df / (count - 1), df, count - df),
+    }
+
+
+def _outcome_table(outcome: Variable, means: np.ndarray, draws: np.ndarray, level: float) -> "pd.DataFrame":
+    import pandas as pd
+
+    draws = draws[np.isfinite(draws).all((1, 2))]  # a resample may hold no value for some cluster
+    if len(draws) < 2:
+        raise ValueError(f"{outcome.name!r} has no value in some cluster, so it cannot be compared. Leave it out.")
+    se = draws.std(0, ddof=1)
+    margin, free = _margin(se, len(draws), level), slice(1 if outcome.levels else 0, None)  # shares sum to 1
+    figures = {"mean": means, "se": se, "lower": means - margin, "upper": means + margin}
+    keys = product([outcome.name], outcome.levels or [None], range(len(means)))
+    table = pd.DataFrame(keys, columns=["outcome", "level", "cluster"], dtype=object).astype({"cluster": int})
+    test = _wald_test(means[:, free], draws[..., free])
+    return table.assign(**{name: values.T.ravel() for name, values in figures.items()}, **test)
+
+
+@torch.inference_mode()
+def class_means(
+    gmm: Fitted,
+    x: Any,
+    outcomes: Any,
+    *,
+    level: float = 0.95,
+    n_refits: int = 200,
+    sample_weight: Any = None,
+    weight_type: str | None = None,
+    seed: int = 0,
+) -> "pd.DataFrame":
+    """The mean of other variables in each cluster, corrected for misclassification by the BCH method.
+
+    Args:
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        x: The rows (n, n_features) that it was fitted to, as a table or a memmap.
+        outcomes: A table or vector with a row for each row of x. For text, categories and booleans, each level's share
+            is estimated. A missing cell leaves its row out for that outcome alone.
+        level: The probability inside each confidence interval.
+        n_refits: The number of bootstrap resamples behind the standard errors. Each refits the mixture.
+        sample_weight: (n,) row weights, as in `fit_select`.
+        weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
+        seed: The same seed gives the same resamples.
+
+    Returns:
+        A DataFrame with a row for each `outcome`, `level` (None for a measurement) and `cluster`. It has the `mean` or
+        share, its `se`, `lower` and `upper`, and on each of an outcome's rows the Wald test that all clusters are
+        alike in it: `statistic`, `df` and `p_value`. A corrected share can fall a little outside 0 to 1.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x = load_iris(as_frame=True).data
+        >>> width = x.pop("petal width (cm)")
+        >>> result = torchgmm.fit_select(x, 2, "VVV")
+        >>> torchgmm.metrics.class_means(result, x, width)["mean"].round(2).tolist()
+        [1.68, 0.25]
+    """
+    import pandas as pd
+
+    level, assigned = checked_level(level), _Assignments(gmm, x, sample_weight, weight_type)
+    outcomes = variables(outcomes, len(assigned.labels), "outcomes")
+    estimate = bch_means(np.concatenate([own.values for own in outcomes], 1), assigned.labels, assigned.k)
+    means, draws = estimate(assigned.weight, assigned.errors), assigned.resampled(estimate, n_refits, seed)
+    ends = np.cumsum([own.values.shape[1] for own in outcomes[:-1]], dtype=int)
+    parts = zip(outcomes, np.split(means, ends, -1), np.split(draws, ends, -1), strict=True)
+    return pd.concat([_outcome_table(*part, level) for part in parts], ignore_index=True)
+
+
+def _design(covariates: list[Variable]) -> tuple[list[str], np.ndarray]:
+    """The names and the columns (n, q) of the predictors. A first level is what the others are compared with."""
+    names = [
+        f"{own.name} = {level}" if own.levels else own.name for own in covariates for level in own.levels[1:] or [0]
+    ]
+    if constant := [own.name for own in covariates if len(own.levels) == 1]:
+        raise ValueError(f"{constant[0]!r} has one value, so it predicts nothing. Leave it out.")
+    return names, np.concatenate([own.values[:, bool(own.levels) :] for own in covariates], 1)
+
+
+@torch.inference_mode()
+def class_predictors(
+    gmm: Fitted,
+    x: Any,
+    covariates: Any,
+    *,
+    reference: int = 0,
+    level: float = 0.95,
+    n_refits: int = 200,
+    sample_weight: Any = None,
+    weight_type: str | None = None,
+    seed: int = 0,
+) -> "pd.DataFrame":
+    """How other variables predict the clusters: a multinomial logit in three steps, corrected for misclassification.
+
+    Args:
+        gmm: A mixture, or a result of `fit_select` for its best one.
+        x: The rows (n, n_features) that it was fitted to, as a table or a memmap.
+        covariates: A table or vector with a row for each row of x. All enter one regression. The levels of text,
+            categories and booleans are compared with the first. Rows with a missing cell here are left out.
+        reference: The cluster against which the odds are taken.
+        level: The probability inside each confidence interval.
+        n_refits: The number of bootstrap resamples behind the standard errors. Each refits the mixture.
+        sample_weight: (n,) row weights, as in `fit_select`.
+        weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
+        seed: The same seed gives the same resamples.
+
+    Returns:
+        A DataFrame with a row for each other `cluster` and each `covariate`, after "intercept". It has the log odds
+        ratio as `coefficient`, its `se` and `p_value`, and the `odds_ratio` with its `lower` and `upper` limits. Where
+        a covariate tells clusters apart perfectly, no finite estimate exists, and `se` is inf.
+
+    Example:
+        >>> import torchgmm
+        >>> from sklearn.datasets import load_iris
+        >>> x = load_iris(as_frame=True).data
+        >>> width = x.pop("sepal width (cm)")
+        >>> result = torchgmm.fit_select(x, 2, "VVV")
+        >>> torchgmm.metrics.class_predictors(result, x, width)[["covariate", "coefficient"]].round(1)
+                  covariate  coefficient
+        0         intercept        -15.7
+        1  sepal width (cm)          4.8
+    """
+    import pandas as pd
+    from scipy.stats import t
+
+    level, assigned = checked_level(level), _Assignments(gmm, x, sample_weight, weight_type)
+    if not is_count(reference, 0) or reference >= assigned.k:
+        raise ValueError(f"reference={reference!r} is no cluster. Give a whole number from 0 to {assigned.k - 1}.")
+    names, design = _design(variables(covariates, len(assigned.labels), "covariates"))
+    logit = Logit(design, names, assigned.labels, assigned.weight, assigned.errors, int(reference))
+    draws = assigned.resampled(logit.moved, n_refits, seed)
+    draws = draws[np.isfinite(draws).all((1, 2))]
+    coefficient, se = logit.coefficients.ravel(), np.where(logit.unbounded, np.inf, draws.std(0, ddof=1)).ravel()
+    margin = _margin(se, len(draws), level)
+    keys = product(logit.others, ["intercept", *names])
+    with np.errstate(over="ignore"):
+        return pd.DataFrame(keys, columns=["cluster", "covariate"]).assign(
+            coefficient=coefficient,
+            se=se,
+            p_value=2 * t.sf(abs(coefficient) / se, len(draws) - 1),
+            odds_ratio=np.exp(coefficient),
+            lower=np.exp(coefficient - margin),
+            upper=np.exp(coefficient + margin),
+        )
