@@ -15,7 +15,7 @@ from torchgmm.search.confirm import confirm_leader
 from torchgmm.search.options import Options
 from torchgmm.search.split_merge import SplitAndMerge
 from torchgmm.search.starts import cheap_single_starts, search_starts
-from torchgmm.search.subsamples import candidates_on, first_sample_rows, subsample_schedule, warm_start
+from torchgmm.search.subsamples import candidates_on, subsample_schedule, warm_start
 
 
 def from_starts(source: Source, specs: Sequence[ModelSpec], starts: FitBatch, options: Options) -> Candidates:
@@ -82,6 +82,6 @@ def search(source: Source, specs: Sequence[ModelSpec], options: Options) -> Cand
         plain.run_to_convergence()
         candidates.keep_best(concatenate([candidates.fits, plain.fits]))
         candidates.run_to_convergence()
-    if source.resident and source.n_rows <= 2 * first_sample_rows(specs, source.d) and source.d <= WIDE:
+    if source.resident and source.n_rows <= 2 * config.FIRST_SAMPLE and source.d <= WIDE:
         confirm_leader(candidates)
     return candidates
