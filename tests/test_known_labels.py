@@ -146,9 +146,19 @@ def test_one_label_for_each_class_is_enough_among_many_rows(streamed, monkeypatc
     assert (result.labels == np.array([2, 0, 1])[truth]).mean() > 0.995
 
 
+def test_a_rare_new_class_that_the_sample_misses_is_found():
+    x, truth = clusters(12_000, 2, 2, spread=12, seed=2)
+    x[-3:], truth[-3:] = x[-3:] + 60, 2
+    assert fit_select(x, models="EEE", labels=np.where(np.arange(len(x)) < 40, truth, -1)).sizes[2:] == [3]
+
+
 def test_a_shuffling_loader_brings_its_own_labels():
     loader = DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), 64, shuffle=True)
     assert_allclose(fit_select(loader, models="EEE", labels=1).best.means, [X[c == Y].mean(0) for c in range(3)])
+
+
+def test_skewed_classes_get_logs_by_default():
+    assert fit_select(np.exp(X / 2), labels=Y).best.log_columns == [0, 1, 2]
 
 
 def test_wide_rows():

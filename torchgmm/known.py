@@ -2,36 +2,45 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
-from scipy.special import gammaincc, softmax
-from torch import Tensor
 
 from torchgmm.core.fit_result import FitResult
-from torchgmm.core.models import ModelSpec
+from torchgmm.core.models import ModelSpec, get_model
 from torchgmm.core.tensors import take
 from torchgmm.data.arrays import as_tensor, like_input, listed
 from torchgmm.data.labels import UNKNOWN, Labelled, with_new_classes
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
+from torchgmm.families.gaussian.dims import Dims
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.given import GivenStart
-from torchgmm.search import config, partitions
-from torchgmm.search.grid import Refine, fit_grid
-from torchgmm.search.labelled import labelled_search, log_densities, with_labels
+from torchgmm.search import config
+from torchgmm.search.grid import Refine, Start, Strategy, fit_grid
+from torchgmm.search.labelled import MANY_CLASSES, all_new, labelled_search, with_labels
 from torchgmm.search.options import Options
+from torchgmm.search.rivals import may_take_logs
 from torchgmm.search.starts import from_partitions
+from torchgmm.search.variants import fit_variants
 
 _NEW_CLASSES = 3  # that are looked for by default, or more where that leaves K within the usual range
-_MOST_DRAWN = 0.25  # a new class may draw this share of the labelled rows that a part of a known class would
-_LEVEL = 0.01  # if chance gives so few less often than this; or else only this share, by lying well apart
 _HELD_LABELS = 2**24  # fits × rows whose labels are in memory at once
 _ROUNDS = 10  # of the M-step: with fixed members they are much cheaper than the E-steps that they save
-_NOT_NEW = "no new class"
+_RIVAL_MODELS = 3
+
+
+def _rivals(source: Source, cells: list[FitResult], options: Options) -> list[ModelSpec]:
+    """The leading models on logs and with heavy tails, with no more new classes than the winner has."""
+    ranked = sorted(cells, key=partial(options.score, source), reverse=True)
+    names = list(dict.fromkeys(cell.spec.model.name for cell in ranked if cell.spec.model.kind != "subspace"))
+    ks = sorted({cell.spec.k for cell in cells if cell.spec.k <= ranked[0].spec.k})
+    names, ks = source.ranks.agree((names[:_RIVAL_MODELS], ks[-config.RIVAL_KS :]))
+    suffixes = ["+log", "+t"] if may_take_logs(source, options) else ["+t"]
+    return [ModelSpec(get_model(name + suffix), k) for suffix in suffixes for k in ks for name in names]
 
 
 class KnownLabels:
@@ -68,11 +77,13 @@ class KnownLabels:
         self.order = owners.argsort(kind="stable")
         self.owners = owners[self.order][: (owners < c).sum()]
 
-    def components(self, asked: list[int] | None) -> list[int]:
+    def components(self, asked: list[int] | None, dims: Dims | None) -> list[int]:
         """Those of the K asked for that the labels allow."""
         if isinstance(self.init, GivenStart):
             return self.init.components(asked)
         c, unlabelled = len(self.owners), int(self.rows.counts[-1])
+        if asked is None and np.asarray(dims).ndim:  # a size for each component
+            asked = [np.asarray(dims).size]
         self.screened = asked is None
         wanted = range(c, max(c + _NEW_CLASSES, config.FULL_RANGE) + 1) if asked is None else asked
         if allowed := [k for k in wanted if c <= k <= c + unlabelled]:
@@ -83,26 +94,49 @@ class KnownLabels:
             "class use torchgmm.sklearn.MixtureClassifier."
         )
 
-    def fit(
-        self, source: Source, specs: Sequence[ModelSpec], options: Options, refine: Refine | None = None
+    def cells(
+        self, specs: Sequence[ModelSpec], options: Options, refine: Refine | None, rivals: bool
     ) -> list[FitResult]:
-        """As `fit_grid`. `source` has the same rows, perhaps in other coordinates, and `specs` rise in K."""
-        rows, cuts = self.rows._replace(source=source), []
+        """The table, without the cells that nobody asked for and that found no new class."""
+        source, cells = self.rows.source, self._in_turn(specs, options, refine)
+        if rivals:
+            others = self._in_turn(_rivals(source, cells, options), options, None)
+            cells += [cell for cell in others if cell.parameters is not None]
+        return cells
+
+    def _in_turn(self, specs: Sequence[ModelSpec], options: Options, refine: Refine | None) -> list[FitResult]:
+        """Cells converge less the further they trail, so those that may yet be dropped come afterwards."""
+        source, c = self.rows.source, len(self.owners)
+        fit = partial(fit_variants, source, options=options, fit=partial(self._fit, refine=refine))
+        if not self.screened:
+            return fit(specs)
+        cells, further = fit([spec for spec in specs if spec.k == c]), [spec for spec in specs if spec.k > c]
+        if c > MANY_CLASSES and cells:  # a few more components will not change which model is best
+            best = source.ranks.agree(max(cells, key=partial(options.score, source)).spec.model.name)
+            further = [spec for spec in further if spec.model.name == best]
+        return cells + [cell for cell in fit(further) if cell.parameters is not None]
+
+    def _fit(
+        self, source: Source, specs: Sequence[ModelSpec], options: Options, refine: Refine | None
+    ) -> list[FitResult]:
+        """As `fit_grid`. `source` has the same rows, perhaps in other coordinates."""
+        rows, size = self.rows._replace(source=source), len(specs)
         if self._fixed(options):
-            cuts = list(range(0, len(specs), max(_HELD_LABELS // source.n_rows, 1)))
+            size = max(_HELD_LABELS // source.n_rows, 1)
             if isinstance(options.family, Gaussian):
                 options = replace(options, family=replace(options.family, rounds=_ROUNDS))
-        elif self.screened:  # cells converge less the further they trail, so those that may be dropped must not lead
-            cuts = [sum(spec.k == len(self.owners) for spec in specs)]
-        own = with_labels(options, rows, self.owners.tolist())
-        parts = (specs[first:last] for first, last in pairwise([0, *cuts, len(specs)]) if first < last)
-        results = [self._named(cell) for part in parts for cell in fit_grid(source, part, self._start, own, refine)]
-        if not self.screened or rows.complete:
-            return results
-        sample = rows.sample(config.FIRST_SAMPLE)
-        x = partitions.filled_rows(sample.source)[0][(sample.codes != UNKNOWN) & sample.counted]
-        sound = source.ranks.agree([self._all_new(result, x, options) for result in results])
-        return [cell if kept else FitResult(cell.spec, _NOT_NEW) for cell, kept in zip(results, sound, strict=True)]
+        start: Start = self._start
+        if isinstance(self.init, str) and not rows.complete:
+            start = Strategy(partial(labelled_search, rows, self.init, self.screened), distinct=False)
+        own, parts = with_labels(options, rows, self.owners.tolist()), range(0, len(specs), size)
+        results = [cell for at in parts for cell in fit_grid(source, specs[at : at + size], start, own, refine)]
+        if self.screened and specs[0].k > len(self.owners):
+            new = all_new(rows.sample(config.FIRST_SAMPLE), options.family, [cell.parameters for cell in results])
+            results = [
+                cell if kept else replace(cell, parameters=None)
+                for cell, kept in zip(results, source.ranks.agree(new), strict=True)
+            ]
+        return [self._named(cell) for cell in results]
 
     def _fixed(self, options: Options) -> bool:
         """Whether the labels settle every row's component."""
@@ -117,10 +151,6 @@ class KnownLabels:
             places = starts.layout.tensor((starts.layout.bounds[:-1, None] + self.order).flatten())
             parameters = starts.parameters and take(starts.parameters, places)
             return replace(starts, statistics=take(starts.statistics, places), parameters=parameters)
-        if not rows.complete:
-            fits = labelled_search(rows, specs, self.init, options)
-            exact = options.tol is None and options.floor_share
-            return fits if exact else replace(fits.restarted(), floors=None)
         codes = rows.codes.clamp_min(0).to(source.device)  # a row that has no label here has no weight
         starts = from_partitions(source, options.family, specs, codes[None], [len(rows.classes)])
         return replace(starts, labels=codes.expand(len(starts), -1)) if self._fixed(options) else starts
@@ -137,21 +167,6 @@ class KnownLabels:
             parameters=take(p, torch.from_numpy(order).to(p.weight.device)),
             classes=with_new_classes(self.rows.classes[self.owners], spec.k - known),
         )
-
-    def _all_new(self, result: FitResult, labelled: Tensor, options: Options) -> bool:
-        """Whether the `labelled` rows avoid a fit's further components. If not, those only mend a class's shape."""
-        p, known = result.parameters, len(self.owners)
-        if result.spec.k == known or p is None:
-            return result.spec.k == known
-        weight = p.weight.cpu().numpy()
-        drawn = softmax(log_densities(options.family, p, labelled) + np.log(weight), 1).sum(0)
-        expected = len(labelled) * weight  # if it were part of a known class
-        unlikely = (drawn < _MOST_DRAWN * expected) & (gammaincc(drawn + 1, expected) < _LEVEL)  # Poisson's tail
-        return bool((unlikely | (drawn < _LEVEL * expected))[known:].all())
-
-    def kept(self, cells: list[FitResult]) -> list[FitResult]:
-        """Without the cells that nobody asked for, and that found no new class."""
-        return [cell for cell in cells if cell.status != _NOT_NEW]
 
     def notes(self) -> list[str]:
         classes, counts = self.rows.classes.tolist(), self.rows.counts

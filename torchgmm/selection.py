@@ -186,7 +186,7 @@ def fit_select(
         chosen = asked if asked and own_family else resolve_models(asked, source.d)
         if isinstance(start, GivenStart):
             ks, dims = start.components(ks), start.dims(dims, chosen)
-        grid = request.grid(source, chosen, known.components(ks) if known else ks, dims)
+        grid = request.grid(source, chosen, known.components(ks, dims) if known else ks, dims)
         if bayesian:
             checks.check_models([cell.model for cell in grid])
             if method == "vi":
@@ -221,7 +221,7 @@ def fit_select(
 
             cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi", with_rivals)
         elif known:
-            cells = known.kept(fit_variants(source, grid, options, partial(known.fit, refine=refine)))
+            cells = known.cells(grid, options, refine, with_rivals)
             notes += hold_back_diagonal(replace(table, cells=cells)) if wide_default else []
         else:
             if wide_default:

@@ -229,14 +229,19 @@ def estimator(put, folder):
     fitted = ModelBasedClustering(2, "EEE", init="kmeans++", max_iter=3).fit(x, sample_weight=put(COUNTS))
     rows = fitted.predict(x), fitted.predict_proba(x), fitted.score_samples(x), fitted.sample(3)[0].shape
     figures = fitted.score(x, sample_weight=put(COUNTS)), fitted.bic(x), fitted.aic(x)
-    return rows, figures, fitted.weights_, fitted.means_, fitted.covariances_
+    return rows, figures, fitted.partial_fit(x).weights_, fitted.means_, fitted.covariances_
 
 
 def other_estimators(put, folder):
     x, many = put(X), np.tile(X, (120, 1))
     classifier = MixtureClassifier(2, "EEI", max_iter=3).fit(x, put(LABELS), sample_weight=put(COUNTS))
     stand_in = torchgmm.sklearn.GaussianMixture(2, random_state=0).fit(many)
-    return classifier.predict(x), classifier.score_samples(x), stand_in.covariances_, stand_in.predict_proba(many)
+    return (
+        classifier.predict(x),
+        classifier.score_samples(x),
+        stand_in.partial_fit(X).covariances_,
+        stand_in.predict_proba(many),
+    )
 
 
 PROGRAMS = [search, starts, known_labels, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,8 +11,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
+from tests.oracles import clusters
 from tests.pipelines.cases import HOLED, SEARCH, WEIGHTS, X, in_memory
 from torchgmm import fit_select
+from torchgmm.metrics import ari
 from torchgmm.sklearn import ModelBasedClustering
 
 
@@ -99,3 +103,28 @@ def test_masked_cells_are_missing():
     fitted = ModelBasedClustering(1, "VVI").fit(masked)
     assert_allclose(fitted.means_[0], masked.mean(0))
     assert_allclose(fitted.score_samples(masked), fitted.score_samples(masked.filled(np.nan)))
+
+
+def test_partial_fit_chooses_again_as_rows_come_and_then_follows_them():
+    x, truth = clusters(2600, 2, 3, spread=20)
+    frame, online = pd.DataFrame(x, columns=["a", "b"]), ModelBasedClustering(range(1, 4), "VVV")
+    for first, last in pairwise([0, 4, 5, 300, 400, 2100, 2600]):
+        online.partial_fit(frame[first:last], sample_weight=np.ones(last - first) if first == 300 else None)
+    assert (online.n_components_, online.result_.n_rows, online.mixture_.columns) == (3, 2100, ["a", "b"])
+    assert ari(online.labels_, truth[2100:]) > 0.99
+    before = online.means_
+    for _ in range(10):
+        online.partial_fit(frame[:500] + 1)
+    assert_allclose(online.means_, before + 1, atol=0.3)
+    assert not hasattr(ModelBasedClustering(method="vi"), "partial_fit")
+
+
+@pytest.mark.parametrize("model", ["VVV+t", "VVV+log", "VVV+noise"])
+def test_models_with_suffixes(model):
+    x = np.c_[X, np.ones(len(X))]
+    fitted = ModelBasedClustering(3, model, init="kmeans++", random_state=0).fit(x)
+    assert (fitted.model_, fitted.bic(x)) == (model, pytest.approx(fitted.result_.rows[0]["bic"]))
+    rows, components = fitted.sample(30_000)
+    assert_allclose([rows[components == k].mean(0) for k in range(3)], fitted.means_, atol=0.1)
+    assert (rows[:, 4] == 1).all() and fitted.covariances_.shape == (3, 5, 5)
+    assert fitted.score(x) == pytest.approx(fitted.partial_fit(x).score_samples(x).mean(), abs=0.01)

@@ -83,6 +83,21 @@ def test_scores_follow_parameters_that_are_set_by_hand():
     assert_allclose(ours.score_samples(X), theirs.score_samples(X))
 
 
+@every_type
+def test_partial_fit_comes_close_to_a_fit_on_all_rows(kind):
+    x = clusters(3000, 3, 3, spread=12)[0] + 50
+    online, whole = (
+        GaussianMixture(3, covariance_type=kind, random_state=0),
+        mixture.GaussianMixture(3, covariance_type=kind, random_state=0).fit(x),
+    )
+    for batch in np.split(x, 30):
+        online.partial_fit(batch)
+    assert online.score(x) > whole.score(x) - 0.02
+    assert online.covariances_.shape == whole.covariances_.shape
+    if kind == "full":
+        assert_allclose(online.precisions_, np.linalg.inv(online.covariances_))
+
+
 def test_it_passes_scikit_learns_checks():
     assert {outcome["status"] for outcome in check_estimator(GaussianMixture(), on_skip=None)} <= {"passed", "skipped"}
 

@@ -34,6 +34,7 @@ class Strategy(NamedTuple):
     """A search other than the usual one. Cells that it gives up have no fit."""
 
     run: Callable[[Source, Sequence[ModelSpec], Options], Candidates | None]
+    distinct: bool = True  # whether it may be given the distinct rows with their counts, in another order
 
 
 Start = str | Given | Strategy  # a str is one of `starts.INITS`
@@ -158,7 +159,7 @@ def fit_grid(
 ) -> list[FitResult]:
     """One `FitResult` for each of `specs`, in order. `refine` is applied to those that have subspace sizes."""
     # The hierarchy breaks ties by the rows' order, as mclust's does.
-    if start in ("search", "kmeans++", "random", TREE) or isinstance(start, Strategy):
+    if start in ("search", "kmeans++", "random", TREE) or (isinstance(start, Strategy) and start.distinct):
         source = distinct_rows(source)
     family = options.family
     found: dict[tuple[object, int], FitResult] = {}

@@ -93,6 +93,12 @@ def with_box_handicap(source: Source, result: FitResult) -> FitResult:
     return replace(result, handicap=result.handicap + flattery)
 
 
+def may_take_logs(source: Source, options: Options) -> bool:
+    assert isinstance(options.family, Gaussian)
+    # A reg_covar in the data's units means nothing on the log scale.
+    return source.transform.projection is None and not options.family.reg_covar and bool(positive_columns(source).any())
+
+
 def other_shapes(source: Source, leaders: dict[int, FitResult], winner: FitResult, options: Options) -> list[FitResult]:
     """Fits with a suffix, from the `leaders`: the best plain fit at each K."""
     top = winner.spec.k
@@ -101,9 +107,7 @@ def other_shapes(source: Source, leaders: dict[int, FitResult], winner: FitResul
     models = FAMILIES["all"] if top <= config.RIVAL_MODELS_UP_TO else [winner.spec.model]
     names = list(dict.fromkeys(for_width(model, source.d).name for model in models))
     suffixes, columns = ["+t", "+noise"], None
-    assert isinstance(options.family, Gaussian)
-    # A reg_covar in the data's units means nothing on the log scale.
-    if source.transform.projection is None and not options.family.reg_covar and positive_columns(source).any():
+    if may_take_logs(source, options):
         suffixes.insert(0, "+log")
         columns = likeliest_log_columns(source, fewer, options, torch.zeros_like(positive_columns(source)))
     specs = [ModelSpec(get_model(name + suffix), p.spec.k) for suffix in suffixes for p in parents for name in names]

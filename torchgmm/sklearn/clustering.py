@@ -1,21 +1,39 @@
 """A scikit-learn estimator over `fit_select`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClusterMixin
 from sklearn.utils import Tags, check_random_state
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from torchgmm.assess.input_space import input_covariances, input_means, left_out_moments
 from torchgmm.assess.internal import fit_indices
 from torchgmm.bayes.prior import Prior
+from torchgmm.data.devices import CPU
+from torchgmm.data.reader import TableReader, joined
 from torchgmm.em.batch import Status
 from torchgmm.families.gaussian.dims import Dims
+from torchgmm.search.config import FIRST_SAMPLE
 from torchgmm.selection import fit_select
 from torchgmm.sklearn.inputs import checked_rows, fitted_rows, select_options
+
+
+def _fits_by_em(estimator: "ModelBasedClustering") -> bool:
+    if estimator.method != "em":
+        raise AttributeError(f'partial_fit is online EM, and method is {estimator.method!r}. Use method="em".')
+    return True
+
+
+def _joined(batches: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+    """The rows of all batches, as a frame if the first is one, and their weights."""
+    rows, weight = joined([next(TableReader(*batch).blocks(CPU, len(batch[0]))) for batch in batches])
+    first = batches[0][0]
+    return type(first)(rows.numpy(), columns=first.columns) if hasattr(first, "columns") else rows.numpy(), weight
 
 
 class ModelBasedClustering(ClusterMixin, BaseEstimator):
@@ -58,6 +76,8 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         >>> fitted.model_, fitted.n_components_
         ('VEV', 2)
     """
+
+    _first_batches: Sequence[tuple[Any, Any]] = ()  # rows and weights, while `partial_fit` may still choose again
 
     def __init__(
         self,
@@ -109,7 +129,39 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         Returns:
             The estimator itself.
         """
-        rows = checked_rows(self, X, reset=True, ensure_min_samples=2)
+        self._first_batches = []
+        return self._fit(checked_rows(self, X, reset=True, ensure_min_samples=2), sample_weight)
+
+    @available_if(_fits_by_em)
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Learn from one more batch, by a step of online EM. It goes on from `fit`, or else starts with one.
+
+        A first batch may be too small to choose from. So without `fit`, the first 2,000 rows are kept, and the model
+        and K are chosen again each time their number doubles. From then on, each cluster keeps its number.
+
+        Args:
+            X: Rows (n, n_features). NaN is a missing cell. A first batch needs at least two rows, and at least K.
+            y: Ignored.
+            sample_weight: (n,) row weights.
+
+        Returns:
+            The estimator itself, whose `labels_` are those of this batch.
+        """
+        if not hasattr(self, "mixture_"):
+            rows = checked_rows(self, X, reset=True, ensure_min_samples=2)
+            self._fit(rows, sample_weight)
+            self._first_batches = [deepcopy((rows, sample_weight))] if len(rows) < FIRST_SAMPLE else []
+            return self
+        rows, kept = fitted_rows(self, X), self._first_batches
+        batches = [*kept, deepcopy((rows, sample_weight))] if kept else []
+        if (seen := sum(len(batch) for batch, _ in batches)) >= min(2 * self.result_.n_rows, FIRST_SAMPLE):
+            self._fit(*_joined(batches))
+        else:
+            self.mixture_.update(rows, sample_weight=sample_weight)
+        self._first_batches, self.labels_ = batches if seen < FIRST_SAMPLE else [], self.mixture_.predict(rows)
+        return self
+
+    def _fit(self, rows: Any, sample_weight: Any) -> Self:
         self.result_ = fit_select(rows, sample_weight=sample_weight, **select_options(self))
         self.mixture_, self.labels_ = self.result_.best, self.result_.labels
         self._left_out = left_out_moments(self.mixture_, rows, sample_weight)
@@ -214,13 +266,13 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         return fit_indices(self.mixture_, rows).aic
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """Draw rows from the Gaussians of `means_` and `covariances_`. Without `random_state`, each call differs.
+        """Draw rows from the mixture. Without `random_state`, each call differs.
 
         Args:
             n_samples: The number of rows.
 
         Returns:
-            The rows (n_samples, n_features), and the component (n_samples,) that each came from.
+            The rows (n_samples, n_features), and the component (n_samples,) that each came from; -1 for noise.
         """
         check_is_fitted(self)
         seed = None if self.random_state is None else int(check_random_state(self.random_state).randint(2**31))

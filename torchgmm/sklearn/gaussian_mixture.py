@@ -5,7 +5,8 @@ Only the steps that read the rows are replaced, and only on tables large enough 
 """
 
 from collections.abc import Callable
-from typing import Any
+from copy import deepcopy
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,9 +14,10 @@ from sklearn import mixture
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from torchgmm import nn
 from torchgmm.em.softmax import first_largest
 from torchgmm.families.gaussian.parameters import Statistics
-from torchgmm.sklearn.steps import Arrays, Steps, repays, scores
+from torchgmm.sklearn.steps import Arrays, Steps, as_module, of_module, repays, scores
 
 
 class GaussianMixture(mixture.GaussianMixture):
@@ -50,6 +52,7 @@ class GaussianMixture(mixture.GaussianMixture):
     """
 
     _steps: Steps | None = None  # only while a fit runs
+    _online: tuple[nn.GaussianMixture, Arrays] | None = None  # what `partial_fit` updates, and the parameters it left
 
     def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
         """Fit the mixture by EM, and label the rows.
@@ -61,11 +64,33 @@ class GaussianMixture(mixture.GaussianMixture):
         Returns:
             (n,) each row's most probable component.
         """
+        self.__dict__.pop("_online", None)
         try:
             with torch.inference_mode():
                 return super().fit_predict(X, y)
         finally:
             self.__dict__.pop("_steps", None)
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Learn from one more batch, by a step of online EM, which scikit-learn's class lacks. A first call is `fit`.
+
+        Args:
+            X: Rows (n, n_features). After the first batch, one row is enough.
+            y: Ignored.
+
+        Returns:
+            The estimator itself. Online steps put a floor under a variance that collapses, in place of `reg_covar`.
+        """
+        if not hasattr(self, "means_"):
+            return self.fit(X)
+        rows, kind = validate_data(self, X, reset=False), self.covariance_type
+        if self._online is None or not all(map(np.array_equal, self._online[1], self._arrays)):
+            module = as_module(self._arrays, kind)
+        else:
+            module = self._online[0]
+        self._set_parameters(of_module(module.update(rows), kind, self.means_.dtype))
+        self._online = module, deepcopy(self._arrays)
+        return self
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's most probable component.

@@ -10,8 +10,9 @@ from sklearn import get_config
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
-from torchgmm.core.linalg import identity
+from torchgmm.core.linalg import identity, triangular_axes
 from torchgmm.core.models import ModelSpec, for_width, get_model
+from torchgmm.core.tensors import each
 from torchgmm.data.arrays import as_tensor
 from torchgmm.data.devices import CPU, best_device
 from torchgmm.data.prepare import source_for
@@ -21,9 +22,11 @@ from torchgmm.em.batch import FitBatch
 from torchgmm.em.e_step import e_step
 from torchgmm.families.base import Flooring
 from torchgmm.families.gaussian.family import Gaussian
+from torchgmm.families.gaussian.m_step import orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
 from torchgmm.families.gaussian.scoring import Scorer
 from torchgmm.families.gaussian.sub_batches import shortcuts
+from torchgmm.nn import GaussianMixture
 
 MODELS = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}
 _EMPTY = 1e-6  # rows; below this, the constant that scikit-learn adds to each n_k shows in its parameters
@@ -63,6 +66,40 @@ def _working(arrays: Arrays, kind: str, transform: Transform) -> Parameters:
     return Parameters(weight, mean, pivots.pow(-2), root / pivots[:, None])
 
 
+def _attributes(p: Parameters, kind: str, transform: Transform, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+    """scikit-learn's weights, means, covariances and precisions' factors. Any axes are unit upper triangular."""
+    k, d = p.mean.shape
+    own = slice(1 if kind == "tied" else k)
+    covariance = (p.variance * transform.scale.square())[own, : 1 if kind == "spherical" else d]
+    root = covariance.rsqrt()
+    if p.axes is not None:
+        inverse = torch.linalg.solve_triangular(p.axes[own], identity(p.axes), upper=True)
+        covariance, root = inverse.mT @ (inverse * covariance[:, :, None]), p.axes[own] * root[:, None]
+        covariance = (covariance + covariance.mT) / 2
+    shape = {"full": (k, d, d), "tied": (d, d), "diag": (k, d), "spherical": (k,)}[kind]
+    parts = p.weight, p.mean * transform.scale + transform.centre, covariance.reshape(shape), root.reshape(shape)
+    return tuple(part.numpy(force=True).astype(dtype, order="C") for part in parts)
+
+
+def _layout(kind: str, k: int, d: int, device: torch.device) -> Layout:
+    return Layout([ModelSpec(for_width(get_model(MODELS[kind]), d), k)], device)
+
+
+def as_module(arrays: Arrays, kind: str) -> GaussianMixture:
+    k, d = arrays.means.shape
+    transform, layout = _transform(np.mean(arrays.means, 0), 1.0), _layout(kind, k, d, CPU)
+    p = orthonormalise(layout, _working(arrays, kind, transform))
+    return GaussianMixture.from_fit(layout.specs[0], p._replace(weight=p.weight / p.weight.sum()), transform)
+
+
+def of_module(module: GaussianMixture, kind: str, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+    p = each(Tensor.detach, module.working_parameters())
+    if p.axes is not None:
+        axes, variance = triangular_axes(p.covariance())
+        p = p._replace(variance=variance, axes=axes)
+    return _attributes(p, kind, module.transform, dtype)
+
+
 def scores(x: np.ndarray, arrays: Arrays, kind: str, reduce: Callable[[Tensor], Tensor]) -> np.ndarray:
     """`reduce` of the log joint densities (m, K), for each chunk of the rows."""
     device = best_device(x.size * len(arrays.weights))
@@ -80,9 +117,8 @@ class Steps:
         probe = x[:: max(len(x) // _PROBE_ROWS, 1)].astype(float)
         self.source = source = source_for(x, _transform(probe.mean(0), float(probe.var(0).mean() ** 0.5) or 1.0))
         self.kind, self.family, self.dtype = kind, Gaussian(float(reg_covar)), x.dtype
-        model = for_width(get_model(MODELS[kind]), source.d)
-        self.layout = Layout([ModelSpec(model, k)], source.device)
-        [(_, self.shortcut)] = shortcuts(source, self.layout, np.ones(1, bool), model.kind == "full")
+        self.layout = _layout(kind, k, source.d, source.device)
+        [(_, self.shortcut)] = shortcuts(source, self.layout, np.ones(1, bool), self.layout.models[0].kind == "full")
 
     def of_groups(self, labels: np.ndarray) -> Statistics:
         """The statistics of a partition."""
@@ -102,16 +138,4 @@ class Steps:
             return None
         source, never = self.source, Flooring(np.zeros(1, bool))
         step = self.family.step(source, FitBatch.start(self.layout, s), s, s.n_k / s.n_k.sum(), never)
-        if step.degenerate[0]:
-            return None
-        p, (k, d), transform = step.parameters, s.mean.shape, source.transform
-        own = slice(1 if self.kind == "tied" else k)
-        covariance = (p.variance * transform.scale.square())[own, : 1 if self.kind == "spherical" else d]
-        root = covariance.rsqrt()
-        if p.axes is not None:  # these models' M-step gives unit upper triangular axes
-            inverse = torch.linalg.solve_triangular(p.axes[own], identity(p.axes), upper=True)
-            covariance, root = inverse.mT @ (inverse * covariance[:, :, None]), p.axes[own] * root[:, None]
-            covariance = (covariance + covariance.mT) / 2
-        shape = {"full": (k, d, d), "tied": (d, d), "diag": (k, d), "spherical": (k,)}[self.kind]
-        parts = p.weight, p.mean * transform.scale + transform.centre, covariance.reshape(shape), root.reshape(shape)
-        return tuple(part.numpy(force=True).astype(self.dtype, order="C") for part in parts)
+        return None if step.degenerate[0] else _attributes(step.parameters, self.kind, source.transform, self.dtype)
