@@ -148,7 +148,7 @@ def test_one_label_for_each_class_is_enough_among_many_rows(streamed, monkeypatc
 
 def test_a_rare_new_class_that_the_sample_misses_is_found():
     x, truth = clusters(12_000, 2, 2, spread=12, seed=2)
-    x[-3:], truth[-3:] = x[-3:] + 60, 2
+    x[-3:], truth[-3:] = 60 + np.eye(3, 2), 2
     assert fit_select(x, models="EEE", labels=np.where(np.arange(len(x)) < 40, truth, -1)).sizes[2:] == [3]
 
 

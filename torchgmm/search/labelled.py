@@ -160,7 +160,8 @@ def labelled_search(
 ) -> Candidates | None:
     """The best fit found for each of `specs`, nearly converged. `source` is that of the `rows`.
 
-    `init` is one of `starts.INITS`. If `screened`, cells with new classes are given up once they show that they have none, or cannot win.
+    `init` is one of `starts.INITS`. If `screened`, a cell is given up once its further components show that they
+    are no new classes, or that it cannot win.
     """
 
     def options_on(sample: Labelled) -> Options:
