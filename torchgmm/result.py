@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
@@ -14,12 +14,16 @@ from torchgmm.core.models import for_width, get_model
 from torchgmm.core.tensors import each, take
 from torchgmm.data.devices import CPU, working_device
 from torchgmm.data.source import Source
+from torchgmm.data.transform import Transform
+from torchgmm.data.typed import TypedTransform, plain_fields
 from torchgmm.families.base import OwnModel
+from torchgmm.families.discrete.models import LCA, TRAIT, ItemModel, plain_spec
 from torchgmm.io import archive
 from torchgmm.io.archive import Header, Tensors
 from torchgmm.io.format_1.result import pack_result, read_result
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.family_mixture import FamilyMixture
+from torchgmm.nn.mixed import MixedTypeMixture
 from torchgmm.nn.posterior import Posterior
 from torchgmm.ranking import RankedFits
 
@@ -124,8 +128,9 @@ class Result(RankedFits):
         """
         name, k = key if isinstance(key, tuple) else (key, None)
         cells = self.cells
-        if all(cell.spec.model.name != name for cell in cells):
-            name = for_width(get_model(name), self.transform.d).name
+        name = {LCA.lower(): LCA, TRAIT: TRAIT}.get(str(name).lower(), name)
+        if name not in (LCA, TRAIT) and all(cell.spec.model.name != name for cell in cells):
+            name = for_width(get_model(name), self.transform.continuous.d).name
         matching = [c for c, row in self._ranking.items() if row["model"] == name and k in (None, row["n_components"])]
         if matching:
             return self._mixture(min(matching, key=lambda c: (cells[c].parameters is None, not cells[c].trusted)))
@@ -149,16 +154,28 @@ class Result(RankedFits):
             p = take(p, p.weight.argsort(descending=True, stable=True))
             return cast(GaussianMixture, FamilyMixture(fit.model.family, p, self.transform).to(self._device))
         order = p.order() if cell.classes is None else torch.arange(fit.k, device=p.weight.device)
+        if not isinstance(fit.model, ItemModel):
+            return self._gaussian(cell, cell.transform or self.transform, order).to(self._device)
+        assert isinstance(self.transform, TypedTransform) and cell.log_probability is not None
+        continuous = None
+        if fit.model.continuous is not None:
+            transform = Transform(**plain_fields(cell.transform or self.transform))
+            continuous = self._gaussian(replace(cell, spec=plain_spec(fit)), transform, order)
+        parts = p.weight[order], cell.log_probability[order], continuous
+        return cast(GaussianMixture, MixedTypeMixture(fit, self.transform, *parts, self.equal_weights).to(self._device))
+
+    def _gaussian(self, cell: FitResult, transform: Transform, order: torch.Tensor) -> GaussianMixture:
+        fit, p = cell.spec, cell.parameters
+        assert p is not None
         if p.axes is not None and fit.model.orientation != "V":
             # Copies of shared axes can differ by rounding, and a saved result keeps the first.
             p = p._replace(axes=p.axes[:1].expand_as(p.axes) if fit.model.orientation == "E" else None)
         fit = fit._replace(dims=tuple(fit.dims[c] for c in order.tolist()) if fit.dims else ())
         p = each(lambda field: field[order].contiguous(), p)
-        transform = cell.transform or self.transform
         mixture = GaussianMixture.from_fit(fit, p, transform, self.equal_weights, cell.classes, cell.background)
         if cell.guide:
             mixture.posterior = Posterior(mixture, cell.guide | {"order": order})
-        return mixture.to(self._device)
+        return mixture
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which `torchgmm.load` opens. Every mixture in it predicts as it does now.
@@ -186,7 +203,8 @@ class Result(RankedFits):
             The result, on the CPU.
         """
         result, trained = read_result(cls, tensors, header)
-        result._mixtures = {index: GaussianMixture.unpack(*packed) for index, packed in trained.items()}
+        module: Any = MixedTypeMixture if isinstance(result.transform, TypedTransform) else GaussianMixture
+        result._mixtures = {index: module.unpack(*packed) for index, packed in trained.items()}
         return result
 
     def summary(self) -> str:

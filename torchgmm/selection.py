@@ -1,6 +1,6 @@
 """`fit_select`: checks, then the search, then the result."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -21,6 +21,7 @@ from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.floors import checked_reg_covar
 from torchgmm.given import GivenStart
 from torchgmm.known import KnownLabels
+from torchgmm.mixed import Columns
 from torchgmm.mixing.base import Mixing
 from torchgmm.nn import GaussianMixture
 from torchgmm.progress import progress_bar
@@ -52,6 +53,7 @@ def fit_select(
     criterion: str | None = None,
     init: Any = "search",
     labels: Any = None,
+    column_types: str | Mapping[Any, str] | None = None,
     sample_weight: Any = None,
     weight_type: str = "auto",
     missing: float | Iterable[float] | None = None,
@@ -81,6 +83,7 @@ def fit_select(
             "auto" is all 14 for up to 50 columns, and, unless `init` is given, suffixed rivals to their winner.
             Beyond 50 it is round, diagonal and subspace models, and the silhouette has a say in K if their clusters
             are far from Gaussian (see docs/models.md).
+            Discrete columns go beside any of these; with no others, the models are "LCA" and its rival "trait".
             Or your own `Family` of components (see docs/architecture.md).
         method: "em" (the exact MLE), "cem" (classification EM), or, with Pyro, "map" or "vi".
         criterion: "bic", "icl" or "aic" (lower is better), or "elbo", the default under "vi" (higher is better).
@@ -89,6 +92,9 @@ def fit_select(
         labels: The class of some or all rows; None, NaN, and -1 among whole numbers from 0 mean unknown. For a stream,
             they may be the index or key of each batch's labels. Components follow the sorted classes, and any more
             are new classes, which by default are kept only where labelled rows avoid them (see docs/labels.md).
+        column_types: "continuous", "nominal" or "ordinal" for all columns, or a dict for some. Of the rest, text,
+            booleans and categories are discrete, and under models="auto" so are numbers with two values, or whole
+            numbers with at most 10 (see docs/latent-classes.md).
         sample_weight: A weight for each row. For a stream, the index or key of each batch's weights.
         weight_type: "frequency" (2 is the row twice, and n is the sum) or "sampling" (only the ratios count, and n is
             Kish's effective sample size). "auto" takes whole numbers for frequencies, and others for sampling weights.
@@ -131,6 +137,13 @@ def fit_select(
         ridge = checked_reg_covar(reg_covar)
         request.check_switches(equal_weights=equal_weights, standardize=standardize)
         ks, rule = request.checked_components(n_components), rule_of(dims)
+        gaussian_only = {
+            f"method={method!r}": method in ("map", "vi"),
+            "labels=": labels is not None,
+            "A mixture as init": isinstance(init, torch.nn.Module),
+        }
+        columns = Columns(models, column_types, gaussian_only)
+        models = columns.models
         family = models if isinstance(models, Family) else Gaussian(ridge)
         asked: list[Model] | None = [OwnModel.of(models)] if isinstance(models, Family) else named_models(models)
         if own_family := family is models:
@@ -152,6 +165,7 @@ def fit_select(
         criterion=criterion,
         init=_outline(init),
         labels=labels is None,
+        column_types=(columns.given, columns.item_models),
         dims=(rule, dims is None),
         equal_weights=equal_weights,
         reg_covar=ridge,
@@ -173,6 +187,7 @@ def fit_select(
         keep_columns=cope_with_any_column,
         drop_wild_rows=True,
         raw=own_family,
+        types=None if own_family else columns.reading(asked is None and reduce is None and dims is None),
         seed=seed,
         device=device,
         process_group=process_group,
@@ -180,6 +195,15 @@ def fit_select(
     )
     if source.has_missing and not family.takes_missing_cells:
         raise ValueError(f"x has missing cells, which {family.name} does not take. Drop those rows, or fill them in.")
+    options = Options(family, criterion, method == "cem", Mixing(equal_weights), tol, max_iter, seed, float(ridge != 0))
+    if columns.are_mixed(source):
+        with progress_bar(progress) as tick:
+            cells, notes = columns.fit(x, source, asked, ks, init, dims, replace(options, tick=tick))
+        grant_trust(cells, criterion, source.n, source.d, equal_weights)
+        notes = source.notes + notes
+        result = Result.of(cells, x, source, method, criterion, equal_weights, notes, attrgetter("predict"))
+        result.weight_type = weight_type
+        return result
     start = init if isinstance(init, str) else GivenStart(init, x, source)
     known = None if labels is None else KnownLabels(labels, x, source, start)
     with ranks.together():
@@ -201,18 +225,7 @@ def fit_select(
         return fit_variants(source, specs, options, lambda rows, some, own: fit_grid(rows, some, start, own, refine))
 
     with progress_bar(progress) as tick:
-        options = Options(
-            family,
-            criterion,
-            method == "cem",
-            Mixing(equal_weights),
-            tol,
-            max_iter,
-            seed,
-            float(ridge != 0),
-            len(grid) > 1,
-            tick,
-        )
+        options = replace(options, compared=len(grid) > 1, tick=tick)
         wide_default = asked is None and source.d > WIDE
         with_rivals = asked is None and start == "search" and source.d <= WIDE
         table = Table(source, options, start, partial(request.grid, source, dims=dims), fit)

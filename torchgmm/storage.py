@@ -1,12 +1,14 @@
 """Opening a saved file, whatever it holds."""
 
 import os
+from typing import Any
 
 from torchgmm.io.archive import read
 from torchgmm.nn import GaussianMixture
+from torchgmm.nn.mixed import MixedTypeMixture
 from torchgmm.result import Result
 
-_KINDS: dict[str, type[GaussianMixture | Result]] = {"mixture": GaussianMixture, "result": Result}
+_KINDS: dict[str, Any] = {"mixture": GaussianMixture, "mixed": MixedTypeMixture, "result": Result}
 
 
 def load(path: str | os.PathLike[str]) -> GaussianMixture | Result:
@@ -16,7 +18,7 @@ def load(path: str | os.PathLike[str]) -> GaussianMixture | Result:
         path: A file that `GaussianMixture.save`, `Result.save` or `torchgmm fit --out` wrote.
 
     Returns:
-        The `GaussianMixture` or `Result`, on the CPU.
+        The `GaussianMixture`, `MixedTypeMixture` or `Result`, on the CPU.
 
     Raises:
         ValueError: The file is damaged, is not torchgmm's, or has a newer format.

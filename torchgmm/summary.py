@@ -7,13 +7,17 @@ from typing import Any
 from torchgmm.core.fit_result import PASSED_OVER, REGULARIZED, FitResult
 from torchgmm.core.models import FactorModel, Model, get_model
 from torchgmm.data.arrays import as_tensor, column_label, listed
+from torchgmm.data.levels import TYPES
+from torchgmm.data.typed import TypedTransform
 from torchgmm.em.batch import Status
+from torchgmm.families.discrete.models import TRAIT
 from torchgmm.ranking import RankedFits
 
 _CLOSE = 2.0  # in BIC: the data hardly tell such fits apart
 _RUNNERS_UP = 3
 _FITTED = (Status.OK.text, Status.MAX_ITER.text, REGULARIZED)
 _LIGHT_TAILS = 50  # degrees of freedom
+_MOST_COLUMNS = 40  # of one type, that are named
 _TINY = 3  # rows: a cluster of so few is more often a typing error than a group
 _POOR_SHORTFALL = 1.0  # nats between the ELBO and the log evidence that importance sampling estimates
 
@@ -87,7 +91,7 @@ def _shape_of_clusters(result: RankedFits) -> list[str]:
     subject = "The clusters" if winner.spec.k > 1 else "The rows"
     if (logs := winner.transform) is not None:
         names = [column_label(logs.names, column) for column in logs.columns[logs.log_columns].tolist()]
-        which = "" if len(names) == logs.d else f" of {listed(names, 6)}"
+        which = "" if len(names) == logs.d == result.transform.d else f" of {listed(names, 6)}"
         notes.append(
             f"{subject} are skewed: they are {'symmetric' if model.student else 'Gaussian'} on the log scale{which}."
         )
@@ -171,7 +175,10 @@ def _tiny_clusters(result: RankedFits) -> list[str]:
 
 def remarks(result: RankedFits) -> list[str]:
     """Everything that the user should know, a sentence or two each."""
-    best, notes = result.rows[0], _shape_of_clusters(result) + _floored(result) + _edge_of_range(result)
+    best, notes = (
+        result.rows[0],
+        _one_trait(result) + _shape_of_clusters(result) + _floored(result) + _edge_of_range(result),
+    )
     if close := [_name(row) for row in _runners_up(result) if result.loss(row) - result.loss(best) <= _CLOSE]:
         margin = "1 nat of ELBO" if result.criterion == "elbo" else f"2 {result.criterion.upper()}"
         notes.append(
@@ -186,6 +193,25 @@ def remarks(result: RankedFits) -> list[str]:
     return notes + _tiny_clusters(result) + result.notes
 
 
+def _column_types(result: RankedFits) -> list[str]:
+    if not isinstance(transform := result.transform, TypedTransform):
+        return []
+    piles = {item.column: f" (with a pile at {item.levels[0]:g})" for item in transform.items.piles}
+    names: dict[str, list[str]] = {kind: [] for kind in TYPES}
+    for column, kind in transform.types.items():
+        names[kind].append(column_label(transform.names, column) + piles.get(column, ""))
+    return [f"{kind.capitalize()}: {listed(own, _MOST_COLUMNS)}" for kind, own in names.items() if own]
+
+
+def _one_trait(result: RankedFits) -> list[str]:
+    if result.winner.spec.model.name != TRAIT or len(result.rows) == 1:
+        return []
+    return [
+        "The items measure a single scale, which fits better than any classes: those would only cut it into low, "
+        'middle and high. best.trait_scores(x) places each row on it, and result["LCA"] has the best classes.'
+    ]
+
+
 def _lines(result: RankedFits) -> list[str]:
     best, criterion = result.rows[0], result.criterion
     figures = [f"{name.upper()} {best[name]:,.2f}" for name in dict.fromkeys([criterion, "bic", "icl"])]
@@ -195,6 +221,10 @@ def _lines(result: RankedFits) -> list[str]:
     columns = f"{transform.d} {'column' if transform.d == 1 else 'columns'}"
     if transform.projection is not None:
         columns = f"{transform.d} principal components of {len(transform.columns)} columns"
+    if isinstance(transform, TypedTransform):
+        columns = f"{len(transform.types)} {'column' if len(transform.types) == 1 else 'columns'}"
+        if transform.projection is not None:
+            columns += f", the continuous ones as {transform.continuous.d} principal components"
     lines = [
         f"Best by {criterion.upper()}: {_name(best)} ({result.winner.spec.model.describe()})",
         f"Fitted by {result.method.upper()} to {amount(result.n, ',')} rows and {columns}"
@@ -203,6 +233,7 @@ def _lines(result: RankedFits) -> list[str]:
         + ("(a higher ELBO is better)" if criterion == "elbo" else "(lower is better)"),
         f"Cluster sizes: {', '.join(map(amount, result.sizes))}",
     ]
+    lines += _column_types(result)
     if (classes := result.winner.classes) is not None:
         lines.append(f"Classes: {', '.join(map(str, classes))}")
     if runners := [f"{_name(row)} ({row[criterion] - best[criterion]:+,.2f})" for row in _runners_up(result)]:

@@ -50,6 +50,21 @@ def starts(put, folder):
     return [outcome(result) for result in named + given]
 
 
+def discrete_columns(put, folder):
+    items = np.c_[np.digitize(X[:, 1:], np.quantile(X, [0.3, 0.6])), LABELS].astype(np.float32)
+    table = np.c_[HOLES[:, 0], items]
+    types = {1: "ordinal", 2: "nominal", 3: "ordinal", 4: "nominal"}
+    results = [fit_select(put(table), [1, 2], ["V", "E+t"], column_types=types, max_iter=3)]
+    results += [fit_select(put(items), 2, "LCA", max_iter=3), fit_select(put(items), models="trait", max_iter=3)]
+    found = []
+    for result, x in zip(results, map(put, (table, items, items)), strict=True):
+        result.save(folder / "result")
+        gmm = result.best
+        found += [result.table.bic.to_numpy(), gmm.weights, gmm.means, gmm.covariances, gmm.probabilities[3].to_numpy()]
+        found += [gmm(x), gmm.log_prob(x), gmm.predict(x), gmm.uncertainty(x), gmm.impute(x), gmm.sample(3)[0].shape]
+    return found, gmm.trait_scores(x)
+
+
 def known_labels(put, folder):
     x, some = put(X), put(np.where(np.arange(len(X)) % 4, -1, LABELS))
     fit = partial(fit_select, x, models="VVI", max_iter=3)
@@ -247,3 +262,4 @@ def other_estimators(put, folder):
 PROGRAMS = [search, starts, known_labels, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
 PROGRAMS += [bayes_with_suffixes]
 PROGRAMS += [module, suffixes, online, training, assessment, other_variables, plots, estimator, other_estimators]
+PROGRAMS += [discrete_columns]

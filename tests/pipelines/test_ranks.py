@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tests import gloo
+from tests.items.cases import TYPES, customers, one_scale
 from tests.pipelines.cases import (
     CASES,
     HOLED,
@@ -36,6 +37,11 @@ SURVEY = np.r_[np.ones(950), RNG.lognormal(size=53)]  # some shards alone would 
 CODED, WILD = np.nan_to_num(HOLED, nan=-9999), np.where(np.arange(1003)[:, None] == 700, 1e25, X)
 KNOWN = np.where(np.arange(1003) % 9 | (np.arange(1003) > 890), None, np.array(list("bca"))[TRUTH])
 WITH_KNOWN = {"models": "VVV", "n_components": 3, "tol": 1e-9}
+CUSTOMERS = customers(150, holes=0.05)[0].sort_values("plan")  # so that no shard has every level
+ITEMS = {
+    "mixed": (CUSTOMERS, {"n_components": 2, "models": ["VVV", "EEI+log"], "column_types": TYPES}),
+    "trait": (one_scale(150)[0], {"n_components": [1, 2], "column_types": "ordinal"}),
+}
 NARROW_START = GaussianMixture.from_parameters([0.5, 0.5], np.eye(2), [np.eye(2)] * 2)
 
 # name -> every rank's options, what rank 1 gives instead, and the message
@@ -108,6 +114,9 @@ def run_rank(rank, folder):
     seen["code"], seen["padded"] = str(caught.value), (padded.n, padded.best.means.numpy())
     wide = fit_select(WIDE[rank::3], range(1, 5), process_group=groups[3])
     seen["wide"] = wide.best.model, wide.best.n_components, wide.rows[0]["bic"]
+    for name, (x, options) in ITEMS.items():
+        result = fit_select(x[(0, 0, 60)[rank] : (0, 60, 150)[rank]], **options, process_group=groups[3])
+        seen[name] = result.table.bic.tolist(), result.labels
     (folder / str(rank)).write_bytes(pickle.dumps(seen))
 
     devices.RESIDENT_BYTES, began = 0, time.monotonic()
@@ -205,3 +214,11 @@ def test_known_labels_stay_with_their_rows(ranks):
 
 if __name__ == "__main__":
     gloo.serve(run_rank, PATIENCE)
+
+
+@pytest.mark.parametrize("name", ITEMS)
+def test_shards_with_discrete_columns_give_the_fit_of_the_whole_table(folder, name):
+    (x, options), seen = ITEMS[name], [pickle.loads((folder / str(rank)).read_bytes())[name] for rank in range(3)]
+    wanted = fit_select(x, **options)
+    assert seen[0][0] == seen[1][0] == seen[2][0] == pytest.approx(wanted.table.bic.tolist(), abs=0.1)
+    assert_array_equal(np.concatenate([labels for _, labels in seen]), wanted.labels)

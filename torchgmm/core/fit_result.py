@@ -40,6 +40,7 @@ class FitResult:
     background: Background | None = None  # of a +noise model
     transform: Transform | None = None  # of a +log model, whose working coordinates are not those of its result
     classes: np.ndarray | None = None  # (K,) the class of each component, whose order then stands
+    log_probability: Tensor | None = None  # (K, L) of the levels of discrete columns; for a trait (1, nodes, L)
 
     def score(self, criterion: str, n: float, d: int, equal_weights: bool) -> float:
         """The criterion in nats; higher is better. `handicap` is taken off the log-likelihood, or off the ELBO."""
@@ -53,4 +54,7 @@ class FitResult:
         background = self.background and each(lambda field: field.to(device), self.background)
         guide = {name: values.to(device) for name, values in self.guide.items()}
         transform = self.transform and self.transform.to(device)
-        return replace(self, parameters=p, guide=guide, background=background, transform=transform)
+        levels = None if self.log_probability is None else self.log_probability.to(device)
+        return replace(
+            self, log_probability=levels, parameters=p, guide=guide, background=background, transform=transform
+        )

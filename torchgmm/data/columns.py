@@ -1,5 +1,7 @@
 """Columns that no Gaussian can describe, which are left out with a reason; and heavily tied ones, which get a note."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -64,16 +66,23 @@ def _ids(summary: DataSummary) -> list[int]:
     ]
 
 
-def unusable_columns(summary: DataSummary, keep: bool, standardize: bool) -> dict[int, str]:
-    """Reasons by input column. With `keep`, only ids and columns that cannot be centred and scaled go."""
+def unusable_columns(
+    summary: DataSummary, keep: bool, standardize: bool, items: Sequence[int] = (), given: dict[int, str] | None = None
+) -> dict[int, str]:
+    """Reasons by input column, with any that are `given`. The columns that are `items` are not judged.
+
+    With `keep`, only ids and columns that cannot be centred and scaled go.
+    """
     mean, variance, reasons = summary.moments.mean, summary.moments.variance, {}
     constant, ids = is_constant(mean, variance, summary.dtype), _ids(summary)
-    if standardize or not keep or constant.all():
+    if standardize or not keep or np.delete(constant, [*items, *(given or ())]).all():
         reasons = dict.fromkeys(constant.nonzero()[0].tolist(), "constant")
     reasons |= dict.fromkeys((summary.moments.weight == 0).nonzero()[0].tolist(), "every cell is missing")
     reasons |= dict.fromkeys(ids, "an id; rename it if it is a measurement")
+    reasons |= given or {}
     if not keep:
         usable = ~constant
+        usable[[*items, *reasons]] = False
         if not standardize:
             reasons |= dict.fromkeys(_underflowing(summary, usable).tolist(), _UNDERFLOW_REASON)
         usable[list(reasons)] = False
@@ -83,12 +92,12 @@ def unusable_columns(summary: DataSummary, keep: bool, standardize: bool) -> dic
         for column, others in dependent_columns(summary, usable.nonzero()[0]).items():
             labels = [column_label(summary.names, other) for other in others]
             reasons[column] = f"a linear combination of {listed(labels, 4) or 'other columns'}"
-    reasons = dict(sorted(reasons.items()))
+    reasons = {column: reasons[column] for column in sorted(reasons) if column not in items}
     if len(reasons) == summary.width:
         causes = [f"{column_label(summary.names, column)} ({reason})" for column, reason in reasons.items()]
         raise ValueError(
             f"No column of x can be described by a Gaussian: {listed(causes)}. "
-            "Pass more rows, or columns of measurements that vary; yes/no data need a latent class model."
+            'Pass more rows, or columns of measurements that vary; for yes/no data, use models="LCA".'
         )
     return reasons
 

@@ -23,13 +23,17 @@ def distinct_rows(source: Source) -> Source:
 
     A weighted table and its repeated rows are then one problem, so random starts treat them alike.
     """
-    pool, columns = source.pool, source.transform.columns.cpu().numpy()
+    pool = source.pool
+
+    def used(x: torch.Tensor) -> np.ndarray:
+        return source.transform.to(x.device).select(x).cpu().double().numpy()
+
     if not source.resident or source.n_rows > source.sample_limit or source.weight_type == "sampling":
         return source
-    if len(pool.keys) > _MOST and len(_groups(pool.probe(_PROBES)[:, columns])[0]) == _PROBES:
+    if len(pool.keys) > _MOST and len(_groups(used(pool.draw(_PROBES)[0]))[0]) == _PROBES:
         return source
     x, weight = pool.draw(len(pool.keys))
-    rows = x.cpu().double().numpy()[:, columns]
+    rows = used(x)
     first, groups = _groups(rows)
     if len(first) > _MOST or (len(first) == source.n_rows and (weight is None or bool((weight == 1).all()))):
         return source

@@ -17,11 +17,17 @@ _ANNOTATION = re.compile(
     r"(.*[\W_])?(y|labels?|targets?|class(es)?|category|cluster|group|truth|one_?hot|masks?|weights?|ids|indices)",
     re.IGNORECASE,
 )
+_CLASS = re.compile(r"labels?|class|target|cluster|group|category|species", re.IGNORECASE)
 _ROWS = re.compile(r"x|rows|data|inputs?|feat(ure)?s?|emb(edding)?s?", re.IGNORECASE)
 
 
 def is_id_name(name: str) -> bool:
     return bool(_ID.fullmatch(name) or _CAMEL_ID.fullmatch(name))
+
+
+def is_class_name(name: str) -> bool:
+    """Whether a discrete column of this name is likely to be the answer that clustering is after."""
+    return bool(_CLASS.fullmatch(name))
 
 
 def is_serial_name(name: str) -> bool:

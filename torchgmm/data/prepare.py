@@ -10,16 +10,21 @@ from torch import Tensor
 
 from torchgmm.data.arrays import column_label
 from torchgmm.data.codes import checked_codes
+from torchgmm.data.column_types import ColumnTypes
 from torchgmm.data.columns import tie_notes, unusable_columns
 from torchgmm.data.devices import CPU, best_device, checked_device, copy_budget
+from torchgmm.data.frames import as_pandas
+from torchgmm.data.items import Items
 from torchgmm.data.loaders import sampler_notes
 from torchgmm.data.pca import check_reduce, reduced
+from torchgmm.data.piles import find_piles
 from torchgmm.data.ranks import Ranks
 from torchgmm.data.reader import Reader, TableReader, open_reader
 from torchgmm.data.source import Source
 from torchgmm.data.summary import DataSummary, summarise
 from torchgmm.data.suspects import refuse_codes
 from torchgmm.data.transform import Transform
+from torchgmm.data.typed import ContinuousPart, TypedTransform, with_items
 from torchgmm.data.weights import check_weight_type
 from torchgmm.data.wild import without_wild_rows
 
@@ -37,6 +42,7 @@ def make_source(
     keep_columns: Callable[[int], bool] | bool = False,
     drop_wild_rows: bool = False,
     raw: bool = False,
+    types: ColumnTypes | None = None,
     seed: int = 0,
     device: Device = None,
     process_group: Any = None,
@@ -49,6 +55,7 @@ def make_source(
     `keep_columns` (a callable gets the input's width) keeps constant, binary and collinear columns, as `reduce` does.
     `drop_wild_rows` leaves out a few rows of absurd size. It is for callers that show the notes, which name them.
     `raw` gives every column as it is, neither centred nor scaled, for families that are not Gaussian.
+    `types` finds the discrete columns, which follow the continuous ones as codes. Without it all are continuous.
     `work` is the rough number of components to be fitted, which decides whether a GPU would gain.
     """
     ranks = Ranks(process_group)
@@ -56,11 +63,16 @@ def make_source(
         check_reduce(reduce)
         check_weight_type(weight_type)
         codes = checked_codes(missing)
-        reader = open_reader(x, sample_weight, codes=codes or ())
+        reader = open_reader(x, sample_weight, codes=codes or (), encode=types.learn if types else as_pandas)
         place = _choose_device(x, reader, ranks, device, work)
     ranks.check_same(standardize=bool(standardize), reduce=reduce, seed=seed, weight_type=weight_type, missing=codes)
 
     summary = summarise(reader, ranks, place, seed)
+    if types and (text := types.text_reading(summary)):
+        with ranks.together():
+            reader = open_reader(x, sample_weight, text.names, len(text.names), codes or (), text.encode)
+            place = _choose_device(x, reader, ranks, device, work)
+        summary = summarise(reader, ranks, place, seed)
     if codes is None:
         refuse_codes(summary)
     _check_overflow(summary)
@@ -70,15 +82,22 @@ def make_source(
         summary.device = _choose_device(x, reader, ranks, device, work)
 
     transform = replace(Transform.identity(summary.width), names=summary.names, missing=codes or ())
-    reasons: dict[int, str] = {}
+    items, reasons = types.items(summary, weight_type) if types else ([], {})
     if not raw:
-        keep = reduce is not None or (keep_columns(summary.width) if callable(keep_columns) else keep_columns)
-        reasons = unusable_columns(summary, keep, standardize)
-        transform = _centred_and_scaled(transform, summary, list(reasons), bool(standardize))
+        discrete = [item.column for item in items]
+        width = summary.width - len(discrete)
+        keep = reduce is not None or (keep_columns(width) if callable(keep_columns) else keep_columns)
+        reasons = unusable_columns(summary, keep, standardize, discrete, reasons)
+        used = np.setdiff1d(np.arange(summary.width), [*reasons, *discrete])
+        if types and types.by_values and not keep and len(used) + len(items) > 1:
+            items += find_piles(summary, used, weight_type)
+            summary = _without_piles(summary, transform, Items(items, CPU), seed)
+        transform = _centred_and_scaled(transform, summary, used, bool(standardize))
     columns, transform = transform.columns.numpy(), transform.to(summary.device)
     if reasons and summary.counts.has_nan:
         # Without those columns there may be no missing cell left, or more rows with nothing observed.
-        again = summarise(reader, ranks, summary.device, seed, transform.select)
+        select = (TypedTransform.of(transform, Items(items, CPU)) if items else transform).select
+        again = summarise(reader, ranks, summary.device, seed, select)
         summary = replace(summary, counts=again.counts, pool=again.pool)
         _check_size(summary, weight_type)
 
@@ -87,9 +106,15 @@ def make_source(
         log_offset = _scale_offset(summary.moments.weight[columns], transform)
     else:
         _refuse_missing(summary)
+        if not len(columns):
+            raise ValueError("reduce= is for continuous columns, and every column of x is discrete. Leave it out.")
         transform, variance, log_offset = reduced(summary, transform, reduce)
     source = _source(summary, weight_type, transform, variance, log_offset)
+    if items:
+        source = with_items(source, Items(items, CPU))
+        columns = np.setdiff1d(columns, [item.column for item in items])
     source.left_out = {column_label(summary.names, column): reason for column, reason in reasons.items()}
+    source.left_out |= types.left_out if types else {}
     source.notes = [*sampler_notes(x), *wild_notes, *summary.counts.weights.notes(weight_type, source.n_rows)]
     if not raw and reduce is None:
         source.notes += tie_notes(summary, columns)
@@ -173,11 +198,18 @@ def _refuse_missing(summary: DataSummary) -> None:
         )
 
 
-def _centred_and_scaled(identity: Transform, summary: DataSummary, left_out: list[int], standardize: bool) -> Transform:
+def _without_piles(summary: DataSummary, identity: Transform, items: Items, seed: int) -> DataSummary:
+    """With the moments of the values that are off the piles."""
+    if not items.piles:
+        return summary
+    select = ContinuousPart.of(identity, items).to(summary.device).select
+    return replace(summary, moments=summarise(summary.reader, summary.ranks, summary.device, seed, select).moments)
+
+
+def _centred_and_scaled(identity: Transform, summary: DataSummary, used: np.ndarray, standardize: bool) -> Transform:
     """Unless `standardize`, all columns share one scale, which changes no model's fit."""
-    used = np.setdiff1d(np.arange(summary.width), left_out)
     variance = summary.moments.variance[used]
-    deviation = np.sqrt(variance if standardize else np.full_like(variance, variance.mean()))
+    deviation = np.sqrt(variance if standardize or not len(used) else np.full_like(variance, variance.mean()))
     columns, centre, scale = map(torch.from_numpy, (used, summary.moments.mean[used], deviation))
     return replace(identity, columns=columns, centre=centre, scale=scale, standardized=standardize)
 

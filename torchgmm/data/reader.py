@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -18,6 +18,8 @@ from torchgmm.data.devices import CPU, Block, block_rows, copy_budget, moved
 from torchgmm.data.frames import Names, as_pandas, column_keys
 from torchgmm.data.loaders import has_fixed_length, in_dataset_order
 from torchgmm.data.streams import batch_items, is_stream
+
+Encode = Callable[[Any], Any]  # turns the text of a table or of a batch into numbers
 
 _PRIME = 2**31 - 1
 _CERTAINTY = 1e5  # the odds against a shuffle of batches going unnoticed
@@ -129,7 +131,13 @@ class StreamReader(Reader):
     """
 
     def __init__(
-        self, x: Any, key: Any = None, names: Names = None, width: int | None = None, codes: Codes = ()
+        self,
+        x: Any,
+        key: Any = None,
+        names: Names = None,
+        width: int | None = None,
+        codes: Codes = (),
+        encode: Encode = as_pandas,
     ) -> None:
         if isinstance(x, Iterator):
             raise ValueError(
@@ -143,6 +151,7 @@ class StreamReader(Reader):
             )
         self.stream, self.names, self.width, self.codes = in_dataset_order(x), names, width, codes
         self.key: Any = key
+        self.encode = encode
         self.weighted = key is not None
         self._checksums: dict[str, int] = {}  # of earlier passes
         self._n_batches = 0
@@ -162,7 +171,7 @@ class StreamReader(Reader):
                 continue
             if self.width is None:
                 self.names = column_keys(rows)
-            x = blanked(as_rows(rows, self.names, self.width).detach(), self.codes)
+            x = blanked(as_rows(self.encode(rows), self.names, self.width).detach(), self.codes)
             self.width, self.device = x.shape[1], x.device
             dtype = x.dtype if x.is_floating_point() else torch.float64
             self.dtype = torch.promote_types(self.dtype or dtype, dtype)
@@ -244,11 +253,16 @@ def joined(blocks: list[Block]) -> Block:
 
 
 def open_reader(
-    x: Any, sample_weight: Any = None, names: Names = None, width: int | None = None, codes: Codes = ()
+    x: Any,
+    sample_weight: Any = None,
+    names: Names = None,
+    width: int | None = None,
+    codes: Codes = (),
+    encode: Encode = as_pandas,
 ) -> Reader:
     """The reader for x. A frame's columns are matched to `names`, and the input must have `width` columns."""
     if is_stream(x):
-        return StreamReader(x, sample_weight, names, width, codes)
+        return StreamReader(x, sample_weight, names, width, codes, encode)
     if isinstance(x, list | tuple) and not x:
         return StreamReader(x, None, names, width)  # no rows, and so no width: it fits beside any other shard
     if isinstance(sample_weight, Integral | str):
@@ -256,7 +270,7 @@ def open_reader(
             f"sample_weight={sample_weight!r} would name an item of a stream's batches, but x is a table. "
             "Pass an array with one weight for each row."
         )
-    return TableReader(x, sample_weight, names, width, codes)
+    return TableReader(encode(x), sample_weight, names, width, codes)
 
 
 Table = TableReader

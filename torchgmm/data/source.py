@@ -161,7 +161,7 @@ class Source:
                 n=float(rows if weight is None else weight.sum()) * self.weight_scale,
                 n_rows=rows,
                 log_offset=0.0,
-                has_missing=self.has_missing and bool(x.isnan().any(0)[self.transform.columns.to(x.device)].any()),
+                has_missing=self.has_missing and bool(self.transform.to(x.device).select(x).isnan().any()),
                 empty_rows=0,
                 keeps_copy=True,
                 streamed=False,

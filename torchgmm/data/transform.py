@@ -39,6 +39,11 @@ class Transform:
         return self.columns.shape[0] if self.projection is None else self.projection.shape[1]
 
     @property
+    def continuous(self) -> "Transform":
+        """That of the continuous columns alone, which here are all."""
+        return self
+
+    @property
     def log_columns(self) -> Tensor:
         """(kept,) whether logs are taken."""
         return torch.zeros_like(self.columns, dtype=torch.bool) if self.log_floor is None else self.log_floor > 0
@@ -86,6 +91,10 @@ class Transform:
             rows = (self.select(x) - head).contiguous()
             return rows.sub_((self.centre - head).float()).div_(self.scale.float())
         return self.scaled(x).to(dtype)
+
+    def points(self, working: Tensor) -> Tensor:
+        """Working rows as points between which distances make sense, with missing cells at their column's mean."""
+        return working.nan_to_num()
 
     def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Under a projection: working rows (m, d) and their squared distances (m,) from its subspace."""

@@ -39,8 +39,22 @@ class EStepInput(NamedTuple):
         )
 
 
+class Factor(ABC):
+    """Further columns, which within a component are independent of those that an accumulator reads."""
+
+    @abstractmethod
+    def add_densities(self, tile: Tile, joint: Tensor) -> None:
+        """Add their base-2 log densities at the tile's rows to `joint` (C, m)."""
+
+    @abstractmethod
+    def add(self, responsibilities: Tensor) -> None:
+        """Take in those same rows."""
+
+
 class Accumulator(ABC):
     """Adds up the likelihoods and statistics of some fits, a chunk of rows at a time."""
+
+    factor: Factor | None = None
 
     def __init__(self, source: Source, request: EStepInput, softmax: type[Softmax] = Softmax) -> None:
         self.request = request
@@ -69,10 +83,14 @@ class Accumulator(ABC):
         if request.weights is not None:
             weight = columns(request.weights).to(tile.x) * (1 if weight is None else weight)
         labels = None if request.labels is None else columns(request.labels).to(tile.x.device)
+        if self.factor is not None:
+            self.factor.add_densities(tile, softmax.joint)
         rows = Rows(weight, labels, missing, columns)
         logs, unassigned = request.mixing.assign(
             softmax, request.layout, request.parameters.weight, rows, request.hard, request.statistics
         )
         self.logs += logs
+        if self.factor is not None and request.statistics:
+            self.factor.add(softmax.joint)
         if self.unassigned is not None and unassigned is not None:
             self.unassigned += unassigned

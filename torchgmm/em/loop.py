@@ -138,6 +138,8 @@ class _Run:
     def _empty_components(self) -> np.ndarray:
         """(C,). A known group is never empty, however little it weighs."""
         fits = self.fits
+        if not self.settings.mixing.can_empty:
+            return np.zeros(len(fits.layout.owner), bool)
         return ~(fits.statistics.n_k.cpu().numpy() > EMPTY) & self.running[fits.layout.owner] & (fits.labels is None)
 
     def _reseed(self) -> None:

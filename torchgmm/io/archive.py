@@ -60,7 +60,7 @@ def _version(header: Header) -> int:
     """The oldest version that can hold the contents, so that as many readers as possible open the file."""
     names = (fit["model"] for fit in header.get("cells", [header]) if "model" in fit)
     new_model = any("+" in name or name in _FACTOR_NAMES for name in names)
-    return 2 if new_model or "missing" in header.get("preprocessing", ()) else 1
+    return 2 if new_model or {"missing", "items"} & set(header.get("preprocessing", ())) else 1
 
 
 def _checksum(tensors: Mapping[str, Tensor], header: str) -> str:

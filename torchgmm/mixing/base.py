@@ -26,6 +26,7 @@ class Mixing:
 
     equal: bool = False
     leaves_rows: ClassVar[bool] = False  # whether some rows go to no component
+    can_empty: ClassVar[bool] = True  # whether a component with hardly any rows has failed, and is to be refilled
 
     def m_step(self, layout: Layout, n_k: Tensor, fits: FitBatch | None = None) -> Tensor:
         """(C,) the weights, from summed responsibilities: those of `fits`, or an extrapolation of them."""

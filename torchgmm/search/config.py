@@ -31,6 +31,12 @@ RUNG = 1.25  # ratio of each K tried to the last
 NEAR_THE_EDGE = 6  # a winner with fewer components has had room for more; with this many, each may span several groups
 LEAST_ROWS = 3  # for each group, on average, of the tree that suggests a K
 
+# Latent classes, held to poLCA's best of 20 starts on four tables
+CLASS_WORK = 1e7  # products of a row, a level and a class that one E-step over many starts may take
+CLASS_STARTS = (10, 40)  # the fewest and the most random ones for each K
+SHAKES = (5, 100)  # likewise, of the last starts around each K's best fit
+SHAKE_REACH = (0.03, 1.0)  # the share of each class's profile that the nearest and the farthest of those redraw
+
 # Subsamples
 FIRST_SAMPLE = 2000  # rows
 NUMBERS_PER_PARAMETER = 20  # that the first sample has at least, for the largest model
@@ -93,6 +99,7 @@ MERGE_CHOICES = 3  # the cheapest pairs
 TO_CONVERGENCE = ShortRun(0.0, 0.0, 0.0)
 ON_A_SAMPLE = ShortRun(gap_share=0.0, abandoned_share=0.0)
 FIRST_STARTS = ShortRun(gap_share=0.002)  # a partition is far from any optimum, so its first steps say little
+SHAKEN = ShortRun(tolerance=0.003, gap_share=0.01, abandoned_share=0.1)
 AT_WILD_ROWS = ShortRun(abandoned_share=0.0)
 
 EVERY_CELL = Effort()

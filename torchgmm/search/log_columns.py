@@ -13,6 +13,7 @@ from torchgmm.core.criteria import penalty
 from torchgmm.core.fit_result import FitResult
 from torchgmm.data.logs import positive_columns, with_logs
 from torchgmm.data.source import Source
+from torchgmm.data.typed import ContinuousPart
 from torchgmm.families.gaussian.scoring import log_joint
 from torchgmm.search.options import Options
 
@@ -28,8 +29,12 @@ def best_at_each_k(source: Source, results: Sequence[FitResult], options: Option
 def gaussian_joint(source: Source, result: FitResult, raw: Tensor) -> Tensor:
     """(m, K) the log joint densities of input rows, in working coordinates and without any tails or noise."""
     assert result.parameters is not None
-    working = (result.transform or source.transform).to(raw.device).apply(raw, torch.float64)
-    return log_joint(result.parameters._replace(dof=None), working)
+    transform = (result.transform or source.transform).to(raw.device).continuous
+    joint = log_joint(result.parameters._replace(dof=None), transform.apply(raw, torch.float64))
+    if result.log_probability is None:
+        return joint
+    assert isinstance(transform, ContinuousPart)
+    return joint + (result.log_probability @ transform.items.indicators(transform.codes(raw))).T
 
 
 class _Likelihood:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torchgmm.core.linalg import add_by_label, spectrum
 from torchgmm.data.source import Source
+from torchgmm.data.typed import TypedTransform
 from torchgmm.em.softmax import first_largest
 from torchgmm.em.tiles import Tile, tile_cells
 from torchgmm.search import hierarchical
@@ -15,12 +16,13 @@ from torchgmm.search.config import KMEANS_GREED, LLOYD_STEPS
 def filled_rows(sample: Source) -> tuple[Tensor, Tensor]:
     """The rows, with missing cells at their column's mean, and their weights. Only starts see these."""
     x, weight, _ = sample.rows()
-    return x.nan_to_num() if sample.has_missing else x, x.new_ones(len(x)) if weight is None else weight
+    return sample.transform.points(x), x.new_ones(len(x)) if weight is None else weight
 
 
 def as_given(sample: Source) -> Tensor:
     """The rows in their own units, bit for bit where that is possible: ties between merges then fall as in mclust."""
-    transform = sample.transform
+    if isinstance(transform := sample.transform, TypedTransform):
+        return filled_rows(sample)[0]
     changed = transform.standardized or transform.projection is not None or transform.log_floor is not None
     if changed or sample.has_missing or sample.streamed:
         return filled_rows(sample)[0] * (1.0 if transform.standardized else float(transform.scale[0]))

@@ -59,7 +59,7 @@ def _contenders(candidates: Candidates, plain: Source, winner: FitResult) -> lis
     return list(dict.fromkeys([*close[: config.RIVALS_KEPT], *fewer[: config.RIVALS_KEPT], *best.values()]))
 
 
-def _from_gaussians(
+def from_gaussians(
     plain: Source, parents: Sequence[FitResult], source: Source, specs: Sequence[ModelSpec], options: Options
 ) -> Candidates | None:
     """A short search from the clusters of the `parents`, the last of which is the winner."""
@@ -111,7 +111,7 @@ def other_shapes(source: Source, leaders: dict[int, FitResult], winner: FitResul
         suffixes.insert(0, "+log")
         columns = likeliest_log_columns(source, fewer, options, torch.zeros_like(positive_columns(source)))
     specs = [ModelSpec(get_model(name + suffix), p.spec.k) for suffix in suffixes for p in parents for name in names]
-    start = Strategy(partial(_from_gaussians, source, parents))
+    start = Strategy(partial(from_gaussians, source, parents))
     results = fit_variants(source, specs, options, lambda rows, own, how: fit_grid(rows, own, start, how), columns)
     results = [with_box_handicap(source, result) for result in results if result.parameters is not None]
     below = [result for result in results if result.spec.k <= fewer[-1].spec.k]

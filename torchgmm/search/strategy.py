@@ -1,6 +1,6 @@
 """The search: partitions of a sample, then rounds of splits and merges, then ever more of the rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from torchgmm.core.criteria import too_many_parameters
 from torchgmm.core.models import WIDE, ModelSpec
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch, concatenate
+from torchgmm.families.base import Family
 from torchgmm.search import config
 from torchgmm.search.candidates import Candidates
 from torchgmm.search.confirm import confirm_leader
@@ -16,6 +17,8 @@ from torchgmm.search.options import Options
 from torchgmm.search.split_merge import SplitAndMerge
 from torchgmm.search.starts import cheap_single_starts, search_starts
 from torchgmm.search.subsamples import candidates_on, subsample_schedule, warm_start
+
+FirstStarts = Callable[[Source, Family, Sequence[ModelSpec], np.random.Generator], FitBatch]
 
 
 def from_starts(source: Source, specs: Sequence[ModelSpec], starts: FitBatch, options: Options) -> Candidates:
@@ -47,11 +50,13 @@ def _with_neighbours(specs: Sequence[ModelSpec], source: Source) -> list[ModelSp
     return list(grid.values())
 
 
-def _split_and_merged(source: Source, specs: Sequence[ModelSpec], options: Options) -> Candidates:
+def _split_and_merged(
+    source: Source, specs: Sequence[ModelSpec], options: Options, first_starts: FirstStarts
+) -> Candidates:
     rng, grid = np.random.default_rng(options.seed), _with_neighbours(specs, source)
     first, *larger = subsample_schedule(source, grid)
     candidates = candidates_on(first, source, grid, options)
-    starts = options.mixing.variations(search_starts(first, options.family, grid, rng))
+    starts = options.mixing.variations(first_starts(first, options.family, grid, rng))
     candidates.run_starts(starts, config.FIRST_STARTS)
 
     last_round_in_full = bool(larger) and source.n_rows <= config.SEARCHED_IN_FULL
@@ -72,9 +77,11 @@ def _split_and_merged(source: Source, specs: Sequence[ModelSpec], options: Optio
     return candidates.restricted(specs)
 
 
-def search(source: Source, specs: Sequence[ModelSpec], options: Options) -> Candidates:
+def search(
+    source: Source, specs: Sequence[ModelSpec], options: Options, first_starts: FirstStarts = search_starts
+) -> Candidates:
     """The best fit that can be found for each of `specs`, converged."""
-    candidates = _split_and_merged(source, specs, options)
+    candidates = _split_and_merged(source, specs, options, first_starts)
     candidates.run_to_convergence()
     if len({spec.k for spec in specs}) == 1 and specs[0].k > 1:
         # One K has few neighbours to learn from, and a race can drop the start that would have ended best.

@@ -33,7 +33,7 @@ class Parameters(NamedTuple):
 
     def order(self) -> Tensor:
         """One fit's components by falling weight. Equal weights go by the means, not by rounding or by the start."""
-        by_mean = self.mean[:, 0].argsort(stable=True)
+        by_mean = self.mean[:, :1].sum(1).argsort(stable=True)
         return by_mean[self.weight[by_mean].round(decimals=12).argsort(descending=True, stable=True)]
 
     def column_variance(self) -> Tensor:

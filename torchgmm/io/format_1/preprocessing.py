@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchgmm.data.transform import Transform
 from torchgmm.io.archive import Header, Tensors, check_values, nest
+from torchgmm.io.format_1.items import items_header, with_read_items
 
 
 def transform_tensors(transform: Transform) -> Tensors:
@@ -28,11 +29,11 @@ def transform_header(transform: Transform) -> Header:
         "residual_variance": transform.residual_variance,
     }
     # This key makes the file version 2, so it is written only where there are no-data codes.
-    return header | ({"missing": transform.missing} if transform.missing else {})
+    return header | items_header(transform) | ({"missing": transform.missing} if transform.missing else {})
 
 
 def read_transform(tensors: Mapping[str, Tensor], header: Header) -> Transform:
-    return Transform(
+    transform = Transform(
         width=header["width"],
         names=None if header["names"] is None else tuple(header["names"]),
         columns=tensors["preprocessing.columns"],
@@ -44,6 +45,7 @@ def read_transform(tensors: Mapping[str, Tensor], header: Header) -> Transform:
         missing=tuple(map(float, header.get("missing", ()))),
         log_floor=tensors.get("preprocessing.log_floor"),
     )
+    return with_read_items(transform, header)
 
 
 def check_transform(transform: Transform) -> None:

@@ -12,8 +12,10 @@ from torch import Tensor
 from torchgmm.core.background import Background
 from torchgmm.core.fit_result import FitResult
 from torchgmm.data.transform import Transform
+from torchgmm.data.typed import TypedTransform
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.io.archive import Header, Tensors, check_values, nest, unnest
+from torchgmm.io.format_1.items import check_log_probability, read_item_spec
 from torchgmm.io.format_1.mixture import (
     POSTERIOR_NAMES,
     check_suffixes,
@@ -106,6 +108,7 @@ def _cell_arrays(cell: FitResult) -> Tensors:
     arrays |= nest("guide", {_POSTERIOR_KEYS[name]: tensor for name, tensor in cell.guide.items()})
     if (p := cell.parameters) is None:
         return arrays
+    arrays |= nest("items", {"log_probability": cell.log_probability})
     if (noise := cell.background) is not None:
         arrays |= nest("background", {"share": noise.share, "low": noise.low, "high": noise.high})
     if (own := cell.transform) is not None:
@@ -154,7 +157,8 @@ def _read_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header], transf
     }
     for header, log_likelihood, entropy, elbo, elbo_se in zip(headers, *scalars.values(), strict=True):
         arrays = {key: next(pieces[key]).view(shape) for key, shape in header["shapes"].items()}
-        spec, parameters = read_spec(header), unnest("parameters", arrays)
+        spec = read_item_spec(header, transform) if isinstance(transform, TypedTransform) else read_spec(header)
+        parameters = unnest("parameters", arrays)
         yield FitResult(
             spec=spec,
             status=header["status"],
@@ -173,6 +177,7 @@ def _read_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header], transf
             guide={POSTERIOR_NAMES[key]: tensor for key, tensor in unnest("guide", arrays).items()},
             background=_read_background(unnest("background", arrays)),
             transform=_read_logs(unnest("preprocessing", arrays), transform),
+            log_probability=arrays.get("items.log_probability"),
         )
 
 
@@ -195,7 +200,8 @@ def _check_cell(cell: FitResult, transform: Transform) -> None:
     if not math.isfinite(cell.log_likelihood + cell.entropy + (cell.elbo if cell.guide else 0.0)):
         raise ValueError(f"{name} has a fit, and a log-likelihood, entropy or ELBO that is not finite")
     tensors = nest(name, _parameter_tensors(p))
-    if p.mean.shape != (k, transform.d) or any(len(tensor) != k for tensor in tensors.values()):
+    check_log_probability(cell.log_probability, cell.spec)
+    if p.mean.shape != (k, transform.continuous.d) or any(len(tensor) != k for tensor in tensors.values()):
         raise ValueError(f"{name} has parameters of another shape")
     check_values(tensors, positive=[f"{name}.{key}" for key in ("weight", "variance", "noise")])
     check_suffixes(cell.spec.model, transform, p.dof, cell.background)

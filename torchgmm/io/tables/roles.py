@@ -8,13 +8,12 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
-from torchgmm.data.names import is_id_name, is_serial_name
+from torchgmm.data.names import is_class_name, is_id_name, is_serial_name
 
 from .strings import matches
 
 _DATE = re.compile(r"(.*[\W_])?(date|datum|datetime|timestamp)|date[\W_].*|(?-i:.*[a-z]Date)", re.IGNORECASE)
 _TO_DATE = re.compile(r".*(?:[\W_]to|To|TO)[\W_]?(?i:date)")  # sales to date
-_CLASS = re.compile(r"labels?|class|target|cluster|group|category|species", re.IGNORECASE)
 # Qualtrics puts these before the answers.
 _PARADATA = re.compile(r"status|progress|duration\(?inseconds\)?|finished|location(lat|long)itude|qrecaptchascore")
 
@@ -106,7 +105,7 @@ def why_not_measured(name: str, values: np.ndarray, cells: pa.ChunkedArray | np.
             return "a counter"
         if is_serial_name(name):
             return "an id"
-    if _CLASS.fullmatch(name) and (steps > 0).sum() < len(ordered) / 5:
+    if is_class_name(name) and (steps > 0).sum() < len(ordered) / 5:
         return "class codes"
     if isinstance(cells, pa.ChunkedArray) and matches(cells[:1000], r"^0\d{4,}$").any():
         return "codes with leading zeros"

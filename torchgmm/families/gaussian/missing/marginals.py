@@ -62,4 +62,6 @@ def _posterior_mean(rows: Completion, p: Parameters, posterior: Tensor) -> Tenso
 
 def conditional_means(p: Parameters, x: Tensor, posterior: Tensor) -> Tensor:
     """(m, d) in float64, averaged over the components by each row's `posterior` (m, K)."""
-    return _by_row(p, x.double(), lambda rows: rows, _posterior_mean, p.weight @ p.mean, posterior)
+    means = _by_row(p, x.double(), lambda rows: rows, _posterior_mean, p.weight @ p.mean, posterior)
+    # Where other columns inform the posterior, that of a row with nothing in x is not the weights.
+    return torch.where(x.isnan().all(1, keepdim=True), posterior.double() @ p.mean, means)

@@ -37,9 +37,10 @@ class Piece:
 
 
 class SortedRows:
-    def __init__(self, chunk: Chunk) -> None:
+    def __init__(self, chunk: Chunk, empty_rows_count: bool = False) -> None:
         missing = chunk.x.isnan()
-        missing &= ~missing.all(1, keepdim=True)  # a row with nothing observed weighs 0, so any values will do
+        if not empty_rows_count:  # a row with nothing observed then weighs 0, so any values will do
+            missing &= ~missing.all(1, keepdim=True)
         counts, order = missing.sum(1).sort(stable=True)
         self.counts, self.missing, self.places = counts.cpu().numpy(), missing[order], order + chunk.start
         self.tile = Tile(chunk.x[order].nan_to_num_(), None if chunk.weight is None else chunk.weight[order])

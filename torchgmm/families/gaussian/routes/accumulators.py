@@ -75,7 +75,7 @@ class CompleteRows(GaussianAccumulator):
         for tile in chunk.split(rows, slabs):
             softmax = self.workspace.softmax(request.layout, tile.x)
             self.density(tile, softmax.joint)
-            if self.by_label and isinstance(self.moments, FirstMoments):
+            if self.by_label and self.factor is None and isinstance(self.moments, FirstMoments):
                 logs, labels = softmax.likeliest(None if tile.weight is None else tile.weight.unsqueeze(-2))
                 self.logs += logs
                 self.moments.add_members(tile, labels.add_(request.layout.offsets[:-1, None]))

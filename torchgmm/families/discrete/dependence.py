@@ -1,0 +1,83 @@
+"""Whether the classes make the items independent, pair by pair (bivariate residuals)."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.fit_result import FitResult
+from torchgmm.data.arrays import column_label, listed
+from torchgmm.data.items import Items
+from torchgmm.data.source import Source
+from torchgmm.data.typed import typed
+from torchgmm.families.discrete.trait import NODE_WEIGHTS
+from torchgmm.families.gaussian import scoring
+
+_ROWS = 20_000  # dependence that so many rows do not show is slight
+_MOST_LEVELS = 2000  # in all; the tables of all pairs take their square
+_LEVEL = 0.01  # the chance of naming any pair when all are independent
+_LEAST_EXPECTED = 1.0  # rows, so that one odd row in a rare cell does not condemn its pair
+
+
+class PairTables:
+    """The observed and the expected two-way tables of all pairs of items, as blocks of two (L, L) matrices."""
+
+    def __init__(self, items: Items, probability: Tensor) -> None:
+        """`probability` (K, L) is that of each class, or of each node of a trait."""
+        self.items, self.probability = items, probability
+        self.observed = probability.new_zeros(len(items.owner), len(items.owner))
+        self.both_answered = probability.new_zeros(len(probability), len(items), len(items))
+
+    def add(self, codes: Tensor, posterior: Tensor, weight: Tensor) -> None:
+        indicators = self.items.indicators(codes)
+        answered = self.items.membership.T @ indicators
+        self.observed += (indicators * weight) @ indicators.T
+        for total, own in zip(self.both_answered, posterior.T * weight, strict=True):
+            total += (answered * own) @ answered.T
+
+    def residuals(self) -> tuple[np.ndarray, ...]:
+        """For each pair: its two items, Pearson's X² over its degrees of freedom, those, and the p-value."""
+        items, expected = self.items, torch.zeros_like(self.observed)
+        for n, p in zip(self.both_answered, self.probability, strict=True):
+            expected += n[items.index][:, items.index] * p * p[:, None]
+        cells = (self.observed - expected).square() / expected.clamp_min(_LEAST_EXPECTED)
+        first, second = np.triu_indices(len(items), 1)
+        statistic = (items.membership.T @ cells @ items.membership).cpu().numpy()[first, second]
+        dof = (items.sizes[first] - 1) * (items.sizes[second] - 1)
+        p_value = torch.special.gammaincc(torch.from_numpy(dof / 2), torch.from_numpy(statistic / 2)).numpy()
+        return first, second, statistic / dof, dof, p_value
+
+
+def class_tables(weight: Tensor, log_probability: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and the log probabilities (K, L) of the classes, or of a trait's nodes."""
+    if log_probability.ndim == 2:
+        return weight, log_probability
+    return weight.new_tensor(NODE_WEIGHTS), log_probability[0]
+
+
+def dependence_notes(source: Source, best: FitResult) -> list[str]:
+    transform = typed(source)
+    items, p = transform.items, best.parameters
+    if p is None or best.log_probability is None or not 1 < len(items) <= len(items.owner) <= _MOST_LEVELS:
+        return []
+    sample = source.sample(_ROWS)
+    raw, weight = torch.cat([rows for rows, _ in sample.reader.blocks(sample.device)]), sample.rows().weight
+    codes, (prior, log_probability) = transform.codes(raw), class_tables(p.weight, best.log_probability)
+    joint = prior.log()
+    if len(transform.columns):
+        joint = scoring.log_joint(
+            p._replace(dof=None), (best.transform or transform.continuous).apply(raw, torch.float64)
+        )
+    tables = PairTables(items, log_probability.exp())
+    posterior = (joint + (log_probability @ items.indicators(codes)).T).softmax(1)
+    tables.add(codes, posterior, torch.ones_like(codes[:, 0]) if weight is None else weight)
+    first, second, residual, _, p_value = tables.residuals()
+    if not len(found := [pair for pair in (-residual).argsort() if p_value[pair] < _LEVEL / len(residual)]):
+        return []
+    names = [column_label(transform.names, item.column) for item in items.listed]
+    pairs = listed([f"{names[first[pair]]} with {names[second[pair]]}" for pair in found[:3]])
+    subject = "The trait leaves" if best.log_probability.ndim == 3 else "The clusters leave"
+    return [
+        f"{subject} {len(found):,} of {len(residual):,} pairs of discrete columns correlated, most of all {pairs}. "
+        "The model takes them to be independent, so some clusters may only stand for that correlation. "
+        "Merge or drop columns that say the same."
+    ]

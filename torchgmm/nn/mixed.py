@@ -1,0 +1,449 @@
+"""`MixedTypeMixture`: the fitted mixture of a table with nominal or ordinal columns."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.counts import whole_number
+from torchgmm.core.models import ModelSpec
+from torchgmm.data.arrays import as_table, as_tensor, column_label, like_input
+from torchgmm.data.devices import block_rows, returned, workable
+from torchgmm.data.frames import as_pandas, is_pandas
+from torchgmm.data.items import CONTINUOUS, PILE, UNSEEN
+from torchgmm.data.loaders import in_dataset_order
+from torchgmm.data.streams import batch_items, is_stream
+from torchgmm.data.transform import Transform
+from torchgmm.data.typed import TypedTransform, plain_fields
+from torchgmm.families.discrete.dependence import class_tables
+from torchgmm.families.discrete.family import LatentClasses, Profiles
+from torchgmm.families.discrete.m_step import LEAST_PROBABILITY
+from torchgmm.families.discrete.models import TRAIT
+from torchgmm.families.discrete.trait import NODES
+from torchgmm.families.gaussian.sampling import uniform_source
+from torchgmm.io import archive
+from torchgmm.io.archive import Header, Tensors
+from torchgmm.io.format_1 import items as saved_items
+from torchgmm.io.format_1 import preprocessing as saved_preprocessing
+from torchgmm.io.format_1.mixture import spec_header
+from torchgmm.nn import conditional, mixed_tables
+from torchgmm.nn.mixture import GaussianMixture
+from torchgmm.nn.parts import ExactBuffers
+from torchgmm.nn.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+KIND = "mixed"  # of its files
+_OF_CONTINUOUS = ("volume", "shape", "orientation", "locations", "dof", "log_columns", "dims")
+
+
+class MixedTypeMixture(ExactBuffers):
+    """Clusters within which each discrete column is independent of all others. `fit_select` and `load` give one.
+
+    It scores, samples and imputes as a `GaussianMixture` does, but has no gradients. Rows come in any form that
+    `fit_select` takes; if a column holds text, as a data frame. A missing cell is left out of its row's scores. A level
+    that the fit never saw says nothing about the cluster, and counts as a probability of 1e-12.
+
+    Attributes:
+        continuous: The `GaussianMixture` of the continuous columns alone, off their piles; None if there are none.
+            Its `volume`, `shape`, `orientation`, `locations`, `dof`, `log_columns` and `dims` are also this module's.
+
+    Example:
+        >>> import pandas as pd
+        >>> import torchgmm
+        >>> answers = pd.DataFrame([["no"] * 3] * 30 + [["yes"] * 3] * 10, columns=["tea", "milk", "sugar"])
+        >>> classes = torchgmm.fit_select(answers, 2).best
+        >>> classes.model, classes.probabilities["tea"].round(2).to_dict("list")
+        ('LCA', {'no': [1.0, 0.0], 'yes': [0.0, 1.0]})
+    """
+
+    weight: Tensor
+    log_probability: Tensor  # (K, L), or for a trait (1, nodes, L)
+    description: Tensor  # the header as bytes, so that a `state_dict` with other levels is refused
+    classes = posterior = None
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        transform: TypedTransform,
+        weight: Tensor,
+        log_probability: Tensor,
+        continuous: GaussianMixture | None,
+        equal_weights: bool,
+    ) -> None:
+        super().__init__()
+        self.fit_spec, self.equal_weights, self._items = spec, equal_weights, transform.items
+        self._home = weight.device  # of what it reports; on MPS its buffers stay on the CPU
+        self.continuous = continuous and continuous.requires_grad_(False)
+        with torch.inference_mode(False):
+            self.preprocessing = Preprocessing(Transform(**plain_fields(transform)))
+            self.keep("weight", weight)
+            self.keep("log_probability", log_probability)
+            self.keep("description", weight.new_tensor(list(json.dumps(self._header()).encode()), dtype=torch.uint8))
+        self.eval()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_CONTINUOUS and self.continuous is not None:
+            return getattr(self.continuous, name)
+        if not name.startswith("_") and hasattr(GaussianMixture, name) and not hasattr(type(self), name):
+            raise AttributeError(f"A mixture with discrete columns has no {name}, which is for continuous ones alone.")
+        return super().__getattr__(name)
+
+    @property
+    def transform(self) -> TypedTransform:
+        """The map from input rows to scaled continuous columns and the codes of the discrete ones."""
+        self._items = self._items.to(self.weight.device)
+        return TypedTransform.of(self.preprocessing.forward(), self._items)
+
+    @property
+    def model(self) -> str:
+        """The name of the continuous columns' model; without any, "LCA" or "trait"."""
+        return self.fit_spec.model.name
+
+    @property
+    def n_components(self) -> int:
+        """K, the number of clusters."""
+        return self.fit_spec.k
+
+    @property
+    def n_features(self) -> int:
+        """The width of the rows that the module takes."""
+        return self.transform.width
+
+    @property
+    def n_parameters(self) -> int:
+        """The number of free parameters, as BIC counts them."""
+        return self.fit_spec.n_parameters(self.transform.d, self.equal_weights)
+
+    @property
+    def column_types(self) -> dict[Any, str]:
+        """For each column that is used: "continuous", "nominal" or "ordinal"."""
+        transform = self.transform
+        return {transform.key(column): kind for column, kind in transform.types.items()}
+
+    @property
+    def columns(self) -> list[Any]:
+        """The input columns that are used: their names if they had any, else their positions."""
+        return list(self.column_types)
+
+    @property
+    def continuous_columns(self) -> list[Any]:
+        """Those that `means` and `covariances` are about."""
+        return [key for key, kind in self.column_types.items() if kind == CONTINUOUS]
+
+    @property
+    def weights(self) -> Tensor:
+        """(K,) the mixing proportions, which sum to 1."""
+        return self._for_user(self.weight.clone())
+
+    @property
+    def means(self) -> Tensor:
+        """(K, d) over `continuous_columns`, in the data's units and with any piles; under `reduce`, in PCA space."""
+        if self.continuous is None:
+            return self._for_user(self.weight.new_zeros(self.n_components, 0))
+        if not self._items.piles:
+            return self.continuous.means
+        share, value = self._piles()
+        return self._for_user(workable(self.continuous.means).double().lerp(value, share))
+
+    @property
+    def covariances(self) -> Tensor:
+        """(K, d, d) in the space of `means`."""
+        if self.continuous is None:
+            return self._for_user(self.weight.new_zeros(self.n_components, 0, 0))
+        if not self._items.piles:
+            return self.continuous.covariances
+        (share, value), covariances = self._piles(), workable(self.continuous.covariances)
+        spread = covariances.diagonal(0, 1, 2) + (workable(self.continuous.means) - value).square()
+        off_piles = covariances * (1 - share[:, None]) * (1 - share[..., None])
+        return self._for_user(off_piles + (share * (1 - share) * spread).diag_embed())
+
+    @property
+    def probabilities(self) -> dict[Any, "pd.DataFrame"]:
+        """For each discrete column, its levels' probabilities (across) in each cluster (down).
+
+        A continuous column with a pile has the levels "other" and the pile's value.
+        """
+        import pandas as pd
+
+        transform, clusters = self.transform, pd.RangeIndex(self.n_components, name="cluster")
+        parts = np.split(self._probability().cpu().numpy(), self._items.bounds[1:-1], 1)
+        return {
+            transform.key(item.column): pd.DataFrame(part, clusters, ["other"] * (item.type == PILE) + [*item.levels])
+            for item, part in zip(self._items.listed, parts, strict=True)
+        }
+
+    def forward(self, x: Any) -> Any:
+        """The logits.
+
+        Args:
+            x: Rows (n, n_features).
+
+        Returns:
+            (n, K) log π_k + log f_k(x).
+        """
+        return self._evaluate(self._logits, x)
+
+    def log_prob(self, x: Any) -> Any:
+        """The log of the discrete cells' probability times the continuous cells' density.
+
+        Args:
+            x: Rows (n, n_features).
+
+        Returns:
+            (n,), with -inf for a row that has nothing observed.
+        """
+        return self._evaluate(self._log_prob, x)
+
+    def predict(self, x: Any) -> Any:
+        """Each row's most probable cluster.
+
+        Args:
+            x: Rows (n, n_features).
+
+        Returns:
+            (n,) whole numbers from 0 to K - 1.
+        """
+        return self._evaluate(lambda rows: self._log_odds(rows).argmax(1), x)
+
+    def predict_proba(self, x: Any) -> Any:
+        """The posterior probabilities of the clusters.
+
+        Args:
+            x: Rows (n, n_features).
+
+        Returns:
+            (n, K), with rows that sum to 1.
+        """
+        return self._evaluate(lambda rows: self._log_odds(rows).softmax(1), x)
+
+    def uncertainty(self, x: Any) -> Any:
+        """One minus the largest posterior probability.
+
+        Args:
+            x: Rows (n, n_features).
+
+        Returns:
+            (n,) from 0 to 1 - 1/K.
+        """
+        return self._evaluate(lambda rows: 1 - self._log_odds(rows).softmax(1).amax(1), x)
+
+    def trait_scores(self, x: Any) -> Any:
+        """Where each row lies on the scale of a "trait" model, which is standard normal over all rows.
+
+        Args:
+            x: Rows (n, n_features).
+
+        Returns:
+            (n,) the posterior means.
+        """
+        if self.model != TRAIT:
+            raise ValueError(f'{self.model} has clusters, and no trait. Use result["trait"], or models="trait".')
+        return self._evaluate(lambda rows: self.class_joint(rows).softmax(1) @ self.weight.new_tensor(NODES), x)
+
+    def impute(self, x: Any) -> Any:
+        """Fill each missing cell given the rest of its row: with its mean, or if discrete with its likeliest level.
+
+        Args:
+            x: Rows (n, n_features).
+
+        Returns:
+            A copy of x; a data frame comes back as one. Observed cells and unused columns are unchanged.
+        """
+        return mixed_tables.filled_like(self._evaluate(self._imputed, x, narrow=False), x, self.transform)
+
+    def sample(self, n: int, seed: int | None = None) -> tuple[Any, Tensor]:
+        """Draw rows from the mixture.
+
+        Args:
+            n: The number of rows.
+            seed: The same seed gives the same rows on the same device. Without one, each call differs.
+
+        Returns:
+            The rows over `columns`, as a DataFrame if any holds text and otherwise as a tensor; and the cluster (n,)
+            that each came from.
+        """
+        n, seed = whole_number("n", n, 0), None if seed is None else whole_number("seed", seed, 0)
+        transform, seeds = self.transform, np.random.default_rng(seed).integers(2**31, size=2).tolist()
+        items, rows = transform.items, self.weight.new_zeros(n, transform.width)
+        profiles = Profiles(*class_tables(self.weight, self.log_probability))
+        if self.continuous is None:
+            draws = uniform_source(rows.device, seeds[0])(n)
+            classes = torch.searchsorted(profiles.weight.cumsum(0)[:-1], draws, right=True)
+        else:
+            measured, classes = (part.to(rows.device) for part in self.continuous.sample(n, seeds[0]))
+            rows[:, transform.columns] = measured.double()
+        values = items.values(LatentClasses(items).sample(profiles, classes, seeds[1]).long())
+        rows[:, items.columns] = values.where(~values.isnan(), rows[:, items.columns])
+        table = mixed_tables.as_sample(rows, transform)
+        table = self._for_user(table) if isinstance(table, Tensor) else table
+        return table, self._for_user(classes * (self.model != TRAIT))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the mixture to one safetensors file, which `torchgmm.load` opens.
+
+        Args:
+            path: The file to write. One that exists is replaced.
+        """
+        archive.write(path, KIND, *self.pack())
+
+    def pack(self) -> tuple[Tensors, Header]:
+        """The mixture as the contents of a file, for `save`.
+
+        Returns:
+            The tensors and the header that docs/format.md describes.
+        """
+        tensors = {"weight": self.weight, "log_probability": self.log_probability}
+        tensors |= saved_preprocessing.transform_tensors(self.transform)
+        measured, header = ({}, None) if self.continuous is None else self.continuous.pack()
+        return tensors | archive.nest("continuous", measured), self._header() | {"continuous": header}
+
+    @classmethod
+    def unpack(cls, tensors: Mapping[str, Tensor], header: Header) -> Self:
+        """The inverse of `pack`, for `torchgmm.load`.
+
+        Args:
+            tensors: A file's tensors.
+            header: Its header.
+
+        Returns:
+            The module.
+        """
+        transform = saved_preprocessing.read_transform(tensors, header["preprocessing"])
+        if not isinstance(transform, TypedTransform):
+            raise ValueError("it has no discrete columns")
+        spec, weight, continuous = saved_items.read_item_spec(header, transform), tensors["weight"], None
+        saved_preprocessing.check_transform(transform)
+        saved_items.check_log_probability(tensors["log_probability"], spec)
+        archive.check_values({"weight": weight.view(spec.k)}, positive=["weight"])
+        if len(transform.columns):
+            continuous = GaussianMixture.unpack(archive.unnest("continuous", tensors), header["continuous"])
+        return cls(spec, transform, weight, tensors["log_probability"], continuous, header["equal_weights"])
+
+    def extra_repr(self) -> str:
+        return f"n_components={self.n_components}, n_features={self.n_features}, model={self.model!r}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._home = fn(torch.empty(0, dtype=torch.float32, device=self._home)).device
+        return super()._apply(fn, recurse)
+
+    def _for_user(self, values: Tensor) -> Tensor:
+        return returned(values, self._home)
+
+    def _header(self) -> Header:
+        preprocessing = saved_preprocessing.transform_header(self.transform)
+        return spec_header(self.fit_spec) | {"equal_weights": self.equal_weights, "preprocessing": preprocessing}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if not torch.equal(state_dict.get(f"{prefix}description", self.description).cpu(), self.description.cpu()):
+            raise RuntimeError("The state is of another model, or has other columns or levels. Use save and load.")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def blocks(self, x: Any) -> Iterator[Tensor]:
+        """The rows as numbers, a block at a time, for `class_joint`.
+
+        Args:
+            x: Rows (n, n_features).
+
+        Returns:
+            Blocks (m, n_features) in float64, on the module's device. A table without rows gives one empty block.
+        """
+        transform, device = self.transform, self.weight.device
+        size = block_rows(max(transform.width, *self.log_probability.shape[-2:]), device)
+        text = [place for place, item in enumerate(transform.items.listed) if item.is_text]
+        for batch in (rows for rows, _ in batch_items(in_dataset_order(x))) if is_stream(x) else [as_pandas(x)]:
+            table = as_table(transform.encoded(batch), transform.names, transform.width)
+            for start in range(0, max(len(table), 1), size):
+                rows = as_tensor(table[start : start + size]).detach().to(device).double()
+                if text and not is_pandas(batch, "DataFrame") and (transform.codes(rows)[:, text] == UNSEEN).any():
+                    name = column_label(transform.names, transform.items.listed[text[0]].column)
+                    raise ValueError(f"The mixture was fitted to text, as in {name}. Pass the rows as a data frame.")
+                yield rows
+
+    def class_joint(self, rows: Tensor) -> Tensor:
+        """The log joint probabilities of the clusters or of a trait's nodes, over the continuous cells' density.
+
+        Args:
+            rows: One of `blocks`.
+
+        Returns:
+            (m, K), or (m, nodes).
+        """
+        transform, (weight, log_probability) = self.transform, class_tables(self.weight, self.log_probability)
+        codes, joint = transform.codes(rows), weight.log()
+        if self.continuous is not None:
+            joint = self.continuous.predict_proba(transform.without_piles(rows)).log()
+        unseen = (codes == UNSEEN).sum(1, keepdim=True).double() * math.log(LEAST_PROBABILITY)
+        return joint + unseen + (log_probability @ transform.items.indicators(codes)).T
+
+    @torch.no_grad()
+    def _evaluate(self, measure: Callable[[Tensor], Tensor], x: Any, narrow: bool = True) -> Any:
+        if isinstance(x, Tensor | np.ndarray) and x.ndim > 2:
+            flat = self._evaluate(measure, x.reshape(-1, x.shape[-1]), narrow)
+            return flat.reshape(*x.shape[:-1], *flat.shape[1:])
+        if not (parts := list(map(measure, self.blocks(x)))):
+            raise ValueError("x gave no batches. Check that it has rows, and that it was not used up.")
+        values = torch.cat(parts)
+        if isinstance(x, Tensor) and x.is_floating_point() and values.is_floating_point():
+            values = values.to(torch.promote_types(x.dtype, torch.float32) if narrow else x.dtype)
+        return like_input(values, x)
+
+    def _log_odds(self, rows: Tensor) -> Tensor:
+        joint = self.class_joint(rows)
+        return joint.logsumexp(1, keepdim=True) if self.model == TRAIT else joint
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        if self.continuous is None:
+            return self._log_odds(rows)
+        measured = self.transform.without_piles(rows)
+        nothing = self.continuous.transform.select(measured).isnan().all(1)
+        return self._log_odds(rows) + self.continuous.log_prob(measured).masked_fill(nothing, 0.0)[:, None]
+
+    def _log_prob(self, rows: Tensor) -> Tensor:
+        return self._logits(rows).logsumexp(1).masked_fill(self.transform.select(rows).isnan().all(1), -torch.inf)
+
+    def _probability(self) -> Tensor:
+        """(K, L), for a trait over all its nodes."""
+        weight, log_probability = class_tables(self.weight, self.log_probability)
+        return (weight @ log_probability.exp())[None] if self.model == TRAIT else log_probability.exp()
+
+    def _piles(self) -> tuple[Tensor, Tensor]:
+        """For each continuous column: each cluster's share (K, d) on its pile, and the pile's value (d,)."""
+        columns, items, probability = self.transform.columns.tolist(), self._items, self._probability()
+        share, value = self.weight.new_zeros(self.n_components, len(columns)), self.weight.new_zeros(len(columns))
+        for item, first in zip(items.listed, items.bounds.tolist(), strict=False):
+            if item.type == PILE:
+                place = columns.index(item.column)
+                share[:, place], value[place] = probability[:, first + 1], float(item.levels[0])
+        return share, value
+
+    def _imputed(self, rows: Tensor) -> Tensor:
+        transform, posterior = self.transform, self.class_joint(rows).softmax(1)
+        items, filled = transform.items, rows.clone()
+        chances = posterior @ class_tables(self.weight, self.log_probability)[1].exp()
+        codes = torch.stack([own.argmax(1) for own in chances.split(items.sizes.tolist(), 1)], 1)
+        filled[:, items.columns] = items.values(codes)
+        if self.continuous is not None:
+            filled[:, transform.columns] = self._conditional_means(self.continuous, rows, posterior)
+        used, missing = torch.zeros_like(rows[:0].sum(0), dtype=torch.bool), transform.blanked(rows).isnan()
+        used[list(transform.types)] = True
+        return filled.where(missing & used, rows)
+
+    def _conditional_means(self, continuous: GaussianMixture, rows: Tensor, posterior: Tensor) -> Tensor:
+        own, p = continuous.transform, continuous.working_parameters()
+        working = own.apply(self.transform.without_piles(rows), torch.float64)
+        if own.projection is not None or not working.isnan().any():
+            return own.select(rows)
+        means, (share, value) = conditional.cluster_means(p, own, working, posterior), self._piles()
+        for place in share.any(0).nonzero()[:, 0].tolist():
+            off_pile = (posterior * (1 - share[:, place])).clamp_min(1e-300)
+            total = off_pile.sum(1, keepdim=True)
+            given_off = conditional.cluster_means(p, own, working, off_pile / total)[:, place]
+            means[:, place] = value[place].lerp(given_off, total[:, 0])
+        return means
