@@ -80,7 +80,7 @@ class Measures(NamedTuple):
         rows, incomplete = self.working_rows(x)
         density = self._joint(rows, incomplete, normalised=True).logsumexp(1)
         if (noise := self.background) is not None:
-            density = torch.logaddexp(density + (-noise.share).log1p(), self._noise_joint(noise, rows))
+            density = torch.stack([density + (-noise.share).log1p(), self._noise_joint(noise, rows)]).logsumexp(0)
         density = density + self._offset(x, incomplete)
         # With nothing observed the marginal density is 1, which would pass for the likeliest row of all.
         return density.masked_fill(rows.isnan().all(1), -torch.inf) if incomplete else density
@@ -114,8 +114,8 @@ class Measures(NamedTuple):
 
     def relative_distances(self, x: Tensor, overall: Parameters) -> Tensor:
         """Squared, and less that under the one Gaussian `overall`. A row that is near no mean stays at inf."""
-        own, whole = self.squared_distances(x), self._replace(parameters=overall, scorer=None).squared_distances(x)
-        return own - whole.masked_fill(whole.isinf(), 0.0)
+        whole = self._replace(parameters=overall, dtype=torch.float64, scorer=None).squared_distances(x)
+        return self.squared_distances(x) - whole.masked_fill(whole.isinf(), 0.0)
 
     def distances(self, x: Tensor) -> Tensor:
         squared = self.squared_distances(x)

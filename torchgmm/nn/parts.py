@@ -196,7 +196,7 @@ class Orientation(Part):
     def forward(self) -> Tensor:
         base, step = self.base, self.step()
         if base.shape[1] == base.shape[2]:
-            return base @ orthonormal(identity(base) + base.mT @ step)
+            return base @ orthonormal(identity(base) + base.transpose(1, 2) @ step)
         # Taking the difference cancels QR's rounding, which would swamp the entries of very small columns.
         return base + (orthonormal(base + step) - orthonormal(base))
 

@@ -24,7 +24,7 @@ from torchgmm.search.grid import fit_grid
 from torchgmm.search.options import Options
 from torchgmm.search.variants import fit_variants
 
-_ROWS = 8, 64  # for each component, at which the rows so far are fitted
+_ROWS = 8, 64, 256  # for each component, at which the rows so far are fitted
 
 
 @dataclass(eq=False)
@@ -34,6 +34,7 @@ class WarmUp:
     rows: list[Tensor] = field(default_factory=list)  # in working coordinates, on the CPU
     weights: list[Tensor] = field(default_factory=list)
     count: int = 0
+    adopted: bool = False  # whether the mixture comes from an earlier fit to some of these rows
 
     @property
     def done(self) -> bool:
@@ -54,8 +55,10 @@ class WarmUp:
             return None
         identity = Transform.identity(source.d).to(source.device)
         old, new = (weight @ with_graph(Measures.log_prob, *own, identity, x) for own in (mixture, rival))
-        if old >= new:
+        # As AIC says, a fit flatters itself by a nat for each parameter. That must not displace a trained mixture.
+        if new - old <= (0 if self.adopted else self.spec.n_parameters(source.d, self.equal_weights)):
             return None
+        self.adopted = True
         # Each cluster keeps the number that most of its rows have had so far.
         old, new = (with_graph(Measures.posterior, *own, identity, x) for own in (mixture, rival))
         order = linear_sum_assignment((old.T @ new).cpu().numpy(), maximize=True)[1]

@@ -32,7 +32,7 @@ def whitened(p: Parameters, offset: Tensor) -> Tensor:
         return offset @ (p.axes * scale).to(offset.dtype)
     axes, outside = p.axes[..., : p.variance.shape[1]].to(offset.dtype), p.noise.rsqrt()[:, None, None]
     inside = (offset @ axes) * (scale - outside).to(offset.dtype)
-    return torch.baddbmm(offset * outside.to(offset.dtype), inside, axes.mT)
+    return torch.baddbmm(offset * outside.to(offset.dtype), inside, axes.transpose(1, 2))
 
 
 def log_joint(p: Parameters, x: Tensor) -> Tensor:
