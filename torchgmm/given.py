@@ -17,6 +17,8 @@ from torchgmm.families.gaussian.given import from_mixture, with_probes
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.starts import subspace_width
 from torchgmm.families.student.density import FIRST_DOF
+from torchgmm.mixing.base import Mixing
+from torchgmm.mixing.noise import WithNoise
 from torchgmm.nn import GaussianMixture
 from torchgmm.search.options import Options
 from torchgmm.search.starts import INITS, from_partitions
@@ -60,6 +62,12 @@ class GivenStart:
             return asked
         return own if all(model.own_dims for model in subspace) else max(own)
 
+    def log_columns(self, source: Source) -> Tensor | None:
+        """(d,) the fitted columns that a +log mixture takes logs of, which +log models then try first."""
+        if self.mixture is None or (own := self.mixture.transform.to(source.device)).log_floor is None:
+            return None
+        return torch.isin(source.transform.columns.to(source.device), own.columns[own.log_columns])
+
     def __call__(self, source: Source, specs: Sequence[ModelSpec], options: Options) -> FitBatch:
         mixture = self.mixture
         p = None if mixture is None else self._converted(source, mixture, specs)
@@ -67,7 +75,11 @@ class GivenStart:
             starts = from_partitions(source, options.family, specs, self.partition(source)[None], [self.k])
             source.check_order()
             return starts
-        starts = from_mixture(source, specs, p, options.hard, options.family)
+        mixing = Mixing()
+        if specs[0].model.noise and (noise := mixture.working_background()) is not None:
+            p = p._replace(weight=p.weight * (1 - noise.share.detach().to(source.device)))
+            mixing = WithNoise.around(source, options.equal_weights)
+        starts = from_mixture(source, specs, p, options.hard, options.family, mixing)
         # EVE and VVE cannot be rebuilt from statistics alone.
         rescaled = mixture.transform.standardized or source.transform.standardized
         if not rescaled and starts.layout.specs == [mixture.fit_spec]:

@@ -174,7 +174,7 @@ class OnlineEM:
         weight = averages.n_k.numpy(force=True)
         self.received += n_k.numpy(force=True)
         self.waited += source.n
-        hopeless = (self.waited * self.due > _OVERDUE) | (weight * self.longest < 1)
+        hopeless = (self.waited * self.due > _OVERDUE) | (self.due * self.longest < 1)
         starved = (self.received < 1) & (self.waited >= _PATIENCE * self.spec.k) & hopeless
         starved |= (weight * rows < EMPTY) & (weight < EMPTY / self.longest)  # it has no statistics left to wait with
         if starved.any() and not starved.all():

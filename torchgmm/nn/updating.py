@@ -48,7 +48,7 @@ class UpdatingState(ScoringState):
                 online.forget_averages(mixture.parameters)
             found = online.step(source, mixture, step)
             if (warm_up := self._warm_up) is not None:
-                if step != 1 and (better := warm_up.better(source, found)) is not None:
+                if step != 1 and (better := warm_up.better(source, mixture, found)) is not None:
                     found, online = better, OnlineEM.start(self.fit_spec, self.equal_weights, better.parameters)
                     online.memory = min(online.memory, warm_up.count)
                 self._online, self._warm_up = online, None if step == 1 or warm_up.done else warm_up

@@ -16,6 +16,7 @@ from torchgmm.data.prepare import make_source
 from torchgmm.data.source import Source
 from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.family import Gaussian
+from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.mixing.base import Mixing
 from torchgmm.nn.evaluation import with_graph
 from torchgmm.nn.measures import Measures
@@ -27,6 +28,12 @@ from torchgmm.search.variants import fit_variants
 _ROWS = 8, 64, 256  # for each component, at which the rows so far are fitted
 
 
+def _one_cluster(x: Tensor) -> Mixture:
+    """A round Gaussian, which any mixture that has been trained on such rows beats."""
+    mean = x.nanmean(0, keepdim=True)
+    return Mixture(Parameters(x.new_ones(1), mean, (x - mean).square().nanmean().expand_as(mean)), None)
+
+
 @dataclass(eq=False)
 class WarmUp:
     spec: ModelSpec
@@ -34,15 +41,19 @@ class WarmUp:
     rows: list[Tensor] = field(default_factory=list)  # in working coordinates, on the CPU
     weights: list[Tensor] = field(default_factory=list)
     count: int = 0
-    adopted: bool = False  # whether the mixture comes from an earlier fit to some of these rows
+    first: Mixture | None = None  # as it was before any update, until a fit to these rows replaces it
 
     @property
     def done(self) -> bool:
         return self.count >= _ROWS[-1] * self.spec.k
 
-    def better(self, source: Source, mixture: Mixture) -> Mixture | None:
-        """Keep these rows. When there are enough, give the fit to all so far, unless `mixture` suits them as well."""
+    def better(self, source: Source, earlier: Mixture, mixture: Mixture) -> Mixture | None:
+        """Keep these rows. When there are enough, give the fit to all so far, unless `mixture` suits them as well.
+
+        `earlier` is the mixture before it learnt from these rows.
+        """
         before, k = self.count, self.spec.k
+        self.first = self.first if before else earlier
         x, weight, _ = source.sample(8 * _ROWS[-1] * k).rows()
         weight = torch.ones_like(x[:, 0]) if weight is None else weight
         self.rows.append(x[weight > 0].cpu())
@@ -54,16 +65,20 @@ class WarmUp:
         if (rival := self._fitted(x, weight)) is None:
             return None
         identity = Transform.identity(source.d).to(source.device)
-        old, new = (weight @ with_graph(Measures.log_prob, *own, identity, x) for own in (mixture, rival))
+
+        def likelihood(own: Mixture) -> Tensor:
+            return weight @ with_graph(Measures.log_prob, *own, identity, x)
+
         # As AIC says, a fit flatters itself by a nat for each parameter. That must not displace a trained mixture.
-        if new - old <= (0 if self.adopted else self.spec.n_parameters(source.d, self.equal_weights)):
+        trained = self.first is not None and likelihood(self.first) > likelihood(_one_cluster(x))
+        if likelihood(rival) - likelihood(mixture) <= trained * self.spec.n_parameters(source.d, self.equal_weights):
             return None
-        self.adopted = True
+        self.first = None
+        if len(set(self.spec.dims)) > 1:  # each component's size goes with its place
+            return rival
         # Each cluster keeps the number that most of its rows have had so far.
         old, new = (with_graph(Measures.posterior, *own, identity, x) for own in (mixture, rival))
         order = linear_sum_assignment((old.T @ new).cpu().numpy(), maximize=True)[1]
-        if len(set(self.spec.dims)) > 1:
-            return rival
         return rival._replace(parameters=take(rival.parameters, torch.from_numpy(order).to(source.device)))
 
     def _fitted(self, x: Tensor, weight: Tensor) -> Mixture | None:

@@ -18,6 +18,7 @@ from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.routes.choice import Route
 from torchgmm.families.gaussian.sub_batches import shortcuts
 from torchgmm.families.gaussian.subspace_step import factor_spectrum
+from torchgmm.mixing.base import Mixing
 
 
 def with_probes(p: Parameters, width: int, towards: torch.Tensor | None = None) -> Parameters:
@@ -49,11 +50,20 @@ def _shortcut(source: Source, specs: Sequence[ModelSpec], p: Parameters) -> Rout
     return route if all(map(all_alike, alike)) else None
 
 
-def from_mixture(source: Source, specs: Sequence[ModelSpec], p: Parameters, hard: bool, family: Family) -> FitBatch:
-    """One E-step with `p`, which is in the source's coordinates and holds the kind of axes that the specs need."""
+def from_mixture(
+    source: Source, specs: Sequence[ModelSpec], p: Parameters, hard: bool, family: Family, mixing: Mixing
+) -> FitBatch:
+    """One E-step with `p`, which is in the source's coordinates and holds the kind of axes that the specs need.
+
+    If its weights leave a share to noise, `mixing` has that noise.
+    """
     k, dtype = len(p.weight), torch.float64 if hard else source.dtype
     if all(spec.model.kind == "diagonal" for spec in specs):
         p = _without_axes(p)
     layout = Layout([ModelSpec(MODELS["VVV"], k)], source.device)
-    [result] = e_step(source, family, [EStepInput(layout, p, dtype, hard=hard, shortcut=_shortcut(source, specs, p))])
-    return shared_starts(specs, result.statistics, [k])
+    request = EStepInput(layout, p, dtype, hard=hard, shortcut=_shortcut(source, specs, p), mixing=mixing)
+    [result] = e_step(source, family, [request])
+    starts = shared_starts(specs, result.statistics, [k])
+    if result.unassigned is not None:
+        starts.records["noise_odds"] = float(result.unassigned / result.statistics.n_k.sum())
+    return starts
