@@ -222,7 +222,10 @@ def fit_select(
     notes, refine = list(source.notes), partial(resized, rule=rule) if rule else None
 
     def fit(specs: list[ModelSpec], start: Start) -> list[FitResult]:
-        return fit_variants(source, specs, options, lambda rows, some, own: fit_grid(rows, some, start, own, refine))
+        logs = start.log_columns(source) if isinstance(start, GivenStart) else None
+        return fit_variants(
+            source, specs, options, lambda rows, some, own: fit_grid(rows, some, start, own, refine), logs
+        )
 
     with progress_bar(progress) as tick:
         options = replace(options, compared=len(grid) > 1, tick=tick)

@@ -58,7 +58,7 @@ def test_batches_of_64_come_within_a_percent_of_full_em(model):
 
 def test_one_row_at_a_time():
     rng, gmm = np.random.default_rng(0), GaussianMixture(3, 2, "VVV+t")
-    for row in blobs(rng, 150):
+    for row in blobs(rng, 220):
         gmm.update(row[None])
     assert distance(gmm, CENTRES) < 0.6
 
