@@ -109,6 +109,8 @@ def compare(
                 row["held_out"] = _cross_validated(x, result, plans[method])
             except ValueError as error:
                 notes.append(f"{method} has no held_out figure, since a fold could not be refitted. {error}")
+        if row.get("held_out") == -math.inf:
+            notes.append(f"{method} gives a held-out row no density: it is at or below zero where a log is taken.")
     table = pd.DataFrame(rows, columns=[*_COLUMNS, *(() if labels is None else ("ari", "mismatch")), "seconds"])
     return Comparison(table.astype({"n_components": int if len(results) == len(rows) else "Int64"}), results, notes)
 

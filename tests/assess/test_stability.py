@@ -115,6 +115,14 @@ def test_slices_do_not_change_the_answer(monkeypatch):
     assert not np.allclose(stability(gmm, x, 12, seed=4).draws("means"), whole.draws("means"))
 
 
+def test_a_regularized_winner_is_refitted_with_floors():
+    rng = np.random.default_rng(0)
+    x = np.r_[np.zeros(60), 1, 1, rng.integers(4, 12, 100)]
+    result = fit_select(x, 2, "V")
+    assert result.winner.floor
+    assert stability(result, x, 40).n_failed == 0
+
+
 def test_weights_are_frequencies_and_the_summary_names_its_columns():
     x = pd.DataFrame(blobs()[0], columns=list("abc"))
     weight = 8 * (np.arange(300) % 2)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.assess.test_stability import resamples
-from torchgmm import fit_select, merge_components, metrics
+from torchgmm import compare, fit_select, merge_components, metrics
 
 GROUPS = np.arange(240) % 3
 
@@ -59,6 +59,13 @@ def test_the_noises_share_has_the_binomial_standard_error():
     assert refits.jaccard.min() > 0.98
     with pytest.raises(ValueError, match="noise_weight"):
         refits.draws("dof")
+
+
+def test_compare_says_why_a_held_out_figure_is_infinite():
+    _, x = fitted("EEI+log")
+    found = compare(x, "em", held_out=x[:9] - 5, n_components=3, models="EEI+log", init="kmeans++")
+    assert found.table.held_out[0] == -np.inf
+    assert "at or below zero" in found.notes[-1]
 
 
 def test_a_factor_models_refits_keep_its_structure():

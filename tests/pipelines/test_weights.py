@@ -5,7 +5,7 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
-from scipy.stats import multivariate_normal
+from scipy.stats import multivariate_normal, zscore
 from sklearn.metrics import silhouette_score
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -95,7 +95,7 @@ def test_the_bootstrap_of_sampling_weights_gives_the_sandwich_error():
 
 def test_silhouettes_count_frequencies():
     result = fit_select(X, sample_weight=COUNTS, **FIT)
-    want = silhouette_score(X.repeat(COUNTS, 0), result.labels.repeat(COUNTS))
+    want = silhouette_score(zscore(X.repeat(COUNTS, 0)), result.labels.repeat(COUNTS))
     assert metrics.silhouette(result, X, sample_weight=COUNTS).mean == pytest.approx(want)
 
 

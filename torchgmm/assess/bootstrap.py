@@ -31,6 +31,7 @@ from torchgmm.mixing.noise import WithNoise
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.measures import Measures
 from torchgmm.request import one_of
+from torchgmm.result import Result
 from torchgmm.search.partitions import filled_rows, kmeans
 from torchgmm.search.starts import from_partitions
 from torchgmm.search.variants import family_of
@@ -126,6 +127,7 @@ class Bootstrap:
     ) -> None:
         weight_type = weight_type_of(gmm, weight_type)
         self.hard = (one_of("method", method, ("em", "cem")) if method else getattr(gmm, "method", None)) == "cem"
+        self.floored = isinstance(gmm, Result) and bool(gmm.winner.floor)
         self.gmm = gmm = as_mixture(gmm)
         if is_stream(x):
             raise ValueError(
@@ -145,7 +147,7 @@ class Bootstrap:
         gmm, hard = self.gmm, self.hard
         tolerance, dtype = (HARD_TOLERANCE, torch.float64) if hard else (_TOLERANCE, self.source.dtype)
         # A rare collapse is left out and counted. If most collapse, the mixture itself needs floors, and so do they.
-        for reg_covar, floor_share in (0.0, 0.0), (None, 1.0):
+        for reg_covar, floor_share in [(0.0, 0.0), (None, 1.0)][self.floored :]:
             family, kept, done = family_of(gmm.fit_spec.model, reg_covar), [], 0
             settings = Settings(family, tolerance, self.mixing, dtype=dtype, hard=hard, floor_share=floor_share)
             for refits in self._slices(count, restarts, settings, seed):

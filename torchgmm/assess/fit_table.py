@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from torchgmm.assess.internal import fit_indices
 from torchgmm.assess.rows import Scores
 from torchgmm.nn import GaussianMixture
 from torchgmm.result import Result
@@ -20,13 +19,14 @@ _COLUMNS += ["entropy", "smallest_class", "lowest_posterior", "n_best_starts"]
 
 def _classification(gmm: GaussianMixture, x: Any, sample_weight: Any, weight_type: str) -> dict[str, float]:
     """The figures that depend on the rows' posterior probabilities."""
-    sizes, sure = np.zeros((2, gmm.n_components))
+    (sizes, sure), entropy = np.zeros((2, gmm.n_components)), 0.0
     for block in Scores(gmm, x, sample_weight, weight_type):
         log_largest, labels, weight = (t.numpy(force=True) for t in (*block.log_posterior.max(0), block.clustered))
         sizes += np.bincount(labels, weight, len(sizes))
         sure += np.bincount(labels, weight * np.exp(log_largest), len(sizes))
+        entropy += float(block.entropy @ block.clustered)
     return {
-        "entropy": fit_indices(gmm, x, sample_weight=sample_weight, weight_type=weight_type).entropy,
+        "entropy": 1 - entropy / sizes.sum(),
         "smallest_class": sizes.min() / sizes.sum(),
         "lowest_posterior": (sure[sizes > 0] / sizes[sizes > 0]).min(),
     }

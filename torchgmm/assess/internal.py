@@ -1,6 +1,5 @@
 """Measures that need only the mixture and its rows."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,14 +60,15 @@ def fit_indices(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_type: 
         562.6
     """
     scores, sums = Scores(gmm, x, sample_weight, weight_type), []
-    for log_density, log_posterior, noise, weight, _ in scores:
+    for block in scores:
+        log_density, log_posterior, noise, weight, _ = block
         largest = torch.maximum(log_posterior.amax(0) + (-noise).log1p(), noise.log())
-        row_entropy = -(log_posterior.exp() * log_posterior).sum(0) * (1 - noise)
+        row_entropy = block.entropy * (1 - noise)
         sums.append(torch.stack([torch.ones_like(weight), 1 - noise, log_density, largest, row_entropy]) @ weight)
     n, clustered, log_likelihood, log_largest, entropy = (scores.scale * torch.stack(sums).sum(0)).tolist()
-    size, k = scores.gmm.n_parameters, scores.gmm.n_components
+    size = scores.gmm.n_parameters
     aic, bic = (2 * (penalty(name, size, n) - log_likelihood) for name in ("aic", "bic"))
-    normalised = 1 - entropy / (clustered * math.log(k)) if k > 1 and clustered else 1.0
+    normalised = 1 - entropy / clustered if clustered else 1.0
     return FitIndices(n, size, log_likelihood, -2 * log_likelihood, aic, bic, bic - 2 * log_largest, normalised)
 
 

@@ -158,15 +158,19 @@ class _Clusters:
     def entropy(self) -> float:
         return max(float(self.union_entropy.trace()), 0.0) if len(self.groups) > 1 else 0.0
 
-    def merge_best(self) -> bool:
-        """Merge the pair that lowers the entropy most, and say whether the two were plainly apart."""
+    def are_apart(self, first: int, second: int) -> bool:
+        return not self._overlapping()[first, second] or self._valley_between(self.groups[first], self.groups[second])
+
+    def best_pair(self) -> tuple[int, int]:
+        """The two clusters whose union lowers the entropy most."""
         first, second = np.triu_indices(len(self.groups), 1)
         gain = self._gains()[first, second]
         # Where the gains are lost in rounding, the products of the posteriors still tell the nearest pair.
         best = (gain if gain.max() > _ROUNDING * self.overlap.sum() else self.overlap[first, second]).argmax()
-        kept, gone, last = int(first[best]), int(second[best]), len(self.groups) - 1
-        apart = not self._overlapping()[kept, gone] or self._valley_between(self.groups[kept], self.groups[gone])
+        return int(first[best]), int(second[best])
 
+    def merge(self, kept: int, gone: int) -> None:
+        last = len(self.groups) - 1
         self.groups[kept] = sorted(self.groups[kept] + self.groups[gone])
         self.overlap[kept] += self.overlap[gone]
         self.overlap[:, kept] += self.overlap[:, gone]
@@ -177,7 +181,6 @@ class _Clusters:
         self.groups = [self.groups[place] for place in live]
         self.overlap, self.union_entropy = (pairs[np.ix_(live, live)] for pairs in (self.overlap, self.union_entropy))
         self._measure(kept, last)
-        return apart
 
 
 def _elbow(entropy: np.ndarray) -> int:
@@ -220,8 +223,10 @@ def merge_components(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_t
     gmm, clusters = scores.gmm, _Clusters(scores)
     groups, entropy, fewest = [sorted(clusters.groups)], [clusters.entropy], 1
     while len(clusters.groups) > 1:
-        if clusters.merge_best():
-            fewest = max(fewest, len(groups[0]))
+        pair = clusters.best_pair()
+        if fewest == 1 and clusters.are_apart(*pair):
+            fewest = len(clusters.groups)
+        clusters.merge(*pair)
         groups.insert(0, sorted(clusters.groups))
         entropy.insert(0, clusters.entropy)
     return Hierarchy(gmm, groups, np.array(entropy), max(_elbow(np.array(entropy)), fewest))

@@ -1,5 +1,6 @@
 """What the measures and plots start from: a fitted mixture, and its view of the user's rows, whole or sampled."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -60,6 +61,12 @@ class Block(NamedTuple):
     def clustered(self) -> Tensor:
         """(m,) the part of each row's weight that belongs to the clusters."""
         return self.weight * (1 - self.noise)
+
+    @property
+    def entropy(self) -> Tensor:
+        """(m,) that of each row's posterior, as a share of the most that it can be."""
+        k = len(self.log_posterior)
+        return -(self.log_posterior.exp() * self.log_posterior).sum(0) / (math.log(k) or 1.0)
 
 
 class Scores:

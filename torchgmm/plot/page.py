@@ -91,7 +91,8 @@ def _intervals(result: Result, x: Any, sample_weight: Any, n_refits: int | None)
         if n_refits is not None:
             raise
         return False, f"There are no standard errors: {error}"
-    return refits, f"In brackets are standard errors, from {refits.n_refits} bootstrap refits."
+    failed = f"; {refits.n_failed} more collapsed, and are left out" * bool(refits.n_failed)
+    return refits, f"In brackets are standard errors, from {refits.n_refits} bootstrap refits{failed}."
 
 
 def _clusters(gmm: GaussianMixture, x: Any, sample_weight: Any, intervals: Stability | bool) -> list[str]:

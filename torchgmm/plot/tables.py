@@ -12,7 +12,7 @@ from torchgmm.assess.rows import coordinate_names
 from torchgmm.assess.stability import Stability
 from torchgmm.nn import GaussianMixture
 from torchgmm.plot.markup import folded_table, table, tag
-from torchgmm.plot.profile import differing_columns
+from torchgmm.plot.profile import differing_columns, on_one_scale
 from torchgmm.plot.view import logged_coordinates
 from torchgmm.result import Result
 from torchgmm.summary import amount
@@ -77,10 +77,11 @@ def parameters(gmm: GaussianMixture, sizes: np.ndarray, intervals: Stability | b
     )
     if isinstance(intervals, Stability) and gmm.n_components > 1:
         means.append(["stability (Jaccard)", *(f"{index:.2f}" for index in intervals.jaccard)])
-    variances = [header]
+    variances, spreads = [header], np.median(figures["variance"][0], 0)  # inf under +log+t
+    if on_one_scale(gmm):
+        spreads[:] = np.median(spreads)
     for axis in chosen:
-        centre, variance = figures["centre"][..., axis], figures["variance"][..., axis]
-        typical = np.median(variance[0])  # inf under +log+t
+        centre, variance, typical = figures["centre"][..., axis], figures["variance"][..., axis], spreads[axis]
         form = _form(min(math.sqrt(typical), centre[0].min()) if logged[axis] else math.sqrt(typical))
         means.append([names[axis] + " (median)" * int(logged[axis]), *_cells(centre, form, credible)])
         if typical < math.inf:
