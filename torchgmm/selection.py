@@ -15,6 +15,7 @@ from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import FAMILIES, WIDE, Model, ModelSpec, named_models, resolve_models
 from torchgmm.data.prepare import make_source
 from torchgmm.data.ranks import Ranks
+from torchgmm.data.source import Source
 from torchgmm.families.base import Family, OwnModel
 from torchgmm.families.gaussian.dims import Dims, rule_of
 from torchgmm.families.gaussian.family import Gaussian
@@ -33,7 +34,7 @@ from torchgmm.search.rivals import rival_results
 from torchgmm.search.starts import INITS
 from torchgmm.search.trust import grant_trust
 from torchgmm.search.variants import fit_variants
-from torchgmm.search.wide.default import fill_wide, hold_back_diagonal
+from torchgmm.search.wide.default import fill_wide, wide_grid
 from torchgmm.search.wide.sizes import resized
 
 
@@ -221,7 +222,7 @@ def fit_select(
     growing = len(grid) > len(chosen) and ks is None and set(asked or ()) != set(FAMILIES["all"])
     notes, refine = list(source.notes), partial(resized, rule=rule) if rule else None
 
-    def fit(specs: list[ModelSpec], start: Start) -> list[FitResult]:
+    def fit(source: Source, specs: list[ModelSpec], start: Start) -> list[FitResult]:
         logs = start.log_columns(source) if isinstance(start, GivenStart) else None
         return fit_variants(
             source, specs, options, lambda rows, some, own: fit_grid(rows, some, start, own, refine), logs
@@ -237,14 +238,14 @@ def fit_select(
 
             cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi", with_rivals)
         elif known:
+            grid = wide_grid(source, grid, labelled=True) if wide_default else grid
             cells = known.cells(grid, options, refine, with_rivals)
-            notes += hold_back_diagonal(replace(table, cells=cells)) if wide_default else []
         else:
             if wide_default:
                 notes += fill_wide(table, grid, growing, checked=dims is None)
             else:
                 fill(table, grid, growing)
-            cells = table.cells
+            source, cells = table.source, table.cells
             if with_rivals:
                 cells += rival_results(source, cells, options)
     if isinstance(start, GivenStart) and not known:

@@ -1,12 +1,22 @@
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
+import torch
 from scipy.signal import lfilter
 from scipy.stats import multivariate_normal
+from sklearn.cluster import KMeans
 from sklearn.datasets import load_digits, make_blobs
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, silhouette_score
+from sklearn.preprocessing import normalize
 
 from tests.pipelines.cases import X
-from torchgmm import GaussianMixture, fit_select
+from torchgmm import GaussianMixture, fit_select, load
+from torchgmm.data.prepare import make_source
+from torchgmm.search.wide.lumps import has_lumps
+from torchgmm.search.wide.silhouettes import cosine_silhouette
+from torchgmm.search.wide.units import units_differ
 
 WIDE_MODELS = ["AkjBkQkD", "EII", "VII", "EEI", "VVI"]
 
@@ -81,6 +91,67 @@ def test_no_model_is_added_to_named_models_or_sizes(options):
 
 def test_no_k_is_added_to_those_asked_for():
     assert set(fit_select(clusters("offset")[0], [2, 9]).table.n_components) == {2, 9}
+
+
+@pytest.mark.parametrize("noise", ["offset", "unequal scales"])
+def test_units_do_not_matter_and_densities_stay_in_them(noise):
+    x, truth = clusters(noise, rows=60, k=3)
+    x *= 10 ** np.random.default_rng(1).uniform(-2, 2, 60)
+    x[:, 3] = 1 if noise == "offset" else x[:, 3]
+    x[0, 0] = np.nan
+    result = fit_select(x)
+    assert adjusted_rand_score(truth, result.labels) == 1 and "z-scores" in result.summary()
+    assert result.rows[0]["log_likelihood"] == pytest.approx(result.best.log_prob(x).sum())
+
+
+def test_only_measurements_are_taken_to_differ_in_units():
+    rng = np.random.default_rng(0)
+    falling = rng.normal(size=(200, 60)) / np.arange(1, 61)
+    dead = rng.normal(size=(200, 60)) * np.where(np.arange(60) % 5, 1, 1e-9)
+    counts = rng.poisson(rng.lognormal(-2, 2, 60), (200, 60)).astype(float)
+    tables = rng.permutation(falling, axis=1), falling, dead, counts
+    assert [units_differ(make_source(x, keep_columns=True)) for x in tables] == [True, False, False, False]
+
+
+def test_diagonal_clusters_get_a_diagonal_model():
+    rng, truth = np.random.default_rng(0), np.arange(300) % 3
+    result = fit_select(rng.normal(size=(300, 51)) * rng.lognormal(0, 0.7, (3, 51))[truth] + 3 * np.eye(3, 51)[truth])
+    assert result.best.model == "VVI" and adjusted_rand_score(truth, result.labels) == 1
+
+
+def test_forty_wide_clusters_are_found():
+    x, truth = clusters("own volumes", rows=12, k=40, spread=3)
+    assert adjusted_rand_score(truth, fit_select(x).labels) == 1
+
+
+def test_one_group_with_heavy_tails_stays_whole():
+    rng = np.random.default_rng(0)
+    assert fit_select(rng.normal(size=(300, 60)) / np.sqrt(rng.chisquare(5, (300, 1)) / 5)).best.n_components == 1
+
+
+def test_gaussians_of_any_covariance_have_no_lumps_until_they_are_merged():
+    x, truth = map(torch.tensor, clusters("own factors"))
+    assert not has_lumps(x, truth) and has_lumps(x, truth // 3)
+
+
+def test_the_cosine_silhouette_is_scikit_learns():
+    x, truth = clusters("offset")
+    truth[0] = 6
+    ours = cosine_silhouette(torch.tensor(normalize(x)), torch.ones(len(x)).double(), torch.tensor(truth))
+    assert ours == pytest.approx(silhouette_score(x, truth, metric="cosine"))
+
+
+def test_intents_are_found_as_well_as_by_k_means_that_is_told_k(tmp_path):
+    if not (root := os.environ.get("TORCHGMM_SHARED")):
+        pytest.skip("TORCHGMM_SHARED is not set")
+    intents = np.load(Path(root) / "data" / "intents.npz")
+    truth = np.unique(intents["y"], return_inverse=True)[1]
+    x, truth = intents["x"][truth < 10].astype(np.float32), truth[truth < 10]
+    result, theirs = fit_select(x), KMeans(10, n_init=3, random_state=0).fit_predict(x)
+    assert adjusted_rand_score(truth, result.labels) > 0.85 * adjusted_rand_score(truth, theirs)
+    assert result.summary().count("passed over") == 1 and "widest silhouette" in result.summary()
+    result.save(tmp_path / "result")
+    assert load(tmp_path / "result").summary() == result.summary()
 
 
 def test_ways_to_write_a_digit_are_not_taken_for_separate_clusters():

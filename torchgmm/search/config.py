@@ -29,7 +29,8 @@ ROUGH_PER_ROW, ROUGH_PER_PARAMETER = 0.005, 0.05
 MOST_COMPONENTS = LARGEST_CUT
 RUNG = 1.25  # ratio of each K tried to the last
 NEAR_THE_EDGE = 6  # a winner with fewer components has had room for more; with this many, each may span several groups
-LEAST_ROWS = 3  # for each group, on average, of the tree that suggests a K
+DISTINCT = 0.1  # nats of entropy for each row, up to which a typical row is 90% sure of its cluster
+LEAST_ROWS = 3  # distinct ones for each component, on average
 
 # Latent classes, held to poLCA's best of 20 starts on four tables
 CLASS_WORK = 1e7  # products of a row, a level and a class that one E-step over many starts may take

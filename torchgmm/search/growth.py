@@ -31,11 +31,28 @@ def next_ks(merits: dict[int, float], limit: int, fine: bool) -> list[int]:
     best = max(merits, key=merits.__getitem__)
     first = min(rung_above(best), limit)
     second, lower = min(rung_above(first), limit), round(best / config.RUNG)
-    windows = {lower: range(lower, best), first: range(best + 1, first + 1), second: range(first + 1, second + 1)}
-    if coarse := [k for k, window in windows.items() if window and not any(other in window for other in merits)]:
+    windows = (lower, range(lower, best)), (first, range(best + 1, first + 1)), (second, range(first + 1, second + 1))
+    if coarse := [k for k, window in windows if window and not any(other in window for other in merits)]:
         return coarse
     beside = max((k for k in merits if k < best), default=best), min((k for k in merits if k > best), default=best)
     return sorted({(best + k) // 2 for k in beside} - set(merits)) if fine else []
+
+
+def best_k(merit: Callable[[int], float], low: int, high: int, allowed: Sequence[int] | None) -> int:
+    """The K from `low` to `high` with the highest merit: any of those `allowed`, or else found coarse to fine."""
+    merits: dict[int, float] = {}
+    ks = ladder(low, high) if allowed is None else [k for k in allowed if low <= k <= high]
+    while ks:
+        merits |= {k: merit(k) for k in ks}
+        ks = [k for k in next_ks(merits, high, fine=True) if k >= low and allowed is None]
+    return max(merits, key=merits.__getitem__)
+
+
+def _room(source: Source) -> int:
+    """The largest K worth trying. Copies of a row count once, or each could be a cluster of no width."""
+    x = tree_of(source, 1).x
+    share = len(np.unique(x.numpy(), axis=0)) / len(x)
+    return source.ranks.agree(max(min(int(share * source.n_rows / config.LEAST_ROWS), config.MOST_COMPONENTS), 1))
 
 
 def round_peak(source: Source, view: View, expected: int = 1) -> int:
@@ -45,7 +62,7 @@ def round_peak(source: Source, view: View, expected: int = 1) -> int:
     """
     tree = tree_of(source, expected, view)
     rows, d = tree.x.shape
-    within, entropy = tree.profile(min(max(rows // config.LEAST_ROWS, 1), config.MOST_COMPONENTS))
+    within, entropy = tree.profile(min(max(rows // config.LEAST_ROWS, 1), _room(source)))
     ks = np.arange(1, len(within) + 1)
     variance = np.maximum(within * rows / (rows + 1 - ks), 1e-12 * within[0] + 1e-300)
     merit = -source.n * (d / 2 * np.log(variance) + entropy) - penalty("bic", ks * (d + 1), source.n)
@@ -61,7 +78,7 @@ class Table:
     options: Options
     start: Start
     specs: Callable[[list[Model], list[int]], list[ModelSpec]]
-    fit: Callable[[list[ModelSpec], Start], list[FitResult]]
+    fit: Callable[[Source, list[ModelSpec], Start], list[FitResult]]
     cells: list[FitResult] = field(default_factory=list)
 
     @property
@@ -91,7 +108,7 @@ class Table:
             for spec in self.specs(list(models), sorted(set(ks)))
             if (searched or spec[:2] not in places) and not too_many_parameters(spec, source.n, source.d)
         ]
-        for cell in self.fit(specs, self.start if searched else self.quick_start) if specs else []:
+        for cell in self.fit(source, specs, self.start if searched else self.quick_start) if specs else []:
             if (place := places.get(cell.spec[:2])) is None:
                 self.cells.append(cell)
             elif self.score(cell) > self.score(self.cells[place]):
@@ -101,7 +118,7 @@ class Table:
         self, models: Sequence[Model], criterion: str | None = None, fine: bool = True, limit: int | None = None
     ) -> None:
         """Fit these models around their best K, until it has worse ones on both sides."""
-        limit, tried = min(limit or config.MOST_COMPONENTS, self.source.n_rows), set[int]()
+        limit, tried = min(limit or config.MOST_COMPONENTS, _room(self.source)), set[int]()
         while True:
             merits = dict.fromkeys(tried, -math.inf)
             for cell in (cell for cell in self.cells if cell.spec.model in models):
@@ -111,15 +128,22 @@ class Table:
             self.add(models, ks)
             tried.update(ks)
 
+    def polish(self, models: Sequence[Model], criterion: str | None = None) -> None:
+        """Give these models a chance at the best K, and then the best cell the full search."""
+        self.add(models, [self.best(models, criterion).spec.k])
+        self.climb(self.leaders(models, 1, criterion), criterion)
+        if 1 < (spec := self.best(models, criterion).spec).k <= config.MANY:
+            self.add([spec.model], [spec.k], searched=True)
+
     def add_peaks(self, models: Sequence[Model]) -> None:
         views = views_for(self.source, self.specs(list(models), [1]))
         self.add(models, {round_peak(self.source, view) for view in views if view != "sphered"})
 
 
 def _grow(table: Table) -> None:
-    """Add cells with more components than the grid's, if their clusters are distinct, which ICL judges.
+    """Add cells with more components than the grid's, if ICL prefers them and their clusters are distinct.
 
-    Otherwise more Gaussians would only stand in for skew and tails.
+    Otherwise more Gaussians would only stand in for skew, tails and curves.
     """
     grid, models, winner = list(table.cells), table.models, table.best()
     top = max(cell.spec.k for cell in grid)
@@ -130,18 +154,18 @@ def _grow(table: Table) -> None:
     table.add_peaks(climbers)
     table.climb(climbers, "icl", fine=False)
     table.climb(table.leaders(climbers, 1, "icl"), "icl")
-    if (k := table.best(criterion="icl").spec.k) <= top:
+    found = table.best(criterion="icl")
+    if found.spec.k <= top or found.entropy > config.DISTINCT * table.source.n:
         table.cells = grid
         return
-    table.add(models, [k], searched=k <= config.MANY)
-    table.climb(table.leaders(models, 1, "icl"), "icl")
-    k = max(table.best(criterion="icl").spec.k, k)
+    table.polish(models, "icl")
+    k = table.best(criterion="icl").spec.k
     bar = max(table.score(cell) for cell in table.cells if cell.spec.k <= k)
     table.cells = [cell for cell in table.cells if cell.spec.k <= k or table.score(cell) < bar]
 
 
 def fill(table: Table, grid: list[ModelSpec], growing: bool) -> None:
     """Fit the grid, and if `growing` any larger K that the rows call for."""
-    table.cells = table.fit(grid, table.start)
+    table.cells = table.fit(table.source, grid, table.start)
     if growing:
         _grow(table)

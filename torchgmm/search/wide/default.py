@@ -8,7 +8,6 @@ clusters by slicing one, and diagonal ones by fitting idle columns, so the silho
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from torchgmm.core.fit_result import PASSED_OVER, FitResult
@@ -17,20 +16,20 @@ from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
 from torchgmm.families.gaussian.scoring import log_joint
 from torchgmm.search import config
-from torchgmm.search.growth import Table, fill, ladder, rung_above
+from torchgmm.search.growth import Table, fill, rung_above
 from torchgmm.search.options import Options
 from torchgmm.search.starts import from_partitions
 from torchgmm.search.tree import tree_of, tree_sample
 from torchgmm.search.wide.lumps import has_lumps
 from torchgmm.search.wide.shared_axes import shared_partition
 from torchgmm.search.wide.silhouettes import most_distinct
+from torchgmm.search.wide.units import constant_columns, standardized, units_differ
 
 _SUBSPACE = [MODELS[WIDE_MODEL]]
 _EQUAL_SPHERES = MODELS["EII"]
 _ROUND = [_EQUAL_SPHERES, MODELS["VII"]]
 _DIAGONAL = [MODELS["EEI"], MODELS["VVI"]]
 _FIRST_SUBSPACES = 18  # they are dear, so more are fitted only where they are the right model
-_PILE = 0.25  # share of the rows with one value, from which a column's narrowness says nothing about its unit
 
 
 def _labels(sample: Source, cell: FitResult) -> Tensor:
@@ -43,38 +42,27 @@ def _is_gaussian(source: Source, cell: FitResult) -> bool:
     return source.ranks.agree(not has_lumps(tree_of(source, k).z, _labels(tree_sample(source, k), cell)))
 
 
-def _units_differ(table: Table) -> bool:
-    """Whether a diagonal model leads even with no credit for idle columns: tied ones, or those below the median."""
-    source, diagonal = table.source, table.best(_DIAGONAL)
-    if (p := diagonal.parameters) is None:
-        return False
-    values = tree_of(source, 1).x.sort(0)[0]
-    reach = max(int(_PILE * len(values)), 1)
-    piled = (values[reach:] == values[:-reach]).any(0)
-    variance = p.variance.cpu()
-    median = variance.masked_fill(piled, torch.nan).nanmedian(1, keepdim=True)[0]
-    least = torch.where(piled, variance.mean(1, keepdim=True), median)
-    credit = source.n / 2 * float(p.weight.cpu() @ (least / variance).clamp_min(1).log().sum(1))
-    return source.ranks.agree(table.score(diagonal) - credit > table.score(table.best(_ROUND + _SUBSPACE)))
-
-
 def _add_shared_axes(table: Table, allowed: Sequence[int] | None) -> None:
     """The shared subspace competes only with Gaussian clusters: on others it would win by its many axes alone."""
     source, sliced = table.source, table.best(_ROUND + _DIAGONAL)
     if sliced.parameters is None:
         return
     k = sliced.spec.k
-    tree, sample, most = tree_of(source, k), tree_sample(source, k), max(rung_above(k), config.FULL_RANGE)
-    ks = list(allowed or sorted({*range(1, config.FULL_RANGE), *ladder(config.FULL_RANGE, most), k}))
-    found = shared_partition(tree, [_labels(sample, sliced), tree.cut(max(ks))], ks)
+    tree, sample = tree_of(source, k), tree_sample(source, k)
+    most = max(allowed or [rung_above(k), config.FULL_RANGE])
+    found = shared_partition(tree, [_labels(sample, sliced), tree.cut(most)], most, allowed)
     spec, labels = source.ranks.agree((found.spec, found.labels))
-    if spec.k not in ks or not math.isfinite(found.merit) or source.ranks.agree(has_lumps(tree.z, labels)):
+    if (
+        spec.k not in (allowed or [spec.k])
+        or not math.isfinite(found.merit)
+        or source.ranks.agree(has_lumps(tree.z, labels))
+    ):
         return
 
     def start(source: Source, specs: Sequence[ModelSpec], options: Options) -> FitBatch:
         return from_partitions(sample, options.family, specs, labels[None], [spec.k])
 
-    [cell] = table.fit([spec], start)
+    [cell] = table.fit(source, [spec], start)
     # A shared covariance cannot collapse onto a component, however few rows that has.
     cell.handicap = 0.0
     table.cells.append(cell)
@@ -89,14 +77,6 @@ def _prefer(table: Table, chosen: FitResult, reason: str) -> list[str]:
     name = f"{winner.spec.model.name} with K = {winner.spec.k}"
     criterion = table.options.criterion.upper()
     return [f"{PASSED_OVER} {name}, {reason}. For {criterion} alone to choose, name the models in models=."]
-
-
-def hold_back_diagonal(table: Table) -> list[str]:
-    """For known classes: keep diagonal models from winning by idle columns alone. Returns notes."""
-    others = [model for model in table.models if model not in _DIAGONAL]
-    if not others or table.best().spec.model not in _DIAGONAL or _units_differ(table):
-        return []
-    return _prefer(table, table.best(others), "which leads only by fitting columns that hardly vary")
 
 
 def _choose_by_distinctness(table: Table, allowed: Sequence[int] | None) -> list[str]:
@@ -116,20 +96,18 @@ def _scout(table: Table) -> None:
     table.add_peaks([_EQUAL_SPHERES])
     table.climb([_EQUAL_SPHERES], fine=False)
     table.climb(_SUBSPACE, fine=False, limit=_FIRST_SUBSPACES)
-    if _units_differ(table):
-        table.add_peaks(_DIAGONAL)
-        table.climb(table.leaders(_DIAGONAL, 1), fine=False)
     if (spec := table.best().spec).model in _SUBSPACE and spec.k <= config.FULL_RANGE:
         table.add(_SUBSPACE, [spec.k], searched=True)  # a tree cannot part subspaces that cross
 
 
-def _polish(table: Table) -> None:
-    """Find exactly the best model and K near the winner's."""
-    if (spec := table.best().spec).model in (models := _ROUND + _DIAGONAL + _SUBSPACE):
-        table.add(models if spec.k <= config.MANY else _ROUND + _DIAGONAL, [spec.k])
-        table.climb(table.leaders(models, 1))
-        if (spec := table.best().spec).k <= config.MANY:
-            table.add([spec.model], range(max(spec.k - 1, 1), spec.k + 1), searched=True)
+def wide_grid(source: Source, grid: list[ModelSpec], labelled: bool = False) -> list[ModelSpec]:
+    """Without the diagonal models if a column is constant, and for known classes unless the columns' units differ.
+
+    There no test of the clusters would stop them from winning by idle columns alone.
+    """
+    if constant_columns(source).any() or (labelled and not units_differ(source)):
+        return [spec for spec in grid if spec.model not in _DIAGONAL]
+    return grid
 
 
 def fill_wide(table: Table, grid: list[ModelSpec], growing: bool, checked: bool) -> list[str]:
@@ -138,19 +116,24 @@ def fill_wide(table: Table, grid: list[ModelSpec], growing: bool, checked: bool)
         f"With {table.source.d} columns, round, diagonal and subspace models were fitted in place of the 14 usual "
         "ones. To use those, pass reduce= or name them in models=."
     ]
+    if isinstance(table.start, str) and not table.source.transform.standardized and units_differ(table.source):
+        table.source = standardized(table.source)
+        notes.append("The columns differ so much in scale that the models were fitted to their z-scores.")
+    grid = wide_grid(table.source, grid)
     if not checked:
         fill(table, grid, growing)
         return notes
-    table.cells = table.fit(grid, table.quick_start if growing else table.start)
+    table.cells = table.fit(table.source, grid, table.quick_start if growing else table.start)
     if table.best().parameters is None:
         return notes
-    allowed = None if growing else sorted({spec.k for spec in grid})
+    models, allowed = table.models, None if growing else sorted({spec.k for spec in grid})
     if growing:
         _scout(table)
     if allowed is None or len(allowed) > 1:
         _add_shared_axes(table, allowed)
-    if _is_gaussian(table.source, table.best()) or _units_differ(table):
-        if growing:
-            _polish(table)
-        return notes
-    return notes + _choose_by_distinctness(table, allowed)
+    if not _is_gaussian(table.source, winner := table.best()):
+        return notes + _choose_by_distinctness(table, allowed)
+    if growing and winner.spec.model in models:
+        dear = [] if winner.spec.k <= config.MANY or winner.spec.dims else _SUBSPACE
+        table.polish([model for model in models if model not in dear])
+    return notes

@@ -1,4 +1,4 @@
-"""Whether clusters are Gaussian, whatever their covariances, or have lumps in them."""
+"""Whether clusters are Gaussian, whatever their covariances, or have lumps in them: a rotation test."""
 
 import numpy as np
 import torch
@@ -16,24 +16,26 @@ def _nearest_distances(x: Tensor) -> Tensor:
     return distances.amin(2).sum(1)
 
 
-def lumpiness(z: Tensor, labels: Tensor) -> float:
-    """By how many standard errors the rows z (m, r) lie nearer to their neighbours than in Gaussian clusters.
+def with_rotations(x: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+    """(1 + count, m, r): the rows x on their principal axes, and then mixed with each other by random rotations.
 
-    Mixing a cluster's rows by a random rotation keeps their mean and covariance. Gaussian rows are then as likely as
-    before, and any lumps are smeared out (a rotation test).
+    That keeps their mean and covariance. Gaussian rows are then as likely as before, and any lumps are smeared out.
     """
+    left, lengths, _ = torch.linalg.svd(x - x.mean(0), full_matrices=False)
+    rank = min(len(x) - 1, x.shape[1])
+    noise = x.new_tensor(rng.standard_normal((count, len(x), rank)))
+    return torch.cat([left[None, :, :rank], torch.linalg.qr(noise - noise.mean(1, keepdim=True))[0]]) * lengths[:rank]
+
+
+def lumpiness(z: Tensor, labels: Tensor) -> float:
+    """By how many standard errors the rows z (m, r) lie nearer to their neighbours than in Gaussian clusters."""
     rng, sums, sizes = np.random.default_rng(0), z.new_zeros(1 + _ROTATIONS), labels.bincount()
     for cluster in sizes.argsort(descending=True, stable=True)[:_CLUSTERS]:
         # Copies of a row are no lump.
         x = torch.from_numpy(rng.permutation(np.unique(z[labels == cluster].numpy(), axis=0))[:_ROWS])
         if len(x) < 4:
             continue
-        x = x - x.mean(0)
-        root = torch.linalg.svd(x, full_matrices=False)
-        rank = min(len(x) - 1, x.shape[1])
-        noise = z.new_tensor(rng.standard_normal((_ROTATIONS, len(x), rank)))
-        rotated = torch.linalg.qr(noise - noise.mean(1, keepdim=True))[0] * root.S[:rank]
-        sums += _nearest_distances(torch.cat([(root.U * root.S)[None, :, :rank], rotated]))
+        sums += _nearest_distances(with_rotations(x, _ROTATIONS, rng))
     return float((sums[1:].mean() - sums[0]) / (sums[1:].std() + 1e-9 * sums[0] + 1e-300))
 
 

@@ -5,7 +5,7 @@ less than that neighbour's subspace costs. Here an axis and a cluster cost the s
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchgmm.core.models import SHARED_MODEL, ModelSpec
 from torchgmm.families.gaussian.dims import size_merits
+from torchgmm.search.growth import best_k
 from torchgmm.search.tree import Tree, group_centres
 
 _REASSIGNMENTS = 3
@@ -57,15 +58,21 @@ def _refined(tree: Tree, partition: Partition) -> Partition:
     return partition
 
 
-def shared_partition(tree: Tree, starts: Iterable[Tensor], ks: list[int]) -> Partition:
-    """The best partition that these labels lead to, by clustering afresh where shared factors no longer hide gaps."""
+def _recut(tree: Tree, partition: Partition, most: int, allowed: Sequence[int] | None) -> Partition:
+    """Clustered afresh in units of its shared covariance, where common factors no longer hide the gaps."""
+    whitened = Tree(partition.whitened, tree.weight)
+    k = best_k(lambda k: _scored(tree, whitened.cut(k)).merit, 1, most, allowed)
+    return _refined(tree, _scored(tree, whitened.cut(k)))
+
+
+def shared_partition(tree: Tree, starts: Iterable[Tensor], most: int, allowed: Sequence[int] | None) -> Partition:
+    """The best partition that these labels lead to, with up to `most` clusters or an `allowed` number."""
     found = []
     for labels in starts:
         found.append(partition := _refined(tree, _scored(tree, labels)))
         for restart in range(_RESTARTS):
-            whitened = Tree(partition.whitened, tree.weight)
-            other = _refined(tree, max((_scored(tree, whitened.cut(k)) for k in ks), key=lambda own: own.merit))
+            other = _recut(tree, partition, most, allowed)
             if restart and other.merit <= partition.merit:
                 break
             found.append(partition := other)
-    return max(found, key=lambda own: (own.spec.k in ks, own.merit))
+    return max(found, key=lambda own: (allowed is None or own.spec.k in allowed, own.merit))

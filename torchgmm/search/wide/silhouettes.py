@@ -1,13 +1,18 @@
 """The K at which round clusters stand furthest apart, for rows that no model describes."""
 
 from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from torchgmm.search.growth import ladder, next_ks
+from torchgmm.search.growth import best_k
 from torchgmm.search.tree import Tree, group_centres
+from torchgmm.search.wide.lumps import with_rotations
+
+_ABOVE_SLICES = 1.5  # ratio of silhouettes; slices of a flat or skewed group stay near 1
 
 
 def cosine_silhouette(directions: Tensor, weight: Tensor, labels: Tensor) -> float:
@@ -21,12 +26,18 @@ def cosine_silhouette(directions: Tensor, weight: Tensor, labels: Tensor) -> flo
     return float(weight @ widths / weight.sum())
 
 
+def _width(tree: Tree, k: int) -> float:
+    directions = normalize(tree.x - tree.weight @ tree.x / tree.weight.sum())
+    return cosine_silhouette(directions, tree.weight, tree.partition(k, tree.x, tree.weight))
+
+
+def _beats_one_group(tree: Tree, k: int) -> bool:
+    """One group has no silhouette. But its slices have, so the rows must do clearly better than a Gaussian's."""
+    rows, smeared = (Tree(x, tree.weight) for x in with_rotations(tree.z, 1, np.random.default_rng(0)))
+    return _width(rows, k) > _ABOVE_SLICES * _width(smeared, k)
+
+
 def most_distinct(tree: Tree, low: int, high: int, allowed: Sequence[int] | None) -> int:
     """The K from `low` to `high`, and among any `allowed`, with the widest silhouette."""
-    directions, widths = normalize(tree.x - tree.weight @ tree.x / tree.weight.sum()), {}
-    ks = ladder(low, high) if allowed is None else [k for k in allowed if low <= k <= high]
-    while ks:
-        for k in ks:
-            widths[k] = cosine_silhouette(directions, tree.weight, tree.partition(k, tree.x, tree.weight))
-        ks = [k for k in next_ks(widths, high, fine=True) if k >= low and allowed is None]
-    return max(widths, key=widths.__getitem__)
+    best = best_k(partial(_width, tree), low, high, allowed)
+    return 1 if low == 1 < best and not _beats_one_group(tree, best) else best
