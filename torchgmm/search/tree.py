@@ -119,10 +119,11 @@ def viewed(source: Source, rows: int, view: View) -> tuple[Tensor, Tensor]:
     x, weight = partitions.filled_rows(source.sample(rows))
     if view == "given":
         return x, weight
-    scale = source.variance.rsqrt().nan_to_num(posinf=0.0)
+    first = partitions.filled_rows(source.sample(config.FIRST_SAMPLE))[0]
+    scale = (first - first[0]).std(0, correction=0).reciprocal().nan_to_num(posinf=0.0)
     if view == "z-scores":
         return x * scale, weight
-    return x * scale @ partitions.sphering(viewed(source, config.FIRST_SAMPLE, "z-scores")[0], 0.5), weight
+    return x * scale @ partitions.sphering(partitions.z_scores(first), 0.5), weight
 
 
 def tree_rows(k: int) -> int:
