@@ -134,7 +134,9 @@ class GaussianMixture(mixture.GaussianMixture):
 
     def _scores(self, X: Any, reduce: Callable[[Tensor], Tensor], inherited: Callable[[Any], Any]) -> np.ndarray:
         check_is_fitted(self)
-        if not self._repays(X):
+        # Diagonal scores in many columns are one thin product, to which centring the rows would add as much again.
+        thin = self.covariance_type in ("diag", "spherical") and len(self.means_[0]) >= 2 * len(self.means_)
+        if thin or not self._repays(X):
             return inherited(X)
         return scores(validate_data(self, X, reset=False), self._arrays, self.covariance_type, reduce)
 
