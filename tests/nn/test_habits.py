@@ -69,7 +69,7 @@ def test_a_write_to_the_means_works_or_raises(training):
         lambda: setattr(gmm.means, "data", new),
         lambda: nn.init.normal_(gmm.means),
         lambda: torch.add(new, 1, out=gmm.means),
-        lambda: gmm.covariances.mul_(2),
+        lambda: gmm.covariances.diagonal(dim1=1, dim2=2).mul_(2),
     ]
     for write in writes:
         with torch.no_grad(), pytest.raises(RuntimeError, match=r"gmm\.means = values"):
@@ -91,6 +91,8 @@ def test_reported_tensors_are_ordinary_in_every_other_way():
     copies = [means.clone(), means + 0, means[[0, 1, 2]], copy.deepcopy(means), torch.load(io.BytesIO(file.getvalue()))]
     assert all(type(own) is torch.Tensor and torch.equal(own, means) for own in copies)
     assert pd.DataFrame(means).shape == (3, 4)
+    assert_close(torch.func.vmap(lambda row: means - row)(means)[0], means - means[0])
+    assert_close(torch.compile(lambda rows: rows * 2, fullgraph=True, backend="eager")(means), means + means)
     prototypes = nn.Parameter(gmm.means)
     prototypes.sum().backward()
     torch.optim.SGD([prototypes], 1.0).step()

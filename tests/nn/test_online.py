@@ -141,6 +141,7 @@ def test_rows_with_no_spread_leave_a_usable_mixture(model):
     ("rows", "options", "cause"),
     [
         (np.ones((3, 2)), {"step": 0}, "not a share"),
+        ([np.ones((3, 2))] * 2, {}, "each in turn"),
         (np.ones((3, 5)), {}, "5 columns where 2"),
         (np.array([[1, np.inf]]), {}, "infinity"),
         (np.ones((3, 2)), {"sample_weight": [1, -1, 1]}, "sample_weight"),

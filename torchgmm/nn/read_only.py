@@ -9,15 +9,17 @@ from torch import Tensor
 _IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
 _IN_PLACE |= {"__setitem__"}
 _HARMLESS = {"requires_grad_", "detach_", "share_memory_"}
-_ALIASES = {"__getitem__", "detach"}  # with `.data`, the usual ways to reach a tensor that is to be written to
 _AS_PLAIN = {"__repr__", "__format__", "__reduce_ex__", "__deepcopy__"}
 
 
 class ReadOnly(Tensor):
-    """Whatever is computed from one is an ordinary tensor, and so is its `clone()`."""
+    """So are its views. Whatever else is computed from one is an ordinary tensor, as is its `clone()`."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         first = args[0] if args else kwargs.get("tensor")
         is_data = getattr(func, "__self__", None) is Tensor.data
@@ -31,8 +33,7 @@ class ReadOnly(Tensor):
             if name in _AS_PLAIN:
                 return func(first.as_subclass(Tensor), *args[1:], **kwargs)
             result = func(*args, **kwargs)
-            aliased = (name in _ALIASES or (is_data and name == "__get__")) and _is_guarded(first)
-            return read_only(result) if aliased and _shares_memory(result, first) else result
+            return read_only(result) if _is_guarded(first) and _is_view(result, first) else result
 
 
 def read_only(values: Tensor) -> Tensor:
@@ -44,5 +45,6 @@ def _is_guarded(value: Any) -> bool:
     return isinstance(value, ReadOnly) and not (value.is_leaf and value.requires_grad)
 
 
-def _shares_memory(one: Tensor, other: Tensor) -> bool:
-    return one.untyped_storage() is other.untyped_storage()
+def _is_view(result: Any, source: Tensor) -> bool:
+    # `torch.compile` follows `_base` until it ends, so that is not wrapped again.
+    return type(result) is Tensor and result is not source._base and torch._C._is_alias_of(result, source)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchgmm.data.arrays import as_numbers, as_rows, as_tensor
 from torchgmm.data.prepare import source_for
 from torchgmm.data.source import Source
+from torchgmm.data.streams import is_stream
 from torchgmm.data.transform import Transform
 from torchgmm.nn.evaluation import ScoringState, flattened
 from torchgmm.nn.online import Mixture, OnlineEM
@@ -38,6 +39,8 @@ class UpdatingState(ScoringState):
         """
         if step is not None and (isinstance(step, bool) or not isinstance(step, Real) or not 0 < step <= 1):
             raise ValueError(f"step={step!r} is not a share. Give a number above 0 and up to 1, or leave it out.")
+        if is_stream(batch):
+            raise ValueError("update takes the rows of one batch, and was given several. Call it on each in turn.")
         snapshot = self._current()
         mixture = Mixture(snapshot.parameters, snapshot.background)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(snapshot.device.type, enabled=False):

@@ -54,6 +54,8 @@ class WarmUp:
         """
         before, k = self.count, self.spec.k
         self.first = self.first if before else earlier
+        if self.first is not None and self.first.parameters.mean.device != source.device:
+            self.first = earlier  # the module has been moved
         x, weight, _ = source.sample(8 * _ROWS[-1] * k).rows()
         weight = torch.ones_like(x[:, 0]) if weight is None else weight
         self.rows.append(x[weight > 0].cpu())
