@@ -108,7 +108,7 @@ def test_a_result_is_saved_after_its_winner_has_moved_and_trained(kind, tmp_path
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_a_batch_too_large_for_one_chunk(kind, monkeypatch):
-    monkeypatch.setattr("torchgmm.em.tiles.CELLS", {"cpu": 64, "gpu": 64})
+    monkeypatch.setattr("torchgmm.core.hardware.TILE_CELLS", {"cpu": 64, "gpu": 64})
 
     def scores(device):
         gmm = GaussianMixture.from_labels(X, LABELS).to(device)

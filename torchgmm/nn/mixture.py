@@ -224,8 +224,8 @@ class GaussianMixture(UpdatingState):
             A module in eval mode, with the components in the order given.
 
         Example:
-            >>> GaussianMixture.from_parameters([0.5, 0.5], [[0, 0], [3, 3]], [1, 4], "VII").volume.tolist()
-            [1.0, 4.0]
+            >>> GaussianMixture.from_parameters([0.5, 0.5], [[0, 0], [3, 3]], [1, 4], "VII").volume
+            tensor([1., 4.], dtype=torch.float64)
         """
         _checked_dims(model, dims)
         suffixes = given.Suffixes(dof, log_columns, noise_weight, noise_box)

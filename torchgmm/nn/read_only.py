@@ -47,4 +47,6 @@ def _is_guarded(value: Any) -> bool:
 
 def _is_view(result: Any, source: Tensor) -> bool:
     # `torch.compile` follows `_base` until it ends, so that is not wrapped again.
-    return type(result) is Tensor and result is not source._base and torch._C._is_alias_of(result, source)
+    if type(result) is not Tensor or result is source._base:
+        return False
+    return torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
