@@ -107,7 +107,8 @@ class KnownLabels:
     def _in_turn(self, specs: Sequence[ModelSpec], options: Options, refine: Refine | None) -> list[FitResult]:
         """Cells converge less the further they trail, so those that may yet be dropped come afterwards."""
         source, c = self.rows.source, len(self.owners)
-        fit = partial(fit_variants, source, options=options, fit=partial(self._fit, refine=refine))
+        logs = self.init.log_columns(source) if isinstance(self.init, GivenStart) else None
+        fit = partial(fit_variants, source, options=options, fit=partial(self._fit, refine=refine), log_columns=logs)
         if not self.screened:
             return fit(specs)
         cells, further = fit([spec for spec in specs if spec.k == c]), [spec for spec in specs if spec.k > c]
