@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchgmm.core import hardware
 from torchgmm.core.layout import Layout
+from torchgmm.core.products import product
 from torchgmm.data.source import Chunk, Source
 from torchgmm.data.typed import items_of
 from torchgmm.em.accumulator import Factor
@@ -58,15 +59,15 @@ class ItemFactor(Factor):
     def add_densities(self, tile: Tile, joint: Tensor, beta: float = 1.0) -> None:
         """With `beta` 0, `joint` is overwritten."""
         self.indicators = tile.columns(self.chunk.indicators, self.chunk.start).to(joint.dtype)
-        if joint.ndim == 2:
-            joint.addmm_(self.coefficients, self.indicators, beta=beta)
+        if beta:
+            joint += product(self.coefficients, self.indicators)
         else:
-            joint.baddbmm_(self.coefficients.expand(len(joint), -1, -1), self.indicators, beta=beta)
+            product(self.coefficients, self.indicators, out=joint)
 
     def add(self, responsibilities: Tensor) -> None:
         parts = (side.split(hardware.LONGEST_SUM, -1) for side in (responsibilities, self.indicators))
         for own, indicators in zip(*parts, strict=True):
-            self.sums += over_slabs(own @ indicators.mT)
+            self.sums += over_slabs(product(own, indicators.mT))
 
     def finish(self, source: Source, layout: Layout, logs: Tensor) -> tuple[Tensor, Tensor]:
         """n_k and the counts, over all ranks. It takes the coefficients' rounding back out of `logs` (2, F)."""
