@@ -221,9 +221,18 @@ def other_variables(put, folder):
     result = fit_select(x, [1, 2], "EEI+t+noise", init="kmeans++", max_iter=3)
     means, odds = (relate(result, x, other, n_refits=3) for relate in (metrics.class_means, metrics.class_predictors))
     refits = metrics.stability(result, x, 3)
+    mixed = put(np.c_[X[:, :2], X[:, 2:] > X[:, 2:].mean(0)])
+    classes = fit_select(mixed, 2, "EEI", init="kmeans++", max_iter=3, column_types={2: "nominal", 3: "nominal"})
+    shares = metrics.stability(classes, mixed, 3).standard_error("probabilities")
     panels = [partial(plot.density, result, x, 0), partial(plot.profiles, result, intervals=refits)]
     drawn = [draw(ax=Figure().add_subplot()).has_data() for draw in panels]
-    return means["mean"].to_numpy(), odds.coefficient.to_numpy(), metrics.fit_table(result, x).entropy.to_numpy(), drawn
+    return (
+        means["mean"].to_numpy(),
+        odds.coefficient.to_numpy(),
+        metrics.fit_table(result, x).entropy.to_numpy(),
+        drawn,
+        shares,
+    )
 
 
 def plots(put, folder):

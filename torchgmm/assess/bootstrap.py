@@ -7,7 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.rows import Fitted, as_mixture, generator, parameters_of, weight_type_of
+from torchgmm.assess.rows import Fitted, generator, weight_type_of
+from torchgmm.assess.trainable import (
+    AnyParameters,
+    as_trainable,
+    family_for,
+    joint_parameters,
+    mixing_for,
+    scorer_of,
+    transform_of,
+)
 from torchgmm.core.layout import Layout
 from torchgmm.core.memory import working_budget
 from torchgmm.core.models import ModelSpec
@@ -15,26 +24,15 @@ from torchgmm.core.tensors import each, take
 from torchgmm.data.prepare import source_for
 from torchgmm.data.source import Source
 from torchgmm.data.streams import is_stream
-from torchgmm.data.transform import Transform
 from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.batch import FitBatch, concatenate
 from torchgmm.em.e_step import e_step
 from torchgmm.em.loop import Settings, run_em
 from torchgmm.em.stopping import HARD_TOLERANCE
-from torchgmm.families.gaussian.given import with_probes
-from torchgmm.families.gaussian.m_step import orthonormalise
-from torchgmm.families.gaussian.parameters import Parameters
-from torchgmm.families.gaussian.scoring import Scorer
-from torchgmm.families.gaussian.starts import subspace_width
-from torchgmm.mixing.base import Mixing
-from torchgmm.mixing.noise import WithNoise
-from torchgmm.nn import GaussianMixture
-from torchgmm.nn.measures import Measures
 from torchgmm.request import one_of
 from torchgmm.result import Result
 from torchgmm.search.partitions import filled_rows, kmeans
 from torchgmm.search.starts import from_partitions
-from torchgmm.search.variants import family_of
 
 Kept = TypeVar("Kept")
 
@@ -46,15 +44,9 @@ _COPIES = 8  # of a slice's row weights and parameters that are alive at once
 class Refits(NamedTuple):
     """The refits that did not collapse, with their components in the original's order."""
 
-    parameters: Parameters  # each refit's weights leave out its share of noise
+    parameters: AnyParameters  # each refit's weights leave out its share of noise
     weights: Tensor  # (refits, rows) what each resample multiplies the rows' own weights by
     jaccard: np.ndarray  # (refits, K); NaN where a resample has no row of the cluster
-
-
-def joint_parameters(gmm: GaussianMixture) -> Parameters:
-    """The mixture as EM holds it, and so like a refit: the weights leave out any share of noise."""
-    p, noise = parameters_of(gmm), gmm.working_background()
-    return p if noise is None else p._replace(weight=p.weight * (1 - noise.share.detach()))
 
 
 def _own_weights(source: Source) -> Tensor:
@@ -79,7 +71,7 @@ def _resamples(source: Source, count: int, at_once: int, seed: int) -> Iterator[
         yield torch.as_tensor(factors, device=source.device)
 
 
-def _refitted(source: Source, fit: ModelSpec, p: Parameters, weights: Tensor, settings: Settings) -> FitBatch:
+def _refitted(source: Source, fit: ModelSpec, p: AnyParameters, weights: Tensor, settings: Settings) -> FitBatch:
     layout = Layout([fit] * len(weights), source.device)
     start = each(lambda field: field.repeat(len(weights), *[1] * (field.ndim - 1)), p)
     request = EStepInput(layout, start, settings.dtype, hard=settings.hard, weights=weights, mixing=settings.mixing)
@@ -102,7 +94,7 @@ def _challenged(source: Source, fits: FitBatch, settings: Settings, rng: np.rand
     return concatenate([fits, rivals]).select(np.arange(count) + count * better)
 
 
-def _matched(p: Parameters, weights: Tensor, shared: np.ndarray) -> Refits:
+def _matched(p: AnyParameters, weights: Tensor, shared: np.ndarray) -> Refits:
     (count, k, _), sizes = shared.shape, shared.sum(2, keepdims=True)
     similarity = shared / np.maximum(sizes + shared.sum(1, keepdims=True) - shared, 1)
     best, order = similarity.max(2), np.arange(count * k).reshape(count, k)
@@ -110,7 +102,7 @@ def _matched(p: Parameters, weights: Tensor, shared: np.ndarray) -> Refits:
         from scipy.optimize import linear_sum_assignment
 
         order[refit] = order[refit, linear_sum_assignment(similarity[refit] + 1e-9 * np.eye(k), maximize=True)[1]]
-    ordered = take(p, torch.as_tensor(order.ravel(), device=p.mean.device))
+    ordered = take(p, torch.as_tensor(order.ravel(), device=p.weight.device))
     return Refits(ordered, weights, np.where(sizes[:, :, 0] > 0, best, np.nan))
 
 
@@ -128,19 +120,18 @@ class Bootstrap:
         weight_type = weight_type_of(gmm, weight_type)
         self.hard = (one_of("method", method, ("em", "cem")) if method else getattr(gmm, "method", None)) == "cem"
         self.floored = isinstance(gmm, Result) and bool(gmm.winner.floor)
-        self.gmm = gmm = as_mixture(gmm)
+        self.gmm = mixture = as_trainable(gmm)
         if is_stream(x):
             raise ValueError(
                 "Resampling needs rows that keep their places, and x is a stream. Pass a table or a memmap."
             )
-        self.source = source = source_for(x, gmm.transform, sample_weight, gmm.transform.centre.device, weight_type)
+        transform = transform_of(mixture)
+        self.source = source = source_for(x, transform, sample_weight, transform.centre.device, weight_type)
         if source.n < 2:
             raise ValueError(f"x has {source.n:g} rows by weight, too few to resample. Pass the rows that were fitted.")
-        self.labels, self.weight = torch.as_tensor(gmm.predict(x), device=source.device), _own_weights(source)
-        self.mixing = Mixing(gmm.equal_weights)
-        if (noise := gmm.working_background()) is not None:
-            self.weight = self.weight * (1 - torch.as_tensor(gmm.noise_probability(x), device=source.device))
-            self.mixing = WithNoise(gmm.equal_weights, low=noise.low, high=noise.high)
+        self.labels, self.weight = torch.as_tensor(mixture.predict(x), device=source.device), _own_weights(source)
+        if mixture.fit_spec.model.noise:
+            self.weight = self.weight * (1 - torch.as_tensor(mixture.noise_probability(x), device=source.device))
 
     def run(self, count: int, restarts: int, seed: int, keep: Callable[[Refits], Kept]) -> tuple[list[Kept], int]:
         """What `keep` makes of each slice of `count` refits, and the number of refits that did not collapse."""
@@ -148,8 +139,8 @@ class Bootstrap:
         tolerance, dtype = (HARD_TOLERANCE, torch.float64) if hard else (_TOLERANCE, self.source.dtype)
         # A rare collapse is left out and counted. If most collapse, the mixture itself needs floors, and so do they.
         for reg_covar, floor_share in [(0.0, 0.0), (None, 1.0)][self.floored :]:
-            family, kept, done = family_of(gmm.fit_spec.model, reg_covar), [], 0
-            settings = Settings(family, tolerance, self.mixing, dtype=dtype, hard=hard, floor_share=floor_share)
+            family, kept, done = family_for(gmm, reg_covar), [], 0
+            settings = Settings(family, tolerance, mixing_for(gmm), dtype=dtype, hard=hard, floor_share=floor_share)
             for refits in self._slices(count, restarts, settings, seed):
                 kept.append(keep(refits))
                 done += len(refits.weights)
@@ -165,8 +156,6 @@ class Bootstrap:
     def _slices(self, count: int, restarts: int, settings: Settings, seed: int) -> Iterator[Refits]:
         """The refits, as many at a time as fit the memory budget."""
         source, fit, p = self.source, self.gmm.fit_spec, joint_parameters(self.gmm)
-        if width := subspace_width([fit], source.d):
-            p = with_probes(p, width)
         numbers = source.n_rows + sum(field.numel() for field in p if field is not None)
         at_once = max(working_budget(source.device) // (8 * _COPIES * numbers), 1)
         [rng] = generator(seed).spawn(1)
@@ -177,18 +166,16 @@ class Bootstrap:
             if fits.usable.any():
                 fits = fits.select(np.flatnonzero(fits.usable))
                 assert fits.parameters is not None and fits.weights is not None
-                found = orthonormalise(fits.layout, fits.parameters)
+                found = settings.family.finished(fits.layout, fits.parameters)
                 yield _matched(found, fits.weights, self._shared_rows(found, fits.weights))
 
-    def _logits(self, p: Parameters, count: int) -> Iterator[tuple[slice, Tensor]]:
+    def _logits(self, p: AnyParameters, count: int) -> Iterator[tuple[slice, Tensor]]:
         """Each chunk of rows, and its logits (F, K, m) under `count` refits, which are scored as one mixture."""
-        source, p = self.source, p._replace(weight=p.weight / count)
-        scorer, identity = Scorer(p, torch.float64, source.n_rows), Transform.identity(source.d).to(source.device)
-        measures = Measures(p, None, identity, torch.float64, p.weight.new_zeros(()), lambda _: scorer)
-        for x, _, start in source.chunks(scorer.rows, torch.float64):
-            yield slice(start, start + len(x)), measures.logits(x).T.reshape(count, -1, len(x))
+        logits, size = scorer_of(self.source, p._replace(weight=p.weight / count))
+        for x, _, start in self.source.chunks(size, torch.float64):
+            yield slice(start, start + len(x)), logits(x).T.reshape(count, -1, len(x))
 
-    def _shared_rows(self, p: Parameters, weights: Tensor) -> np.ndarray:
+    def _shared_rows(self, p: AnyParameters, weights: Tensor) -> np.ndarray:
         """(F, K, K) the resampled rows in each original cluster (down) and refitted cluster (across)."""
         count, k = len(weights), self.gmm.n_components
         shared = weights.new_zeros(count, k * k)

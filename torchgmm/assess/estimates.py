@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from torchgmm.assess.marginals import variances_in_units
-from torchgmm.assess.rows import coordinate_names, parameters_of
+from torchgmm.assess.rows import parameters_of
 from torchgmm.assess.stability import Stability
 from torchgmm.nn import GaussianMixture, units
 
@@ -25,7 +25,7 @@ def _points(gmm: GaussianMixture) -> dict[str, Tensor]:
 def _with_uncertainty(gmm: GaussianMixture, intervals: Stability | bool, level: float) -> dict[str, np.ndarray]:
     if isinstance(intervals, Stability):
         own = intervals.mixture
-        if (own.model, own.n_components, coordinate_names(own)) != (gmm.model, gmm.n_components, coordinate_names(gmm)):
+        if (own.model, own.n_components, own.columns) != (gmm.model, gmm.n_components, gmm.columns):
             raise ValueError("intervals is the bootstrap of another mixture. Pass metrics.stability of this one.")
         table = intervals.summary(level)
     elif intervals is True and gmm.posterior is not None:

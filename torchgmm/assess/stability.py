@@ -9,15 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.bootstrap import Bootstrap, joint_parameters
+from torchgmm.assess.bootstrap import Bootstrap
 from torchgmm.assess.marginals import variances_in_units
 from torchgmm.assess.rows import Fitted, coordinate_names
+from torchgmm.assess.trainable import AnyParameters, Mixture, continuous_of, continuous_parameters, joint_parameters
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
 from torchgmm.core.tensors import join
 from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.parameters import Parameters
-from torchgmm.nn import GaussianMixture, moments, units
+from torchgmm.nn import moments, units
+from torchgmm.nn.mixed import MixedTypeMixture
 from torchgmm.nn.posterior import central_interval
 from torchgmm.request import one_of
 
@@ -48,23 +50,38 @@ class Stability:
         n_failed: The number of further refits, which collapsed and are left out.
     """
 
-    mixture: GaussianMixture
+    mixture: Mixture
     jaccard: np.ndarray
     n_refits: int
     n_failed: int
-    _parameters: Parameters
+    _parameters: AnyParameters
 
     @property
     def _shared(self) -> list[str]:
         model = self.mixture.fit_spec.model
         return list(compress(_SHARED, (model.student, model.noise)))
 
-    def _values(self, name: str, p: Parameters) -> np.ndarray:
+    @property
+    def _columns(self) -> dict[str, list[str]]:
+        """For each quantity that a component has one of for each column or level, their names."""
+        gmm, measured = self.mixture, continuous_of(self.mixture)
+        found = {} if measured is None else dict.fromkeys(_OF_COLUMNS, coordinate_names(measured))
+        if isinstance(gmm, MixedTypeMixture):
+            found["probabilities"] = [
+                f"{key} = {level}" for key, levels in gmm.probabilities.items() for level in levels
+            ]
+        return found
+
+    def _values(self, name: str, p: Any) -> np.ndarray:
         """Along a first axis, for each of the fits in `p`."""
-        k, name = len(self.jaccard), one_of("name", name, ["weights", *_OF_COLUMNS, *self._shared])
+        k, name = len(self.jaccard), one_of("name", name, ["weights", *self._columns, *self._shared])
+        if name == "probabilities":
+            return p.log_probability.exp().unflatten(0, (-1, k)).numpy(force=True)
         if name in _OF_COLUMNS:
-            return _OF_COLUMNS[name](p, self.mixture.transform).unflatten(0, (-1, k)).numpy(force=True)
-        if name == "dof" and p.dof is not None:
+            measured, own = continuous_of(self.mixture), continuous_parameters(p)
+            assert measured is not None and own is not None
+            return _OF_COLUMNS[name](own, measured.transform).unflatten(0, (-1, k)).numpy(force=True)
+        if name == "dof":
             return p.dof[::k].numpy(force=True)
         weights = p.weight.reshape(-1, k).numpy(force=True)
         return weights / weights.sum(1, keepdims=True) if name == "weights" else 1 - weights.sum(1)
@@ -74,7 +91,8 @@ class Stability:
 
         Args:
             name: "weights", "means", "locations", "variances" or "covariances"; or "dof" under +t, and
-                "noise_weight" under +noise, which have no axis of K.
+                "noise_weight" under +noise, which have no axis of K; or "probabilities", of the levels of all discrete
+                columns in turn.
 
         Returns:
             (n_refits, K, ...) in the mixture's units.
@@ -87,7 +105,8 @@ class Stability:
 
         Args:
             name: "weights", "means", "locations", "variances" or "covariances"; or "dof" under +t, and
-                "noise_weight" under +noise, which have no axis of K.
+                "noise_weight" under +noise, which have no axis of K; or "probabilities", of the levels of all discrete
+                columns in turn.
 
         Returns:
             (K, ...) in the mixture's units.
@@ -100,7 +119,8 @@ class Stability:
 
         Args:
             name: "weights", "means", "locations", "variances" or "covariances"; or "dof" under +t, and
-                "noise_weight" under +noise, which have no axis of K.
+                "noise_weight" under +noise, which have no axis of K; or "probabilities", of the levels of all discrete
+                columns in turn.
             level: The share of refits inside each interval.
 
         Returns:
@@ -116,20 +136,21 @@ class Stability:
 
         Returns:
             A DataFrame with the columns parameter, component, column, estimate, se, lower and upper. A +log model also
-            has a "location" for each mean. The rows "dof" and "noise_weight" belong to no component.
+            has a "location" for each mean. The rows "dof" and "noise_weight" belong to no component. Each level of a
+            discrete column has a "probability".
         """
         import pandas as pd
 
         parts, fitted, model = [], joint_parameters(self.mixture), self.mixture.fit_spec.model
-        for name in ("weights", "means", *["locations"] * model.log, "variances", *self._shared):
-            columns = coordinate_names(self.mixture) if name in _OF_COLUMNS else [""]
+        named = self._columns
+        listed = [name for name in named if name != "covariances" and (name != "locations" or model.log)]
+        for name in ("weights", *listed, *self._shared):
+            columns, singular = named.get(name, [""]), name.replace("ities", "ity").removesuffix("s")
             components = [None] if name in _SHARED else range(len(self.jaccard))
             lower, upper = self.interval(name, level)
             figures = {"estimate": self._values(name, fitted), "se": self.standard_error(name)}
             figures |= {"lower": lower, "upper": upper}
-            keys = pd.DataFrame(
-                product([name.removesuffix("s")], components, columns), columns=["parameter", "component", "column"]
-            )
+            keys = pd.DataFrame(product([singular], components, columns), columns=["parameter", "component", "column"])
             parts.append(keys.assign(**{key: values.ravel() for key, values in figures.items()}))
         return pd.concat(parts, ignore_index=True)
 
@@ -184,7 +205,7 @@ def stability(
     bootstrap = Bootstrap(gmm, x, sample_weight, weight_type, method)
     if restarts is None:
         # Under CEM and on wide data the posteriors are 0 or 1, so a refit stays near its start and looks stable.
-        restarts = _RESTARTS if bootstrap.hard or bootstrap.source.d > WIDE else 0
+        restarts = _RESTARTS if bootstrap.hard or bootstrap.gmm.transform.continuous.d > WIDE else 0
     restarts = whole_number("restarts", restarts, 0)
     parts, done = bootstrap.run(n_refits, restarts, seed, lambda refits: (refits.parameters, refits.jaccard))
     parameters, jaccards = zip(*parts, strict=True)

@@ -128,14 +128,15 @@ def source_for(
 ) -> Source:
     """New rows in a fitted model's working coordinates, where their mean need not be 0."""
     ranks = Ranks()
-    reader = open_reader(x, sample_weight, transform.names, transform.width, transform.missing)
+    encode = transform.encoded if isinstance(transform, TypedTransform) else as_pandas
+    reader = open_reader(x, sample_weight, transform.names, transform.width, transform.missing, encode)
     place = _choose_device(x, reader, ranks, device, work=1.0)
     transform = transform.to(place)
     summary = summarise(reader, ranks, place, 0, lambda rows: transform.apply(rows, torch.float64))
     _check_overflow(summary)
-    if transform.projection is not None:
+    if transform.projection is not None and not isinstance(transform, TypedTransform):
         _refuse_missing(summary)
-    if transform.projection is None and transform.log_floor is None:
+    if transform.projection is None and transform.log_floor is None and not isinstance(transform, TypedTransform):
         log_offset = _scale_offset(summary.moments.weight, transform)
     else:
         log_offset = float(summary.weighted_sum(transform.log_offset))

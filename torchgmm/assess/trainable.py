@@ -1,0 +1,101 @@
+"""A fitted mixture in the form that EM takes, whether or not it has discrete columns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgmm.assess.rows import as_mixture, parameters_of
+from torchgmm.data.devices import block_rows
+from torchgmm.data.source import Source
+from torchgmm.data.transform import Transform
+from torchgmm.data.typed import TypedTransform, items_of
+from torchgmm.families.base import Family
+from torchgmm.families.discrete.family import LatentClasses, Profiles
+from torchgmm.families.discrete.models import TRAIT
+from torchgmm.families.discrete.product import MixedParameters, Product
+from torchgmm.families.gaussian.given import with_probes
+from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.families.gaussian.scoring import Scorer
+from torchgmm.families.gaussian.starts import subspace_width
+from torchgmm.mixing.base import Mixing
+from torchgmm.mixing.noise import WithNoise
+from torchgmm.nn import GaussianMixture
+from torchgmm.nn.measures import Measures
+from torchgmm.nn.mixed import MixedTypeMixture
+from torchgmm.search.variants import family_of
+
+Mixture = GaussianMixture | MixedTypeMixture
+AnyParameters = Parameters | Profiles | MixedParameters
+
+
+def as_trainable(gmm: Any) -> Mixture:
+    """A mixture itself, or the best one of a result."""
+    if not isinstance(mixture := getattr(gmm, "best", gmm), MixedTypeMixture):
+        return as_mixture(gmm)
+    if mixture.model == TRAIT:
+        raise ValueError(
+            'The one-trait model has no clusters to resample. Use a fit with classes, such as result["LCA"].'
+        )
+    return mixture
+
+
+def continuous_of(gmm: Mixture) -> GaussianMixture | None:
+    return gmm.continuous if isinstance(gmm, MixedTypeMixture) else gmm
+
+
+def continuous_parameters(p: AnyParameters) -> Parameters | None:
+    return p.continuous if isinstance(p, MixedParameters) else p if isinstance(p, Parameters) else None
+
+
+def joint_parameters(gmm: Mixture) -> AnyParameters:
+    """As EM holds them, and so like a refit's: the weights leave out any share of noise."""
+    if isinstance(gmm, MixedTypeMixture):
+        if gmm.continuous is None:
+            return Profiles(gmm.weight, gmm.log_probability)
+        return MixedParameters.of(_with_spare_axes(gmm.continuous), gmm.log_probability)
+    p, noise = _with_spare_axes(gmm), gmm.working_background()
+    return p if noise is None else p._replace(weight=p.weight * (1 - noise.share.detach()))
+
+
+def _with_spare_axes(gmm: GaussianMixture) -> Parameters:
+    width = subspace_width([gmm.fit_spec], gmm.transform.d)
+    return with_probes(parameters_of(gmm), width) if width else parameters_of(gmm)
+
+
+def transform_of(gmm: Mixture) -> Transform:
+    """To the coordinates of `joint_parameters`. Beside discrete columns, only the continuous part knows of logs."""
+    if isinstance(gmm, MixedTypeMixture) and gmm.continuous is not None:
+        return TypedTransform.of(gmm.continuous.transform, gmm.transform.items)
+    return gmm.transform
+
+
+def family_for(gmm: Mixture, reg_covar: float | None) -> Family:
+    if not isinstance(gmm, MixedTypeMixture):
+        return family_of(gmm.fit_spec.model, reg_covar)
+    classes = LatentClasses(gmm.transform.items)
+    return classes if gmm.continuous is None else Product(family_of(gmm.continuous.fit_spec.model, reg_covar), classes)
+
+
+def mixing_for(gmm: Mixture) -> Mixing:
+    if isinstance(gmm, MixedTypeMixture) or (noise := gmm.working_background()) is None:
+        return Mixing(gmm.equal_weights)
+    return WithNoise(gmm.equal_weights, low=noise.low, high=noise.high)
+
+
+def scorer_of(source: Source, p: AnyParameters) -> tuple[Callable[[Tensor], Tensor], int]:
+    """A function from rows (m, d) to their log joint densities (m, C) under `p`, and the m that suits it."""
+    if isinstance(p, Parameters):
+        scorer, identity = Scorer(p, torch.float64, source.n_rows), Transform.identity(p.mean.shape[1])
+        offset = p.weight.new_zeros(())
+        return Measures(
+            p, None, identity.to(source.device), torch.float64, offset, lambda _: scorer
+        ).logits, scorer.rows
+    classes = LatentClasses(items_of(source))
+    if isinstance(p, Profiles):
+        return lambda x: classes.log_prob(p, x) + p.weight.log(), block_rows(
+            max(p.log_probability.shape), source.device
+        )
+    (measured, size), d = scorer_of(source, p.continuous), p.mean.shape[1]
+    return lambda x: measured(x[:, :d]) + classes.log_prob(p.discrete, x), size
