@@ -1,4 +1,4 @@
-"""Checking what `fit_select` was asked for, and turning it into a grid of cells."""
+"""Checks of `fit_select`'s arguments one by one, and the grid of cells that they ask for."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -1,48 +1,22 @@
-"""`fit_select`: checks, then the search, then the result."""
+"""`fit_select`: check the call, read the rows, fit the cells, and choose among them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 
 from torchgmm import request, summary
-from torchgmm.bayes import checks
-from torchgmm.bayes.prior import Prior, checked_prior
-from torchgmm.core.fit_result import FitResult
-from torchgmm.core.models import FAMILIES, WIDE, Model, ModelSpec, named_models, resolve_models
+from torchgmm.bayes.prior import Prior
 from torchgmm.data.prepare import make_source
 from torchgmm.data.ranks import Ranks
-from torchgmm.data.source import Source
-from torchgmm.families.base import Family, OwnModel
-from torchgmm.families.gaussian.dims import Dims, rule_of
-from torchgmm.families.gaussian.family import Gaussian
-from torchgmm.families.gaussian.floors import checked_reg_covar
-from torchgmm.given import GivenStart
-from torchgmm.known import KnownLabels
-from torchgmm.mixed import Columns
-from torchgmm.mixing.base import Mixing
-from torchgmm.nn import GaussianMixture
+from torchgmm.families.base import Family
+from torchgmm.families.gaussian.dims import Dims
+from torchgmm.fitting import fit_cells
+from torchgmm.plan import checked_plan
 from torchgmm.progress import progress_bar
 from torchgmm.result import Result
-from torchgmm.search.grid import Start, fit_grid
-from torchgmm.search.growth import Table, fill
-from torchgmm.search.options import Options
-from torchgmm.search.rivals import rival_results
-from torchgmm.search.starts import INITS
 from torchgmm.search.trust import grant_trust
-from torchgmm.search.variants import fit_variants
-from torchgmm.search.wide.default import fill_wide, wide_grid
-from torchgmm.search.wide.sizes import resized
-
-
-def _outline(init: Any) -> Any:
-    """What the ranks' starts must have in common to be accepted or refused alike."""
-    if isinstance(init, GaussianMixture):
-        return init.fit_spec, init.transform.width
-    return init if isinstance(init, str) else hasattr(init, "__len__")
 
 
 def fit_select(
@@ -71,7 +45,7 @@ def fit_select(
     process_group: Any = None,
     progress: bool | None = None,
 ) -> Result:
-    """Fit a Gaussian mixture for every model and number of components, and choose among them.
+    """Fit a mixture for every model and number of components, and choose among them.
 
     Args:
         x: Rows (n, d) or one column (n,): a tensor, array, memmap, DataFrame or Series, or a re-iterable of batches.
@@ -132,51 +106,26 @@ def fit_select(
     """
     ranks = Ranks(process_group)
     with ranks.together():
-        method = request.one_of("method", method, request.METHODS)
-        criterion = request.checked_criterion(criterion, method)
-        max_iter, seed = request.checked_max_iter(tol, max_iter), request.checked_seed(seed)
-        ridge = checked_reg_covar(reg_covar)
         request.check_switches(equal_weights=equal_weights, standardize=standardize)
-        ks, rule = request.checked_components(n_components), rule_of(dims)
-        gaussian_only = {
-            f"method={method!r}": method in ("map", "vi"),
-            "labels=": labels is not None,
-            "A mixture as init": isinstance(init, torch.nn.Module),
-        }
-        columns = Columns(models, column_types, gaussian_only)
-        models = columns.models
-        family = models if isinstance(models, Family) else Gaussian(ridge)
-        asked: list[Model] | None = [OwnModel.of(models)] if isinstance(models, Family) else named_models(models)
-        if own_family := family is models:
-            request.check_own_family(family, method, init, standardize, reduce, dims, ridge)
-        if labels is not None:
-            request.check_labels(method, own_family)
-        if isinstance(init, str):
-            init = request.one_of("init", init, INITS)
-        if prior is not None and method in ("em", "cem"):
-            raise ValueError(f'method={method!r} uses no prior. Use method="map" or "vi", or drop prior.')
-        prior, bayesian = checked_prior(prior), method in ("map", "vi")
-        if bayesian:
-            checks.check_method(method, prior)
-        bayesian = bayesian and not prior.is_flat  # under which the mode is EM's fit
-    ranks.check_same(
-        n_components=ks,
-        models=asked and {model.name for model in asked},
-        method=method,
-        criterion=criterion,
-        init=_outline(init),
-        labels=labels is None,
-        column_types=(columns.given, columns.item_models),
-        dims=(rule, dims is None),
-        equal_weights=equal_weights,
-        reg_covar=ridge,
-        prior=prior,
-        tol=tol,
-        max_iter=max_iter,
-    )
-
-    def cope_with_any_column(width: int) -> bool:
-        return width > WIDE if asked is None else all(m.kind == "subspace" or m.name in ("EII", "VII") for m in asked)
+        plan = checked_plan(
+            n_components=n_components,
+            models=models,
+            method=method,
+            criterion=criterion,
+            init=init,
+            labels=labels,
+            column_types=column_types,
+            dims=dims,
+            equal_weights=equal_weights,
+            standardize=standardize,
+            reduce=reduce,
+            reg_covar=reg_covar,
+            prior=prior,
+            tol=tol,
+            max_iter=max_iter,
+            seed=seed,
+        )
+    ranks.check_same(**plan.outline())
 
     source = make_source(
         x,
@@ -185,75 +134,22 @@ def fit_select(
         missing=missing,
         standardize=standardize,
         reduce=reduce,
-        keep_columns=cope_with_any_column,
+        keep_columns=plan.copes_with_any_column,
         drop_wild_rows=True,
-        raw=own_family,
-        types=None if own_family else columns.reading(asked is None and reduce is None and dims is None),
+        raw=plan.own_family,
+        types=plan.column_types,
         seed=seed,
         device=device,
         process_group=process_group,
-        work=sum(ks or range(10)) * (len(asked) if asked else 14),
+        work=plan.work,
     )
-    if source.has_missing and not family.takes_missing_cells:
-        raise ValueError(f"x has missing cells, which {family.name} does not take. Drop those rows, or fill them in.")
-    options = Options(family, criterion, method == "cem", Mixing(equal_weights), tol, max_iter, seed, float(ridge != 0))
-    if columns.are_mixed(source):
-        with progress_bar(progress) as tick:
-            cells, notes = columns.fit(x, source, asked, ks, init, dims, replace(options, tick=tick))
-        grant_trust(cells, criterion, source.n, source.d, equal_weights)
-        notes = source.notes + notes
-        result = Result.of(cells, x, source, method, criterion, equal_weights, notes, attrgetter("predict"))
-        result.weight_type = weight_type
-        return result
-    start = init if isinstance(init, str) else GivenStart(init, x, source)
-    known = None if labels is None else KnownLabels(labels, x, source, start)
-    with ranks.together():
-        chosen = asked if asked and own_family else resolve_models(asked, source.d)
-        if isinstance(start, GivenStart):
-            ks, dims = start.components(ks), start.dims(dims, chosen)
-        grid = request.grid(source, chosen, known.components(ks, dims) if known else ks, dims)
-        if bayesian:
-            checks.check_models([cell.model for cell in grid])
-            if method == "vi":
-                checks.check_width(grid, source.d, equal_weights)
-            checks.check_memory(grid, source)
-        request.check_memory(source, grid)
-    ranks.check_same(dims=[cell.dims for cell in grid])
-    growing = len(grid) > len(chosen) and ks is None and set(asked or ()) != set(FAMILIES["all"])
-    notes, refine = list(source.notes), partial(resized, rule=rule) if rule else None
-
-    def fit(source: Source, specs: list[ModelSpec], start: Start) -> list[FitResult]:
-        logs = start.log_columns(source) if isinstance(start, GivenStart) else None
-        return fit_variants(
-            source, specs, options, lambda rows, some, own: fit_grid(rows, some, start, own, refine), logs
-        )
-
     with progress_bar(progress) as tick:
-        options = replace(options, compared=len(grid) > 1, tick=tick)
-        wide_default = asked is None and source.d > WIDE
-        with_rivals = asked is None and start == "search" and source.d <= WIDE
-        table = Table(source, options, start, partial(request.grid, source, dims=dims), fit)
-        if bayesian:
-            from torchgmm.bayes.grid import fit_bayes_cells
+        source, cells, notes, labeller, optima = fit_cells(x, source, plan, replace(plan.options, tick=tick))
 
-            cells, optima = fit_bayes_cells(source, grid, start, options, prior, method == "vi", with_rivals)
-        elif known:
-            grid = wide_grid(source, grid, labelled=True) if wide_default else grid
-            cells = known.cells(grid, options, refine, with_rivals)
-        else:
-            if wide_default:
-                notes += fill_wide(table, grid, growing, checked=dims is None)
-            else:
-                fill(table, grid, growing)
-            source, cells = table.source, table.cells
-            if with_rivals:
-                cells += rival_results(source, cells, options)
-    if isinstance(start, GivenStart) and not known:
-        cells = [replace(cell, classes=start.classes) for cell in cells]
+    criterion = plan.options.criterion
     grant_trust(cells, criterion, source.n, source.d, equal_weights)
-    notes, labeller = (notes + known.notes(), known.labeller) if known else (notes, attrgetter("predict"))
-    result = Result.of(cells, x, source, method, criterion, equal_weights, notes, labeller)
+    result = Result.of(cells, x, source, plan.method, criterion, equal_weights, notes, labeller)
     result.weight_type = weight_type
-    if bayesian:
+    if optima:
         result.notes += summary.pull_of_prior(result, optima)
     return result

@@ -1,6 +1,7 @@
 """A result in plain words."""
 
 from collections import Counter
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
@@ -49,7 +50,7 @@ def no_fit(reasons: Counter[str], n: float, d: int, method: str) -> str:
     )
 
 
-def pull_of_prior(result: RankedFits, optima: list[FitResult]) -> list[str]:
+def pull_of_prior(result: RankedFits, optima: Sequence[FitResult]) -> list[str]:
     """A note if the prior moved the winner far from its MLE, which is among `optima`.
 
     A loss of half a nat per parameter is a move of about a standard error in each.

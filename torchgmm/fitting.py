@@ -1,0 +1,104 @@
+"""Which search fits a plan's cells: that for discrete columns, for a prior, for known labels, or the usual one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from torchgmm import request
+from torchgmm.bayes import checks
+from torchgmm.core.fit_result import FitResult
+from torchgmm.core.models import FAMILIES, WIDE, ModelSpec, resolve_models
+from torchgmm.data.source import Source
+from torchgmm.families.gaussian.dims import Dims, rule_of
+from torchgmm.given import GivenStart
+from torchgmm.known import KnownLabels
+from torchgmm.plan import Plan
+from torchgmm.search.grid import Refine, Start, fit_grid
+from torchgmm.search.growth import Table, fill
+from torchgmm.search.options import Options
+from torchgmm.search.rivals import rival_results
+from torchgmm.search.variants import fit_variants
+from torchgmm.search.wide.default import fill_wide, wide_grid
+from torchgmm.search.wide.sizes import resized
+
+
+class Fitted(NamedTuple):
+    source: Source  # as it was fitted: wide columns in mixed units have become z-scores
+    cells: list[FitResult]
+    notes: list[str]
+    labeller: Callable[[Any], Any] = attrgetter("predict")  # from the winning module, what labels the rows
+    optima: Sequence[FitResult] = ()  # under a prior, EM's fits
+
+
+def _grid(
+    source: Source, plan: Plan, start: str | GivenStart, known: KnownLabels | None
+) -> tuple[list[ModelSpec], Dims | None]:
+    """The first cells to fit, and their subspace sizes. A grid that is too large is refused."""
+    ks, dims = plan.ks, plan.dims
+    with source.ranks.together():
+        models = plan.models if plan.models and plan.own_family else resolve_models(plan.models, source.d)
+        if isinstance(start, GivenStart):
+            ks, dims = start.components(ks), start.dims(dims, models)
+        grid = request.grid(source, models, known.components(ks, dims) if known else ks, dims)
+        if plan.bayesian:
+            checks.check_models([cell.model for cell in grid])
+            if plan.method == "vi":
+                checks.check_width(grid, source.d, plan.options.equal_weights)
+            checks.check_memory(grid, source)
+        request.check_memory(source, grid)
+    source.ranks.check_same(dims=[cell.dims for cell in grid])
+    return grid, dims
+
+
+def _fit_specs(
+    options: Options, refine: Refine | None, source: Source, specs: list[ModelSpec], start: Start
+) -> list[FitResult]:
+    logs = start.log_columns(source) if isinstance(start, GivenStart) else None
+    return fit_variants(source, specs, options, lambda rows, some, own: fit_grid(rows, some, start, own, refine), logs)
+
+
+def fit_cells(x: Any, source: Source, plan: Plan, options: Options) -> Fitted:
+    """Every cell of the table. `x` is the input from which `source` was made."""
+    if source.has_missing and not options.family.takes_missing_cells:
+        name = options.family.name
+        raise ValueError(f"x has missing cells, which {name} does not take. Drop those rows, or fill them in.")
+    if plan.columns.are_mixed(source):
+        cells, notes = plan.columns.fit(x, source, plan.models, plan.ks, plan.init, plan.dims, options)
+        return Fitted(source, cells, source.notes + notes)
+
+    start = plan.init if isinstance(plan.init, str) else GivenStart(plan.init, x, source)
+    known = None if plan.labels is None else KnownLabels(plan.labels, x, source, start)
+    grid, dims = _grid(source, plan, start, known)
+    options, notes = replace(options, compared=len(grid) > 1), list(source.notes)
+    refine = partial(resized, rule=rule) if (rule := rule_of(plan.dims)) else None
+    wide_default = plan.models is None and source.d > WIDE
+    with_rivals = plan.models is None and start == "search" and not wide_default
+
+    if known:
+        grid = wide_grid(source, grid, labelled=True) if wide_default else grid
+        cells = known.cells(grid, options, refine, with_rivals)
+        return Fitted(source, cells, notes + known.notes(), known.labeller)
+
+    optima: list[FitResult] = []
+    if plan.bayesian:
+        from torchgmm.bayes.grid import fit_bayes_cells
+
+        cells, optima = fit_bayes_cells(source, grid, start, options, plan.prior, plan.method == "vi", with_rivals)
+    else:
+        table = Table(
+            source, options, start, partial(request.grid, source, dims=dims), partial(_fit_specs, options, refine)
+        )
+        # K finds itself unless it was given in some way, or the search is mclust's.
+        growing = plan.ks is None and grid[0].k < grid[-1].k and set(plan.models or ()) != set(FAMILIES["all"])
+        if wide_default:
+            notes += fill_wide(table, grid, growing, checked=dims is None)
+        else:
+            fill(table, grid, growing)
+        source, cells = table.source, table.cells
+        if with_rivals:
+            cells += rival_results(source, cells, options)
+    if isinstance(start, GivenStart):
+        cells = [replace(cell, classes=start.classes) for cell in cells]
+    return Fitted(source, cells, notes, optima=optima)
