@@ -224,8 +224,9 @@ class GaussianMixture(UpdatingState):
             A module in eval mode, with the components in the order given.
 
         Example:
-            >>> GaussianMixture.from_parameters([0.5, 0.5], [[0, 0], [3, 3]], [1, 4], "VII").volume
-            tensor([1., 4.], dtype=torch.float64)
+            >>> gmm = GaussianMixture.from_parameters([0.5, 0.5], [[0, 0], [3, 3]], [1, 4], "VII")
+            >>> gmm.predict([[0, 1], [4, 4]]).tolist()
+            [0, 1]
         """
         _checked_dims(model, dims)
         suffixes = given.Suffixes(dof, log_columns, noise_weight, noise_box)
