@@ -8,14 +8,14 @@ from scipy.signal import lfilter
 from scipy.stats import multivariate_normal
 from sklearn.cluster import KMeans
 from sklearn.datasets import load_digits, make_blobs
-from sklearn.metrics import adjusted_rand_score, silhouette_score
+from sklearn.metrics import adjusted_rand_score, silhouette_samples
 from sklearn.preprocessing import normalize
 
 from tests.pipelines.cases import X
 from torchgmm import GaussianMixture, fit_select, load
 from torchgmm.data.prepare import make_source
 from torchgmm.search.wide.lumps import has_lumps
-from torchgmm.search.wide.silhouettes import cosine_silhouette
+from torchgmm.search.wide.silhouettes import cosine_widths
 from torchgmm.search.wide.units import units_differ
 
 WIDE_MODELS = ["AkjBkQkD", "EII", "VII", "EEI", "VVI"]
@@ -137,19 +137,21 @@ def test_gaussians_of_any_covariance_have_no_lumps_until_they_are_merged():
 def test_the_cosine_silhouette_is_scikit_learns():
     x, truth = clusters("offset")
     truth[0] = 6
-    ours = cosine_silhouette(torch.tensor(normalize(x)), torch.ones(len(x)).double(), torch.tensor(truth))
-    assert ours == pytest.approx(silhouette_score(x, truth, metric="cosine"))
+    ours = cosine_widths(torch.tensor(normalize(x)), torch.ones(len(x)).double(), torch.tensor(truth))
+    assert ours.numpy() == pytest.approx(silhouette_samples(x, truth, metric="cosine"))
 
 
-def test_intents_are_found_as_well_as_by_k_means_that_is_told_k(tmp_path):
+@pytest.mark.parametrize(("k", "rows"), [(10, 50), (40, 7)])
+def test_intents_are_found_as_well_as_by_k_means_that_is_told_k(tmp_path, k, rows):
     if not (root := os.environ.get("TORCHGMM_SHARED")):
         pytest.skip("TORCHGMM_SHARED is not set")
     intents = np.load(Path(root) / "data" / "intents.npz")
     truth = np.unique(intents["y"], return_inverse=True)[1]
-    x, truth = intents["x"][truth < 10].astype(np.float32), truth[truth < 10]
-    result, theirs = fit_select(x), KMeans(10, n_init=3, random_state=0).fit_predict(x)
+    chosen = np.concatenate([np.flatnonzero(truth == intent)[:rows] for intent in range(k)])
+    x, truth = intents["x"][chosen].astype(np.float32), truth[chosen]
+    result, theirs = fit_select(x), KMeans(k, n_init=3, random_state=0).fit_predict(x)
     assert adjusted_rand_score(truth, result.labels) > 0.85 * adjusted_rand_score(truth, theirs)
-    assert result.summary().count("passed over") == 1 and "widest silhouette" in result.summary()
+    assert result.summary().count("passed over") == 1 and "silhouette" in result.summary()
     result.save(tmp_path / "result")
     assert load(tmp_path / "result").summary() == result.summary()
 

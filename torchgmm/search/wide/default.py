@@ -87,7 +87,7 @@ def _choose_by_distinctness(table: Table, allowed: Sequence[int] | None) -> list
     models = [_EQUAL_SPHERES, *_SUBSPACE]
     table.add(models if k <= config.MANY else models[:1], [k])
     at_k = [cell for cell in table.cells if cell.spec.k == k and cell.spec.model in models]
-    widest = f"; of K = {low} to {high}, {k} has the widest silhouette" * (low < high)
+    widest = f", and took K = {k} for its silhouette" * (allowed is None or len(allowed) > 1)
     return _prefer(table, max(at_k, key=table.score), f"whose clusters are far from Gaussian{widest}") if at_k else []
 
 
