@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import iterations, large, optima, sweeps, wide
+from benchmarks import iterations, large, many, optima, sweeps, wide
 from benchmarks.bench import Bench
 from benchmarks.workers import ENVIRONMENTS, Failure
 
@@ -17,6 +17,9 @@ ROWS = {
     **dict.fromkeys(("S5", "S6"), iterations.whole_grid),
     "S7": sweeps.million_rows,
     **dict.fromkeys(iterations.FITS, iterations.one_fit),
+    **dict.fromkeys(many.FIXED, many.fixed_fits),
+    "W1": many.intents,
+    **dict.fromkeys(("W2", "W3"), many.memory),
     "scaling": large.scaling,
     "memmap": large.memmap,
     "optima": optima.compare,
