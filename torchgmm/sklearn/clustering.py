@@ -42,7 +42,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
     `torchgmm.fit_select` describes each parameter in full.
 
     Args:
-        n_components: One K or several. The default is 1 to 9, or to 20 for more than 50 columns.
+        n_components: One K or several. The default is 1 to 9, and more if the rows hold more distinct clusters.
         models: Names such as "VVV", families such as "diagonal", or "auto".
         method: "em", "cem" (classification EM), or, with Pyro, "map" or "vi".
         criterion: "bic", "icl", "aic" or "elbo". The default is "bic", or "elbo" under "vi".
