@@ -25,7 +25,7 @@ from torchgmm.search.grid import Strategy, fit_grid
 from torchgmm.search.log_columns import best_at_each_k, gaussian_joint, likeliest_log_columns
 from torchgmm.search.options import Options
 from torchgmm.search.split_merge import SplitAndMerge
-from torchgmm.search.starts import from_partitions
+from torchgmm.search.starts import from_partitions, search_starts
 from torchgmm.search.subsamples import candidates_on, subsample_schedule, warm_start
 from torchgmm.search.variants import fit_variants
 
@@ -69,7 +69,14 @@ def from_gaussians(
     starts = from_partitions(first, options.family, specs, labels, [parent.spec.k for parent in parents])
     candidates = candidates_on(first, source, specs, options)
     candidates.run_starts(options.mixing.variations(starts), config.FIRST_STARTS)
-    SplitAndMerge(candidates, np.random.default_rng(options.seed)).run(config.RIVALS)
+    rng = np.random.default_rng(options.seed)
+    rounds = SplitAndMerge(candidates, rng)
+    rounds.run(config.RIVALS)
+    if _contenders(candidates, plain, parents[-1]):  # a fit that may be the answer deserves a search of its own
+        fresh = search_starts(first, options.family, specs, rng)
+        candidates.run_starts(options.mixing.variations(fresh), config.FIRST_STARTS)
+        rounds.run(config.RIVALS)
+        rounds.run(config.LEADERS)
     for sample in larger:
         specs = _contenders(candidates, plain, parents[-1])
         if not (specs := source.ranks.agree(specs)):
