@@ -51,3 +51,10 @@ def test_a_class_with_fewer_rows_than_components_keeps_what_it_can():
 def test_measurements_are_no_classes():
     with pytest.raises(ValueError, match="Unknown label type"):
         MixtureClassifier().fit(X, X[:, 0])
+
+
+def test_the_default_finds_a_class_s_clusters_on_the_log_scale():
+    corners = np.arange(160) % 4
+    x = np.random.default_rng(0).normal(size=(160, 2)) + 8 * np.array([[0, 0], [1, 1], [0, 1], [1, 0]])[corners]
+    fitted = MixtureClassifier([1, 2]).fit(np.exp(x), corners // 2)
+    assert fitted.model_.endswith("+log") and fitted.n_components_.tolist() == [2, 2]

@@ -13,10 +13,11 @@ from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
 from torchgmm import request
-from torchgmm.core.models import get_model
+from torchgmm.core.models import get_model, named_models
 from torchgmm.data.labels import UNKNOWN, label_array, partial_codes
 from torchgmm.data.prepare import source_for
 from torchgmm.data.reader import TableReader
+from torchgmm.data.transform import Transform
 from torchgmm.families.gaussian.dims import Dims
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.floors import checked_reg_covar
@@ -118,11 +119,12 @@ class MixtureClassifier(ClassifierMixin, BaseEstimator):
         labels = _checked_labels(y, len(rows), weight)
         codes, self.classes_ = partial_codes(labels, len(rows))
         fit = partial(fit_select, rows, labels=labels, sample_weight=weight, **options)
-        results = [fit(n_components=len(self.classes_))]
-        if asked != [1]:
-            groups = self._subclasses(TableReader(rows, weight), codes, results[0], asked, options["seed"])
+        single, finer = fit(n_components=len(self.classes_)), []
+        for transform, models in [] if asked == [1] else self._scales(single):
+            groups = self._subclasses(TableReader(rows, weight), codes, single, transform, asked, options["seed"])
             if len(np.unique(groups)) > len(self.classes_):
-                results = [*(results if asked is None or 1 in asked else []), fit(init=groups)]
+                finer.append(fit(init=groups, models=models))
+        results = [single, *finer] if not finer or asked is None or 1 in asked else finer
         self.result_ = min(results, key=lambda result: result.loss(result.rows[0]) + 2 * result.winner.handicap)
         self.mixture_, self.n_iter_ = self.result_.best, self.result_.winner.n_iter
         self.model_, self.n_components_ = self.mixture_.model, self._members().sum(0)
@@ -173,11 +175,26 @@ class MixtureClassifier(ClassifierMixin, BaseEstimator):
         """(components, classes) which is whose."""
         return np.asarray(self.mixture_.classes)[:, None] == self.classes_
 
+    def _scales(self, single: Result) -> list[tuple[Transform, str | Iterable[str]]]:
+        """The coordinates in which to look for clusters within the classes, and the models to fit from those.
+
+        Skewed clusters show only on the log scale, so it is searched too if it wins with one component for each class.
+        """
+        plain = [] if all(cell.spec.model.log for cell in single.cells) else [(single.transform, self.models)]
+        if (logs := single.winner.transform) is None or not single.winner.spec.model.log:
+            return plain
+        return [*plain, (logs, "log" if named_models(self.models) is None else self.models)]
+
     def _subclasses(
-        self, table: TableReader, codes: np.ndarray, single: Result, asked: list[int] | None, seed: int
+        self,
+        table: TableReader,
+        codes: np.ndarray,
+        single: Result,
+        transform: Transform,
+        asked: list[int] | None,
+        seed: int,
     ) -> np.ndarray:
         """A number for each row's cluster within its class, which for an unlabelled row is that under `single`."""
-        transform = single.transform
         models = list(dict.fromkeys(get_model(cell.spec.model.covariance) for cell in single.cells))
         ridge = checked_reg_covar(self.reg_covar)
         options = Options(Gaussian(ridge), single.criterion, seed=seed, floor_share=float(ridge != 0))
