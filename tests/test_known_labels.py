@@ -210,3 +210,14 @@ class Shuffled:
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         fit_select(**{"x": X, "labels": SOME} | options)
+
+
+def test_the_summary_says_how_far_new_classes_were_looked_for():
+    result = fit_select(APART, models="EEE", labels=np.where((GROUPS == 0) | (np.arange(240) % 2), -1, GROUPS))
+    assert result.best.n_components == 3
+    assert "up to K = 9" in result.summary() and "edge of the range" not in result.summary()
+
+
+def test_nullable_whole_numbers_stay_whole():
+    labels = pd.Series(Y + 2**60, dtype="Int64").where(SOME >= 0)
+    assert fit_select(X, 3, "EEE", labels=labels).best.classes.tolist() == [2**60, 2**60 + 1, 2**60 + 2]

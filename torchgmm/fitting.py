@@ -79,7 +79,7 @@ def fit_cells(x: Any, source: Source, plan: Plan, options: Options) -> Fitted:
     if known:
         grid = wide_grid(source, grid, labelled=True) if wide_default else grid
         cells = known.cells(grid, options, refine, with_rivals)
-        return Fitted(source, cells, notes + known.notes(), known.labeller)
+        return Fitted(source, cells, notes + known.notes(max(spec.k for spec in grid)), known.labeller)
 
     optima: list[FitResult] = []
     if plan.bayesian:

@@ -169,10 +169,13 @@ class KnownLabels:
             classes=with_new_classes(self.rows.classes[self.owners], spec.k - known),
         )
 
-    def notes(self) -> list[str]:
+    def notes(self, most: int) -> list[str]:
+        """For the summary. `most` is the largest K that was tried."""
         classes, counts = self.rows.classes.tolist(), self.rows.counts
         note = f"{counts[:-1].sum():,} of {counts.sum():,} rows have a label, in {len(classes):,} "
         note += "class." if len(classes) == 1 else "classes."
+        if most > len(self.owners):
+            note += f" New classes were looked for, up to K = {most}."
         return [note + " -1 was read as a class: to mark unknown rows here, use NaN." * (classes == [-1, 1])]
 
     def labeller(self, mixture: Any) -> Any:

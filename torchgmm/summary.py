@@ -151,9 +151,11 @@ def _runners_up(result: RankedFits) -> list[dict[str, Any]]:
 
 def _edge_of_range(result: RankedFits) -> list[str]:
     best, ks = result.rows[0]["n_components"], {row["n_components"] for row in result.rows}
-    if len(ks) > 1 and best == max(ks):
+    if len(ks) == 1 or result.winner.classes is not None:
+        return []  # under labels=, the classes set the least K, and larger ones without a new class leave the table
+    if best == max(ks):
         return [f"K = {best} is at the edge of the range, the largest tried: more may fit better. Raise n_components."]
-    if len(ks) > 1 and best == min(ks) > 1 and result.winner.classes is None:
+    if best == min(ks) > 1:
         return [
             f"K = {best} is at the edge of the range, the smallest tried: fewer may fit better. Lower n_components."
         ]

@@ -36,6 +36,8 @@ def label_array(labels: Any) -> np.ndarray:
         return labels.numpy(force=True)
     if isinstance(labels, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(labels), np.array(None), labels.data)
+    if str(getattr(labels, "dtype", "")).startswith(("Int", "UInt", "int")) and getattr(labels, "hasnans", False):
+        labels = labels.astype(object)  # pandas would turn whole numbers with gaps into floats
     values = np.asarray(labels)
     mixed = isinstance(labels, list | tuple) and values.dtype.kind == "U" and set(map(type, labels)) != {str}
     return np.array(labels, object) if mixed else values  # NumPy would turn NaN among text into "nan"
