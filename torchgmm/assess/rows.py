@@ -52,10 +52,10 @@ class Block(NamedTuple):
     """What a mixture makes of m rows, in float64."""
 
     log_density: Tensor  # (m,)
-    log_posterior: Tensor  # (K, m) given that the row is no noise
-    noise: Tensor  # (m,) the probability that it is
+    log_posterior: Tensor  # (K, m) given that the row is not from the uniform noise component
+    noise: Tensor  # (m,) the probability that it is from there; 0 unless the model has +noise
     weight: Tensor  # (m,)
-    height: Tensor  # (m,) the log density on the scale of any logs; NaN for a row with a missing cell
+    height: Tensor  # (m,) `log_density` without the Jacobian of a +log model; NaN for a row with a missing cell
 
     @property
     def clustered(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""A row of output for each row of input."""
+"""The command's assignments.csv: each input row's cluster, probabilities and log density."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torchgmm.io.tables import Table
 
 
 def assignments(mixture: Any, x: Any, table: Table, merged: np.ndarray | None = None) -> pd.DataFrame:
-    """The table's ids and labels, then what `mixture` makes of its rows `x`."""
+    """The table's ids and labels, then what `mixture` makes of its rows `x`, and any `merged` cluster of each."""
     posterior = mixture.predict_proba(x)
     clusters = posterior.argmax(axis=1)
     found = {"cluster": clusters}

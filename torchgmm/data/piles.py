@@ -1,4 +1,8 @@
-"""Piles: a value that holds far more rows than its neighbours, as an amount of zero does."""
+"""Finding piles: point masses in continuous columns, such as the zeros of a zero-inflated amount.
+
+A Gaussian would collapse on one. So "is at the pile" becomes a discrete column (an `Item`), and only the other values
+are modelled as continuous.
+"""
 
 import numpy as np
 
@@ -6,13 +10,14 @@ from torchgmm.data.items import PILE, Item
 from torchgmm.data.levels import FEW_VALUES
 from torchgmm.data.summary import DataSummary
 
-_ROWS = 4096
+_ROWS = 4096  # in the sample that is examined
 _LEAST_ROWS, _LEAST_SHARE = 15, 0.02  # a smaller pile seldom pays for a cluster of its own
-_NEIGHBOURS = 3  # on each side
-_TOWER = 8  # times the rows at any of those; counts and rounded values rise more gently
+_NEIGHBOURS = 3  # distinct values on each side
+_TOWER = 8  # a pile has this many times the rows of any neighbour; counts and rounded values rise more gently
 
 
 def _pile(values: np.ndarray, weight: np.ndarray) -> float | None:
+    """The commonest value, if it is a pile."""
     observed = ~np.isnan(values)
     distinct, places = np.unique(values[observed], return_inverse=True)
     if len(distinct) <= FEW_VALUES:

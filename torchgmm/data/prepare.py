@@ -1,4 +1,8 @@
-"""From what the user passed to a `Source`: open the input, summarise it, then choose its columns and coordinates."""
+"""From what the user passed to a `Source`: open the input, summarise it, then choose its columns and coordinates.
+
+Working coordinates are the columns as EM sees them: centred and scaled, or principal components. The log offset is the
+log Jacobian of that map, which takes a likelihood back to the data's units. Ranks are a distributed fit's processes.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -200,7 +204,7 @@ def _refuse_missing(summary: DataSummary) -> None:
 
 
 def _without_piles(summary: DataSummary, identity: Transform, items: Items, seed: int) -> DataSummary:
-    """With the moments of the values that are off the piles."""
+    """With moments that leave out each column's point mass (its pile, such as exact zeros)."""
     if not items.piles:
         return summary
     select = ContinuousPart.of(identity, items).to(summary.device).select
