@@ -213,7 +213,7 @@ def test_refusals(options, message):
 
 
 def test_the_summary_says_how_far_new_classes_were_looked_for():
-    result = fit_select(APART, models="EEE", labels=np.where((GROUPS == 0) | (np.arange(240) % 2), -1, GROUPS))
+    result = fit_select(APART, models="VVV", labels=np.where((GROUPS == 0) | (np.arange(240) % 2), -1, GROUPS))
     assert result.best.n_components == 3
     assert "up to K = 9" in result.summary() and "edge of the range" not in result.summary()
 
