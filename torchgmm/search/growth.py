@@ -119,6 +119,8 @@ class Table:
     ) -> None:
         """Fit these models around their best K, until it has worse ones on both sides."""
         limit, tried = min(limit or config.MOST_COMPONENTS, _room(self.source)), set[int]()
+        if fine and 1 < (k := self.best(models, criterion).spec.k) < limit:
+            self.add(models, [k - 1, k + 1])  # the tree's K is often exact, and then no bisection is needed
         while True:
             merits = dict.fromkeys(tried, -math.inf)
             for cell in (cell for cell in self.cells if cell.spec.model in models):

@@ -7,18 +7,21 @@ clusters by slicing one, and diagonal ones by fitting idle columns, so the silho
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from torchgmm.core.fit_result import PASSED_OVER, FitResult
 from torchgmm.core.models import MODELS, WIDE_MODEL, ModelSpec
 from torchgmm.data.source import Source
-from torchgmm.em.batch import FitBatch
 from torchgmm.families.gaussian.scoring import log_joint
 from torchgmm.search import config
+from torchgmm.search.candidates import Candidates
+from torchgmm.search.grid import Strategy
 from torchgmm.search.growth import Table, fill, rung_above
 from torchgmm.search.options import Options
 from torchgmm.search.starts import from_partitions
+from torchgmm.search.strategy import from_starts
 from torchgmm.search.tree import tree_of, tree_sample
 from torchgmm.search.wide.lumps import has_lumps
 from torchgmm.search.wide.shared_axes import shared_partition
@@ -50,7 +53,8 @@ def _add_shared_axes(table: Table, allowed: Sequence[int] | None) -> None:
     k = sliced.spec.k
     tree, sample = tree_of(source, k), tree_sample(source, k)
     most = max(allowed or [rung_above(k), config.FULL_RANGE])
-    found = shared_partition(tree, [_labels(sample, sliced), tree.cut(most)], most, allowed)
+    starts = [_labels(sample, sliced), tree.cut(most)]
+    found = shared_partition(tree, starts if k <= config.MANY else starts[:1], most, allowed)
     spec, labels = source.ranks.agree((found.spec, found.labels))
     if (
         spec.k not in (allowed or [spec.k])
@@ -59,10 +63,11 @@ def _add_shared_axes(table: Table, allowed: Sequence[int] | None) -> None:
     ):
         return
 
-    def start(source: Source, specs: Sequence[ModelSpec], options: Options) -> FitBatch:
-        return from_partitions(sample, options.family, specs, labels[None], [spec.k])
+    def run(source: Source, specs: Sequence[ModelSpec], options: Options) -> Candidates:
+        starts = from_partitions(sample, options.family, specs, labels[None], [spec.k])
+        return from_starts(source, specs, starts, replace(options, rough=True))
 
-    [cell] = table.fit(source, [spec], start)
+    [cell] = table.fit(source, [spec], Strategy(run))
     # A shared covariance cannot collapse onto a component, however few rows that has.
     cell.handicap = 0.0
     table.cells.append(cell)

@@ -72,7 +72,8 @@ def shared_partition(tree: Tree, starts: Iterable[Tensor], most: int, allowed: S
         found.append(partition := _refined(tree, _scored(tree, labels)))
         for restart in range(_RESTARTS):
             other = _recut(tree, partition, most, allowed)
-            if restart and other.merit <= partition.merit:
+            found.append(other)
+            if other.spec == partition.spec or (restart and other.merit <= partition.merit):
                 break
-            found.append(partition := other)
+            partition = other
     return max(found, key=lambda own: (allowed is None or own.spec.k in allowed, own.merit))
