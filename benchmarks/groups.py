@@ -1,13 +1,14 @@
-"""Does the default call find the real groups? Run: python -m benchmarks.groups [tables] [shapes] [single]"""
+"""Does the default call find the real groups? Run: python -m benchmarks.groups [tables] [shapes] [single] [t]"""
 
 import json
 import sys
+import time
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import adjusted_rand_score
 
-from benchmarks.workloads import shared_folder
+from benchmarks.workloads import shared_folder, shared_table
 from torchgmm import fit_select
 
 SAMPLES = 20  # of each simulated kind
@@ -65,6 +66,14 @@ def single():
         print(f"{name}: K > 1 in {wrong} of {SAMPLES}")
 
 
+def t_sweeps():
+    """T1: the 14 models with +t, for K = 1 to 9. The first call loads libraries."""
+    for name in "iris", "iris", "banknote", "crabs":
+        x, started = shared_table(name), time.perf_counter()
+        best = fit_select(x, range(1, 10), "t").best
+        print(f"{name}: {time.perf_counter() - started:.2f} s, {best.model} with K = {best.n_components}")
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("tables", "shapes", "single"):
-        {"tables": tables, "shapes": shapes, "single": single}[part]()
+    for part in sys.argv[1:] or ("tables", "shapes", "single", "t"):
+        {"tables": tables, "shapes": shapes, "single": single, "t": t_sweeps}[part]()

@@ -37,7 +37,7 @@ FITS = {
     "G3": Workload(200_000, 384, 32, "VVV", {"float32": Target(2)}, _GPU),
     "G4": Workload(1_000_000, 128, 1024, "VVI", {"float32": Target(seconds=0.008)}, ("pomegranate",)),
 }
-_GRIDS = {"S5": (50_000, Target(100)), "S6": (1_000_000, Target(seconds=0.012))}
+_GRIDS = {"S5": (50_000, Target(50)), "S6": (1_000_000, Target(seconds=0.012))}
 _AGREEMENT = {"float64": 1e-6, "float32": 2e-3}  # nats a row
 _LIMIT, _GMMX_LIMIT = 75, 15  # seconds; gmmx can deadlock on a CPU with few cores
 

@@ -1,4 +1,4 @@
-"""The default answer beside mclust's, cell by cell. BIC has mclust's sign here: higher is better."""
+"""The search over the 14 models beside mclust's, cell by cell. BIC has mclust's sign here: higher is better."""
 
 import json
 from itertools import product
@@ -74,8 +74,9 @@ def _false_clusters(bench: Bench) -> None:
         samples[f"Gaussian {n} × {d}, {repeat}"] = rng.normal(size=(n, d)) @ rng.normal(size=(d, d))
     bench.title(f"{len(samples)} samples of one Gaussian, 15 to 150 rows and 1 to 5 columns: how often K > 1 wins")
     theirs = sum(found.winner[1] > 1 for found in mclust.sweeps(samples).values())
-    ours = sum(bench.worker().run(sweep, x).winner[1] > 1 for x in samples.values())
-    bench.say(f"ours {ours}, mclust {theirs}; target no more than mclust", ours <= theirs)
+    for models in "all", "auto":
+        ours = sum(bench.worker().run(sweep, x, "search", "cpu", 0.0, models).winner[1] > 1 for x in samples.values())
+        bench.say(f"models={models!r} {ours}, mclust {theirs}; target no more than mclust", ours <= theirs)
 
 
 def _thirty_columns(bench: Bench) -> None:

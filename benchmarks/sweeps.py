@@ -15,14 +15,16 @@ from benchmarks.workloads import LAYOUTS, MODELS, shared_table, simulate
 
 _SMALL = ("iris", "faithful", "banknote", "crabs", "ukm", "ex41")
 _ROWS = {
-    "S1": (_SMALL, "kmeans++", 3),
-    "S2": (("gvhd_pos",), "kmeans++", 40),
-    "S3": (_SMALL, "search", 2),
-    "S4": (("gvhd_pos",), "search", 15),
+    "S1": (_SMALL, "kmeans++", "all", 3),
+    "S2": (("gvhd_pos",), "kmeans++", "all", 40),
+    "S3": (_SMALL, "search", "auto", 4),
+    "S4": (("gvhd_pos",), "search", "auto", 25),
 }
 
 
-def sweep(rows: np.ndarray | Path, init: str = "search", device: str = "cpu", budget: float = 0.0) -> Sweep:
+def sweep(
+    rows: np.ndarray | Path, init: str = "search", device: str = "cpu", budget: float = 0.0, models: str = "all"
+) -> Sweep:
     """Runs in our worker. With a budget, the call is repeated and timed warm."""
     import torch
 
@@ -30,10 +32,10 @@ def sweep(rows: np.ndarray | Path, init: str = "search", device: str = "cpu", bu
 
     x = torch.as_tensor(np.load(rows) if isinstance(rows, Path) else rows, device=device)
     if budget:
-        fit_select(x, init=init)
-    seconds, result = timed(lambda: fit_select(x, init=init), budget, most=3)
+        fit_select(x, range(1, 10), models, init=init)
+    seconds, result = timed(lambda: fit_select(x, range(1, 10), models, init=init), budget, most=3)
     cells = result.table[["n_components", "model", "n_iter"]].itertuples(index=False)
-    flops = sum(iteration_flops(*x.shape, k, model) * steps for k, model, steps in cells)
+    flops = sum(iteration_flops(*x.shape, k, model.partition("+")[0]) * steps for k, model, steps in cells)
     trusted = -pd.DataFrame(result.trusted_rows).pivot(index="n_components", columns="model", values="bic")
     bic = result.bic_table(sign="mclust")
     return Sweep(bic, seconds, flops, trusted.reindex_like(bic))
@@ -44,8 +46,8 @@ def shrunk(bench: Bench, names: tuple[str, ...] | list[str]) -> list[str]:
 
 
 def against_mclust(bench: Bench, row: str) -> None:
-    names, init, target = _ROWS[row]
-    bench.title(f"14 models, K = 1 to 9, init={init!r}, beside mclust's default")
+    names, init, models, target = _ROWS[row]
+    bench.title(f"K = 1 to 9, models={models!r}, init={init!r}, beside mclust's default")
     tables = {name: shared_table(name) for name in shrunk(bench, names)}
     tables = {f"{name}[:{n}]" if (n := bench.rows(len(x))) < len(x) else name: x[:n] for name, x in tables.items()}
     try:
@@ -55,7 +57,7 @@ def against_mclust(bench: Bench, row: str) -> None:
         theirs = {}
     ratios = []
     for name, x in tables.items():
-        ours = bench.worker().run(sweep, x, init, "cpu", 0.6)
+        ours = bench.worker().run(sweep, x, init, "cpu", 0.6, models)
         share = bench.floor(ours.flops, 0, "float64", "cpu") / ours.seconds
         text, agrees = f"{name:9} {duration(ours.seconds):>8}, {share:.1%} of the floor's speed", True
         if peer := theirs.get(name):
@@ -92,7 +94,7 @@ def million_rows(bench: Bench, row: str) -> None:
         except Failure as failure:
             bench.say(f"{'tgmm':17} {failure}")
         for name in bench.ours(gpu=True):
-            ours = bench.worker(name).run(sweep, path, "search", bench.gpu, 1.0, limit=60)
+            ours = bench.worker(name).run(sweep, path, "search", bench.gpu, 1.0, "auto", limit=60)
             share = bench.floor(ours.flops, 0, "float64", bench.gpu) / ours.seconds
             text = f"{name:17} {duration(ours.seconds):>9}  {share:.0%} of the floor's speed"
             text += f", {peer / ours.seconds:.1f}× tgmm" if peer else ""
