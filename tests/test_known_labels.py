@@ -221,3 +221,8 @@ def test_the_summary_says_how_far_new_classes_were_looked_for():
 def test_nullable_whole_numbers_stay_whole():
     labels = pd.Series(Y + 2**60, dtype="Int64").where(SOME >= 0)
     assert fit_select(X, 3, "EEE", labels=labels).best.classes.tolist() == [2**60, 2**60 + 1, 2**60 + 2]
+
+
+def test_measurements_are_not_taken_for_labels():
+    with pytest.raises(ValueError, match="seem to be measurements"):
+        fit_select(X, labels=X[:, 0])

@@ -115,3 +115,9 @@ sys.exit(pytest.main(["-q", "--pyargs", *modules, "-k", "not does_not_estimate a
 """
     run = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_whole_numbers_score_as_their_floats():
+    x = (10 * clusters(60, 2, 2)[0]).astype(int)
+    fitted = GaussianMixture(2, random_state=0).fit(x)
+    assert_allclose(fitted.score_samples(x), fitted.score_samples(x.astype(float)))

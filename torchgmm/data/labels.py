@@ -18,6 +18,7 @@ from torchgmm.data.source import Source
 from torchgmm.data.streams import batch_items, is_stream
 
 UNKNOWN = -1
+_MOST_FRACTIONS = 20  # that may be classes, such as doses
 
 
 def _factorized(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -85,6 +86,11 @@ def partial_codes(labels: Any, n_rows: int, ranks: Ranks | None = None) -> tuple
         codes, classes = np.append(np.where(real, real.cumsum() - 1, UNKNOWN), UNKNOWN)[codes], classes[real]
     if not len(classes):
         raise ValueError("No row has a label. Label some rows, or leave the labels out to cluster without them.")
+    if classes.dtype.kind == "f" and (classes % 1).any() and len(classes) > _MOST_FRACTIONS:
+        raise ValueError(
+            f"The labels are {len(classes):,} different fractions, so they seem to be measurements. "
+            "Give each row a class, as a whole number or a name."
+        )
     if classes.dtype == object and all(isinstance(name, Real) for name in classes):
         classes = np.array(classes.tolist())
     return codes, classes

@@ -164,6 +164,11 @@ class GaussianMixture(mixture.GaussianMixture):
         elif not self._maximised(log_resp):
             super()._m_step(X, super()._e_step(X, **namespace)[1], **namespace)
 
+    def _estimate_log_prob(self, X: Any, **namespace: Any) -> Any:
+        # scikit-learn would round the densities of whole numbers to whole numbers.
+        whole = isinstance(X, np.ndarray) and X.dtype.kind != "f"
+        return super()._estimate_log_prob(X.astype(float) if whole else X, **namespace)
+
     def _maximised(self, statistics: Statistics) -> bool:
         if found := self._steps and self._steps.maximise(statistics):
             self.weights_, self.means_, self.covariances_, self.precisions_cholesky_ = found
