@@ -92,7 +92,10 @@ def wide_rows(put, folder):
     x = put(WIDE)
     given = fit_select(x, 2, ["EEE", "VII", "VVE"], init=WIDE_LABELS, max_iter=2)
     sized = fit_select(x, 2, "AkjBkQkDk", init="kmeans++", dims="scree", max_iter=3)
-    return outcome(fit_select(x, [1, 2], max_iter=3)), outcome(given), outcome(sized)
+    # Pairs of near twins in mixed units, so that K grows on z-scores and the silhouette has its say.
+    twins = np.r_[WIDE, WIDE + WIDE[::-1] / 20] * 10 ** (np.arange(52) % 4)
+    grown = fit_select(put(twins.astype(np.float32)), max_iter=2)
+    return outcome(fit_select(x, [1, 2], max_iter=3)), outcome(given), outcome(sized), outcome(grown)
 
 
 def streams(put, folder):
