@@ -107,7 +107,7 @@ def test_every_row_repeated_is_the_weighted_fit():
 def test_a_column_that_no_gaussian_describes_is_left_out_and_named(extra):
     x, truth = two_groups()
     frame = pd.DataFrame(x, columns=["a", "b", "c"])
-    result = fit_select(frame.assign(odd=extra(x)), KS)
+    result = fit_select(frame.assign(odd=extra(x)), KS, column_types="continuous")
     assert_finds(result, truth)
     assert list(result.left_out) == ["odd"] and "Left out odd" in result.summary()
     assert result.rows[0]["bic"] == pytest.approx(fit_select(frame, KS).rows[0]["bic"], abs=1e-6)

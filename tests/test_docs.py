@@ -12,6 +12,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 @pytest.mark.parametrize(
     ("page", "printed"),
     [
+        ("docs/latent-classes.md", "Nominal: plan, autopay"),
         ("docs/labels.md", "'new 1'] [48, 52, 50]"),
         ("docs/sklearn.md", "VEV 0.98"),
         ("README.md", "VEV with K = 2"),

@@ -16,7 +16,7 @@ X, LABELS = clusters(60, 3, 2)
     [
         (np.empty((0, 3)), {}, r"(?i)no rows|empty"),
         (np.where(np.eye(60, 3) > 0, np.inf, X), {}, r"(?i)infinit"),
-        (pd.DataFrame({"a": X[:, 0], "town": "Oslo"}), {}, r"town"),
+        (pd.DataFrame({"a": X[:, 0], "town": "Oslo"}), {"column_types": "continuous"}, r"town"),
         (X[:1], {}, r"(?i)one row|1 row"),
         (X, {"n_components": 61}, r"only 60 rows\. Ask for fewer"),
         (X, {"n_components": 0}, r"whole number from 1"),

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from torchgmm.data.labels import label_codes
 from torchgmm.data.streams import is_stream
 from torchgmm.data.weights import WeightSums
 from torchgmm.nn import GaussianMixture
+from torchgmm.nn.mixed import MixedTypeMixture
 from torchgmm.result import NoFit, Result
 from torchgmm.selection import fit_select
 
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 _FOLDS = 5
 _ENOUGH_ROWS = 5000  # once this many have been held out, the other folds are skipped
 _BAYESIAN = ("map", "vi")
-_INPUT_OPTIONS = ("sample_weight", "weight_type", "missing", "device", "process_group")
+_INPUT_OPTIONS = ("sample_weight", "weight_type", "missing", "column_types", "device", "process_group")
 _COLUMNS = ("method", "model", "n_components", "log_likelihood", "bic", "elbo", "held_out", "agreement")
 
 
@@ -118,7 +120,11 @@ def compare(
 def _rows_with_values(x: Any, held_out: Any, options: dict[str, Any]) -> np.ndarray:
     """Which held-out rows count. A quick spherical fit scores them, so that bad rows are refused at once."""
     own = {name: options[name] for name in _INPUT_OPTIONS if name in options}
-    gaussian = fit_select(x, 1, "EII", init="kmeans++", progress=False, **own).best
+    quick = partial(fit_select, x, 1, init="kmeans++", progress=False, **own)
+    try:
+        gaussian = quick(models="EII").best
+    except ValueError:  # every column may be discrete; any other fault is raised again
+        gaussian = quick(models="auto").best
     try:
         scored = np.nan_to_num(_log_density(gaussian, held_out), neginf=0) != 0  # not rows with nothing observed
     except ValueError as error:
@@ -156,6 +162,7 @@ def _options_by_method(methods: Iterable[str], options: dict[str, Any]) -> dict[
             check_method(name, checked_prior(own.get("prior")))
         elif set(names) & set(_BAYESIAN):
             own.pop("prior", None)
+            own["column_types"] = own.get("column_types") or "continuous"  # as those methods take them
         if name != "vi" and "vi" in names and str(own.get("criterion")).lower() == "elbo":
             del own["criterion"]
     return plans
@@ -182,7 +189,9 @@ def _log_density(mixture: GaussianMixture, rows: Any) -> np.ndarray:
 
 def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
     """The mean held-out log density. Each fold searches afresh: the full fit has seen its held-out rows."""
-    best, rows = result.best, as_rows(x)
+    best, rows = result.best, as_rows(result.transform.encoded(x), result.transform.names)
+    if isinstance(best, MixedTypeMixture):
+        raise ValueError("With discrete columns a fold may lack some levels. Pass held_out= rows.")
     rows = result.transform.to(rows.device).select(rows)
     given = options.get("sample_weight")
     weight = np.ones(len(rows)) if given is None else as_rows(given)[:, 0].double().numpy(force=True)

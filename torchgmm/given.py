@@ -35,7 +35,7 @@ class GivenStart:
             if not hasattr(init, "__len__"):
                 raise ValueError(
                     f"init cannot be a {type(init).__name__}. Give one of {', '.join(map(repr, INITS))}, "
-                    "a label for each row, or a GaussianMixture such as result.best."
+                    "a label for each row, or a GaussianMixture. For any other mixture, pass its predict(x)."
                 )
             self.codes, classes = label_codes(init, source.local_rows, source.ranks)
             self.k = len(classes)

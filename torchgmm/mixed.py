@@ -7,8 +7,9 @@ from torchgmm import request
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import FAMILIES, WIDE, FactorModel, Model, resolve_models
 from torchgmm.data.arrays import column_label, listed
-from torchgmm.data.column_types import ColumnTypes, checked_column_types
+from torchgmm.data.column_types import ColumnTypes
 from torchgmm.data.items import NOMINAL, ORDINAL
+from torchgmm.data.levels import checked_column_types
 from torchgmm.data.source import Source
 from torchgmm.data.transform import Transform
 from torchgmm.data.typed import TypedTransform, continuous_part, typed
@@ -53,10 +54,8 @@ class Columns:
             )
         self.models = "auto" if self.item_models else names if several else models  # of the continuous columns
 
-    def reading(self, by_values: bool) -> ColumnTypes | None:
+    def reading(self, by_values: bool) -> ColumnTypes:
         """`by_values` says whether the other options leave plain numbers to be typed by their values."""
-        if self.given is None and not self.item_models:
-            return None
         default = None if not self.item_models else ORDINAL if TRAIT in self.item_models else NOMINAL
         return ColumnTypes(self.given, by_values and not self.item_models, default, sparing=bool(self.obstacle))
 
@@ -126,7 +125,7 @@ def _beside_continuous(
     source: Source, models: list[Model] | None, ks: Any, start: Any, dims: Dims | None, options: Options
 ) -> list[FitResult]:
     part = continuous_part(source)
-    rivals = models is None and start == "search" and part.d <= WIDE
+    rivals = models is None and start == "search" and part.d <= WIDE and not typed(source).items.censored
     with source.ranks.together():
         if models is None and part.d > WIDE:
             models = FAMILIES["spherical"] + FAMILIES["diagonal"]

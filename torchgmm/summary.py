@@ -199,7 +199,10 @@ def remarks(result: RankedFits) -> list[str]:
 def _column_types(result: RankedFits) -> list[str]:
     if not isinstance(transform := result.transform, TypedTransform):
         return []
-    piles = {item.column: f" (with a pile at {item.levels[0]:g})" for item in transform.items.piles}
+    piles: dict[int, str] = {}
+    for item in transform.items.piles:
+        words = "censored" if item.side else "with a pile"
+        piles[item.column] = f"{piles.get(item.column, '')} ({words} at {item.levels[0]:g})"
     names: dict[str, list[str]] = {kind: [] for kind in TYPES}
     for column, kind in transform.types.items():
         names[kind].append(column_label(transform.names, column) + piles.get(column, ""))

@@ -12,6 +12,8 @@ from matplotlib import pyplot
         ("heights", "63% at 163.2"),
         ("kmeans", "k-means is 1.000"),
         ("merging", "2 clusters with the two moons: 1.000"),
+        ("latent_classes", "Best by BIC: LCA with K = 3"),
+        ("customers", "extras (with a pile at 0)"),
         ("latent_profiles", "over 200 bootstrap refits"),
     ],
 )

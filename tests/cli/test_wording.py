@@ -16,7 +16,7 @@ import pytest
         ("--tol 0", "--tol 0 runs exactly --max-iter iterations"),
         ("--reduce 9", "Pass --reduce 3 or less"),
         ("--sheet A", "--sheet A does not apply"),
-        ("--columns kind", "leave the column out with --exclude kind"),
+        ("--columns kind --column-types continuous", "leave the column out with --exclude kind"),
         ("--weight-type sampling", "Name their column with --weights"),
         ("--reg-covar -1", "Give auto, or a number from 0"),
         ("--reg-covar nan", "Give auto, or a number from 0"),

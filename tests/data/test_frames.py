@@ -53,7 +53,7 @@ def test_nulls_are_missing_cells_in_columns_of_any_numeric_type(make):
 @pytest.mark.parametrize("cell", ["7", datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1), datetime.timedelta(1)])
 def test_a_column_of_another_type_is_refused_by_name(make, cell):
     with pytest.raises(ValueError, match="Column 'odd' holds"):
-        fit_select(make(columns("ab") | {"odd": [cell] * 120}))
+        fit_select(make(columns("ab") | {"odd": [cell] * 120}), column_types="continuous")
 
 
 def test_an_id_is_left_out_and_so_is_the_index_of_a_converted_frame(make):

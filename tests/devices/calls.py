@@ -62,7 +62,19 @@ def discrete_columns(put, folder):
         gmm = result.best
         found += [result.table.bic.to_numpy(), gmm.weights, gmm.means, gmm.covariances, gmm.probabilities[3].to_numpy()]
         found += [gmm(x), gmm.log_prob(x), gmm.predict(x), gmm.uncertainty(x), gmm.impute(x), gmm.sample(3)[0].shape]
-    return found, gmm.trait_scores(x)
+    clipped = put(np.r_[np.zeros(30), np.linspace(0.01, 3, 90) ** 1.5].astype(np.float32))
+    for rows in clipped, put(np.c_[X[:, 0], X[:, 1] * (COUNTS > 1)]):
+        piled = fit_select(rows, 1, init="kmeans++", max_iter=3).best
+        found += [
+            piled.means,
+            piled.covariances,
+            piled.log_prob(rows),
+            piled.sample(3)[0].shape,
+            piled.continuous.means,
+        ]
+    residuals = metrics.bivariate_residuals(gmm, x).residual.to_numpy()
+    drawn = plot.item_profiles(gmm, ax=Figure().add_subplot()).has_data()
+    return found, gmm.trait_scores(x), metrics.goodness_of_fit(gmm, x).g2, residuals, drawn
 
 
 def known_labels(put, folder):

@@ -10,6 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from tests.items.cases import TYPES, customers, likert, log_likelihood, one_scale
 from torchgmm import fit_select
+from torchgmm.search import confirm
 
 
 @pytest.mark.parametrize("name", ["carcinoma", "values", "gss82", "election", "heart"])
@@ -93,6 +94,14 @@ def test_the_likelihood_beside_each_kind_of_continuous_model_is_its_definition(h
         assert row["log_likelihood"] == pytest.approx(log_likelihood(gmm, x))
         assert row["log_likelihood"] == pytest.approx(gmm.log_prob(x).sum())
     assert result["VVI"].n_parameters == 1 + 8 + 2 * 2 + 2 * 1 + (3 + 1)
+
+
+def test_a_mixed_leader_that_one_start_reached_is_searched_again(monkeypatch):
+    x, calls, shuffled = customers(150, holes=0.1)[0], [], confirm._shuffled
+    monkeypatch.setattr("torchgmm.search.config.SAME_OPTIMUM", -10.0)
+    monkeypatch.setattr(confirm, "_shuffled", lambda *arguments: calls.append(1) or shuffled(*arguments))
+    result = fit_select(x, 2, "VVI", column_types=TYPES)
+    assert calls and result.rows[0]["log_likelihood"] == pytest.approx(log_likelihood(result.best, x.dropna(how="all")))
 
 
 def test_no_mixed_fit_is_likelier():

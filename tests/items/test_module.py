@@ -75,6 +75,12 @@ def test_imputed_cells_are_posterior_means_and_likeliest_levels(result):
         assert (filled[name].to_numpy() == likeliest)[holes[name].isna()].all()
 
 
+def test_imputed_intervals_are_the_column_s_own():
+    x = X.assign(age=pd.cut(X.age, 3).mask(X.index < 5))
+    filled = fit_select(x, 1, "VVI").best.impute(x)
+    assert filled.dtypes.equals(x.dtypes) and not filled.age.hasnans
+
+
 def test_polars_frames_are_fitted_scored_and_imputed(result):
     polars = pytest.importorskip("polars")
     holes = polars.from_pandas(HOLES).with_columns(polars.col("plan").cast(polars.Enum(["basic", "plus", "pro"])))

@@ -19,7 +19,8 @@ def test_unicode_and_windows_1252_need_no_option(tmp_path, names, encoding):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
 def test_the_only_accent_may_come_last(read, encoding):
-    assert read("x,who\n" + "1.5,Ann\n2.5,Bo\n" * 20_000 + "4,Zoé", encoding=encoding).ids["who"].iloc[-1] == "Zoé"
+    table = read("x,who\n" + "1.5,Ann\n2.5,Bo\n" * 20_000 + "4,Zoé", encoding=encoding)
+    assert table.features["who"].iloc[-1] == "Zoé"
 
 
 @pytest.mark.parametrize(

@@ -254,7 +254,7 @@ def test_a_long_file_between_a_title_and_a_footnote(read, end):
 @pytest.mark.parametrize("shift", range(0, 12, 3))
 def test_line_breaks_inside_quotes_throughout_a_long_file(read, shift):
     table = read("Survey" + "!" * shift + "\n\nx,note\n" + '1.5,"a\nb"\n2.5,c\n' * 10_000)
-    assert table.ids["note"].tolist() == ["a\nb", "c"] * 10_000
+    assert table.features["note"].tolist() == ["a\nb", "c"] * 10_000
 
 
 def test_a_line_longer_than_the_csv_modules_limit(read):

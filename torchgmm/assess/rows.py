@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torchgmm.data.reader import Reader, Table, joined, open_reader
 from torchgmm.data.weights import WeightSums, check_weight_type, check_weights
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import GaussianMixture
+from torchgmm.nn.mixed import MixedTypeMixture
 from torchgmm.nn.units import coordinate_keys
 from torchgmm.result import Result
 
@@ -28,12 +29,23 @@ _NO_ROWS = "x has no row with values and a positive weight. Pass the rows that w
 def as_mixture(gmm: Fitted) -> GaussianMixture:
     """A mixture itself, or the best one of a result."""
     mixture = getattr(gmm, "best", gmm)
+    if isinstance(mixture, MixedTypeMixture):
+        raise ValueError(
+            "This needs every column to be continuous, and the mixture has discrete ones. For those there are "
+            "plot.item_profiles and metrics.bivariate_residuals; its other columns are in its .continuous."
+        )
     if not isinstance(mixture, GaussianMixture):
         raise ValueError(
             f"The first argument is a {type(gmm).__name__}. Pass a GaussianMixture or a result of fit_select, "
             "and then the rows."
         )
     return mixture
+
+
+def any_mixture(gmm: Fitted) -> GaussianMixture:
+    """`as_mixture`, for callers that use only its scores, which a mixture with discrete columns has too."""
+    mixture: Any = getattr(gmm, "best", gmm)
+    return cast(GaussianMixture, mixture) if isinstance(mixture, MixedTypeMixture) else as_mixture(gmm)
 
 
 def parameters_of(gmm: GaussianMixture) -> Parameters:
@@ -76,10 +88,14 @@ class Scores:
     """
 
     def __init__(self, gmm: Fitted, x: Any, sample_weight: Any, weight_type: str | None) -> None:
-        self.gmm, self.weight_type, self.scale = as_mixture(gmm), weight_type_of(gmm, weight_type), 1.0
+        self.gmm, self.weight_type, self.scale = any_mixture(gmm), weight_type_of(gmm, weight_type), 1.0
         self.reader = _reader(self.gmm, x, sample_weight)
 
     def __iter__(self) -> Iterator[Block]:
+        return (self._block(*part) for part in self.rows())
+
+    def rows(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each block's rows in float64, their weights, and which are complete."""
         transform, sums, start = self.gmm.transform, WeightSums(), 0
         device = transform.centre.device
         size = max(_BLOCK_CELLS // max(self.gmm.n_components, transform.width), 1024)
@@ -92,7 +108,7 @@ class Scores:
                 rows, weight, missing = rows[~empty], weight[~empty], missing[~empty]
             if len(rows):
                 sums += WeightSums.of(weight, given is not None)
-                yield self._block(rows.double(), weight, ~missing.any(1))
+                yield rows.double(), weight, ~missing.any(1)
         if not sums.total:
             raise ValueError(_NO_ROWS)
         self.scale = sums.scale(self.weight_type)
@@ -108,7 +124,7 @@ class Scores:
 
 def _reader(gmm: GaussianMixture, x: Any, sample_weight: Any) -> Reader:
     transform = gmm.transform
-    return open_reader(x, sample_weight, transform.names, transform.width, transform.missing)
+    return open_reader(x, sample_weight, transform.names, transform.width, transform.missing, transform.encoded)
 
 
 def _weights(reader: Reader) -> Tensor | None:

@@ -75,8 +75,10 @@ class Stability:
     def _values(self, name: str, p: Any) -> np.ndarray:
         """Along a first axis, for each of the fits in `p`."""
         k, name = len(self.jaccard), one_of("name", name, ["weights", *self._columns, *self._shared])
-        if name == "probabilities":
-            return p.log_probability.exp().unflatten(0, (-1, k)).numpy(force=True)
+        if name == "probabilities" and isinstance(self.mixture, MixedTypeMixture):
+            items = self.mixture.transform.items
+            shown = np.array([not item.side for item in items.listed])[items.owner]  # a censored tail is no parameter
+            return p.log_probability.exp().unflatten(0, (-1, k)).numpy(force=True)[..., shown]
         if name in _OF_COLUMNS:
             measured, own = continuous_of(self.mixture), continuous_parameters(p)
             assert measured is not None and own is not None

@@ -13,8 +13,8 @@ _TABLE_FILE = "comparison.csv"
 
 
 def run(settings: Settings) -> None:
-    table = read_data(settings)
     methods = [method.lower() for method in settings.get("methods", ("em", "map", "vi"))]
+    table = read_data(settings | {"methods": methods})
     folder = Path(settings.get("out", ""))
     models = {method: folder / f"{method}.safetensors" for method in methods}
     if "out" in settings:

@@ -88,6 +88,8 @@ def _write_report(result: Any, table: Table, related: dict[str, Any], n_refits: 
         n_refits=n_refits,
         class_means=related.get("outcomes"),
         class_predictors=related.get("predictors"),
+        others=table.ids,
+        left_out=table.left_out,
         reword=with_flags,
     )
     path.write_text(page, "utf-8")

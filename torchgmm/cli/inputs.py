@@ -1,10 +1,11 @@
 """From settings to a table, a saved model and the arguments of `fit_select`."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 import torchgmm
-from torchgmm.assess.rows import as_mixture
+from torchgmm.assess.rows import any_mixture
 from torchgmm.io.tables import Table, read_table
 from torchgmm.io.tables.binary import WORKBOOKS
 from torchgmm.search.starts import INITS
@@ -14,6 +15,11 @@ from .options import COLUMNS, FILE, METHOD, SWEEP, Settings, given, with_flags
 MODEL_FILE = "model.safetensors"
 
 
+def _needs_continuous(settings: Settings) -> bool:
+    methods = {method.lower() for method in settings.get("methods", [settings.get("method", "em")])}
+    return bool(methods & {"map", "vi"} or settings.get("use_labels"))
+
+
 def read_data(settings: Settings) -> Table:
     options = given(settings, FILE, COLUMNS)
     # One config serves a workbook and the same table saved as text.
@@ -21,6 +27,8 @@ def read_data(settings: Settings) -> Table:
     unused_sheet = "sheet" in settings.get("from_config", ()) and not has_sheets
     if unused_sheet:
         del options["sheet"]
+    if _needs_continuous(settings):
+        options.setdefault("column_types", "continuous")
     table = read_table(settings["data"], **options)
     table.notes = list(map(with_flags, table.notes))
     if unused_sheet:
@@ -35,6 +43,11 @@ def describe(table: Table, source: str) -> str:
     lines = [f"{source}: {size} ({_some(list(table.features))})"]
     if table.left_out:
         lines.append(f"Left out: {_some([f'{name} ({reason})' for name, reason in table.left_out.items()])}")
+    if unused := table.unused_categories:
+        example = shlex.quote(f"{unused[0]}=nominal")
+        lines.append(
+            f"Most columns are measurements. To fit {_some(unused)} too, use --column-types {example} or the like."
+        )
     return "\n".join(lines + table.notes)
 
 
@@ -50,12 +63,12 @@ def load_mixture(path: str) -> Any:
     """A saved mixture, or the winner of a saved result."""
     if not model_path(path).is_file():
         raise ValueError(f"There is no file {model_path(path)}. Name a model that 'torchgmm fit --out DIR' wrote.")
-    return as_mixture(torchgmm.load(model_path(path)))
+    return any_mixture(torchgmm.load(model_path(path)))
 
 
 def fit_options(settings: Settings, table: Table) -> dict[str, Any]:
     # The reader has settled which values are codes. The model keeps them, for the rows that it predicts.
-    options: Settings = given(settings, METHOD, SWEEP) | {"missing": table.missing}
+    options: Settings = given(settings, METHOD, SWEEP) | {"missing": table.missing, "column_types": table.column_types}
     if "components" in options:
         options["n_components"] = options.pop("components")
     if table.weights is not None:

@@ -24,7 +24,12 @@ FILE = {
     "encoding": Option(to.text, "NAME", "of text that is neither Unicode nor Windows-1252, such as cp1251"),
 }
 COLUMNS = {
-    "columns": Option(to.names, "A,B", "the features (default: every column of measurements)"),
+    "columns": Option(
+        to.names, "A,B", "the features (default: the numbers, and categories unless most are measurements)"
+    ),
+    "column_types": Option(
+        to.column_types, "A=nominal", "continuous, nominal or ordinal: for all columns, or for some"
+    ),
     "exclude": Option(to.names, "C,D", "columns to leave out"),
     "labels": Option(to.text, "COL", "a column of known classes, to score the clusters against"),
     "weights": Option(to.text, "COL", "a column of row weights: counts, or sampling weights"),

@@ -3,15 +3,46 @@
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from torchgmm.data.arrays import listed
 from torchgmm.data.frames import is_numbering
+from torchgmm.data.items import UNSEEN
 from torchgmm.io.tables.roles import NoColumnError
 from torchgmm.io.tables.table import refuse_codes
+from torchgmm.nn.mixed import MixedTypeMixture
 
 from .assignments import assignments
 from .inputs import describe, load_mixture, model_path, read_data
 from .options import Settings
 from .output import check_targets, say, write_csv, write_files
+
+
+def _types(mixture: Any, columns: list[str] | None) -> str | dict[str, str]:
+    """Which of the file's `columns` to read as text: those whose levels are no numbers."""
+    if not isinstance(mixture, MixedTypeMixture) or columns is None:
+        return "continuous"
+    transform = mixture.transform
+    words = {transform.key(item.column) for item in transform.items.listed if isinstance(item.levels[0], str | bool)}
+    pairs = zip(columns, mixture.columns, strict=False)
+    return {name: "nominal" if key in words else "continuous" for name, key in pairs}
+
+
+def _unseen_levels(mixture: Any, x: Any) -> list[str]:
+    if not isinstance(mixture, MixedTypeMixture):
+        return []
+    transform = mixture.transform
+    counts = sum((transform.codes(rows) == UNSEEN).sum(0).cpu().numpy() for rows in mixture.blocks(x))
+    found = [
+        f"{n:,} in {transform.key(item.column)!r}"
+        for item, n in zip(transform.items.listed, np.ravel(counts), strict=True)
+        if n
+    ]
+    return [f"Cells with a level that the model never saw, which say nothing of the cluster: {listed(found)}."] * bool(
+        found
+    )
 
 
 def run(settings: Settings) -> None:
@@ -24,11 +55,14 @@ def run(settings: Settings) -> None:
         settings = settings | {"missing": [*settings.get("missing", ()), *codes]}
     # A model fitted on a bare array has no names, and takes the file's features in their order.
     try:
-        table = read_data(settings if names is None else {"columns": list(map(str, mixture.columns))} | settings)
+        settings = settings if names is None else {"columns": list(map(str, mixture.columns))} | settings
+        table = read_data(settings | {"column_types": _types(mixture, settings.get("columns"))})
     except NoColumnError as error:
         raise ValueError(f"{error} Where names differ, list them in the model's order with --columns.") from error
     if codes and not declared:  # the model's codes say nothing of others in this file
-        refuse_codes({name: column.to_numpy() for name, column in table.features.items()}, table.rows)
+        refuse_codes(
+            {name: column.to_numpy() for name, column in table.features.select_dtypes("number").items()}, table.rows
+        )
     needed = range(mixture.n_features) if names is None else mixture.columns
     if table.features.shape[1] != len(needed):
         raise ValueError(
@@ -38,6 +72,7 @@ def run(settings: Settings) -> None:
     x = table.features.set_axis(needed, axis=1)
     if names is not None:
         x = x.reindex(columns=names, fill_value=0.0)  # columns that the fit left out need not be in the file
+    table.notes += _unseen_levels(mixture, x)
     frame = assignments(mixture, x, table)
     say(describe(table, settings["data"]), sys.stderr)
     if out:

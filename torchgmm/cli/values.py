@@ -72,6 +72,16 @@ def models(value: Any) -> str | list[str]:
     return listed[0] if len(listed) == 1 else listed
 
 
+def column_types(value: Any) -> str | dict[str, str]:
+    if isinstance(value, str) and "=" not in value:
+        return one_of("continuous", "nominal", "ordinal")(value)
+    pairs = value.items() if isinstance(value, dict) else (pair.rpartition("=")[::2] for pair in names(value))
+    found = {name.strip(): str(kind).strip().lower() for name, kind in pairs}
+    if "" in found or not set(found.values()) <= {"continuous", "nominal", "ordinal"}:
+        raise ValueError("continuous, nominal or ordinal; or those by column, as in region=nominal,rating=ordinal")
+    return found
+
+
 def dims(value: Any) -> str | int | list[int]:
     if value in ("scree", "bic"):
         return value

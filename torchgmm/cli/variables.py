@@ -35,7 +35,9 @@ def read(settings: Settings) -> tuple[Table, dict[str, pd.DataFrame]]:
     found = {option: find_columns(own, present) for option, own in wanted.items()}
     kept = {table.features.columns[0], *(name for own in found.values() for name in own)}
     whole = {key: value for key, value in settings.items() if key not in COLUMNS}
-    again = read_data(whole | {"exclude": [name for name in present if name not in kept]})
+    first = table.features.iloc[:, 0]
+    first_type = "continuous" if first.dtype.kind in "iuf" else {first.name: "nominal"}
+    again = read_data(whole | {"exclude": [name for name in present if name not in kept], "column_types": first_type})
     blank = MISSING | {code.lower() for code in settings.get("missing", ()) if isinstance(code, str)}
     words = again.ids.reindex(columns=[name for name in kept if name not in again.features]).astype("string")
     words = words.apply(lambda column: column.str.strip().mask(column.str.strip().str.lower().isin(blank)))

@@ -1,6 +1,6 @@
 """Which distribution each column gets: as `column_types` says, or else as its dtype, name and values suggest."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from itertools import compress
 from numbers import Integral
@@ -13,7 +13,7 @@ from torchgmm.core.models import WIDE
 from torchgmm.data.arrays import column_label, listed
 from torchgmm.data.frames import as_pandas, column_keys, is_pandas
 from torchgmm.data.items import CONTINUOUS, NOMINAL, ORDINAL, Item, Level, level_values
-from torchgmm.data.levels import FEW_LEVELS, FEW_VALUES, ROWS_PER_LEVEL, TYPES, has_few_levels
+from torchgmm.data.levels import FEW_LEVELS, FEW_VALUES, ROWS_PER_LEVEL, has_few_levels
 from torchgmm.data.names import is_class_name, is_id_name
 from torchgmm.data.summary import DataSummary
 from torchgmm.data.text import MOST_LEVELS, Declared, as_number, declared_columns, encoded, leading_number, replaced
@@ -25,18 +25,6 @@ _CLASS_REASON = "its name suggests known classes; name it in column_types to use
 class TextReading(NamedTuple):
     names: tuple[Any, ...]  # of the columns to read
     encode: Callable[[Any], Any]
-
-
-def checked_column_types(column_types: Any) -> str | dict[Any, str] | None:
-    given = column_types.values() if isinstance(column_types, Mapping) else [column_types]
-    if column_types is not None and (
-        unknown := [kind for kind in given if not isinstance(kind, str) or kind not in TYPES]
-    ):
-        raise ValueError(
-            f"column_types has {unknown[0]!r}, which is no type. Give one of {', '.join(map(repr, TYPES))} for all "
-            "columns, or a dict of them by the columns' names."
-        )
-    return dict(column_types) if isinstance(column_types, Mapping) else column_types
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:
@@ -144,6 +132,11 @@ class ColumnTypes:
         self.text = {key: own.sorted_levels() for key, own in unread.items() if key not in reasons}
         levels = {place: self.text[key] for place, key in enumerate(names) if key in self.text}
         return TextReading(names, partial(encoded, names=names, levels=levels))
+
+    def unnamed(self, summary: DataSummary, columns: np.ndarray) -> np.ndarray:
+        """Those `columns` whose type the caller has left open."""
+        keys = summary.names or range(summary.width)
+        return columns[[keys[column] not in self.asked for column in columns]] if len(columns) else columns
 
     def _type_by_dtype(self, key: Any) -> str | None:
         if key in self.asked or key not in self.declared:

@@ -38,6 +38,7 @@ class Item(NamedTuple):
     column: int
     type: str
     levels: tuple[Level, ...]
+    side: int = 0  # of a pile of clipped readings: -1 if they stand for all values below it, and 1 above
 
     @property
     def size(self) -> int:
@@ -59,6 +60,8 @@ class Items(Segments):
         super().__init__(np.array([item.size for item in listed], dtype=np.int64), device)
         self.listed = tuple(listed)
         self.piles = [item for item in listed if item.type == PILE]
+        # By the level of a cell at the limit.
+        self.censored = {int(first) + 1: item for first, item in zip(self.bounds, listed, strict=False) if item.side}
         # With two levels the ordinal model restricts nothing.
         self.ordinal = np.array([item.type == ORDINAL and item.size > 2 for item in listed], bool)
 
@@ -70,7 +73,7 @@ class Items(Segments):
 
     def n_parameters(self, k: int) -> int:
         """Of k classes. An ordinal item has one set of intercepts, and a slope for each class but the first."""
-        return int(np.where(self.ordinal, self.sizes - 1 + k - 1, k * (self.sizes - 1)).sum())
+        return int(np.where(self.ordinal, self.sizes - 1 + k - 1, k * (self.sizes - 1)).sum()) - k * len(self.censored)
 
     @cached_property
     def columns(self) -> Tensor:
@@ -92,6 +95,13 @@ class Items(Segments):
 
     def normalised(self, values: Tensor) -> Tensor:
         return values / self.item_sums(values)
+
+    def probabilities(self, log_probability: Tensor) -> Tensor:
+        """(..., L) with sum 1 for each item. A reading short of a limit has no term of its own in the likelihood."""
+        probability = log_probability.exp()
+        for level in self.censored:
+            probability[..., level - 1] = 1 - probability[..., level]
+        return probability
 
     @cached_property
     def _lookup(self) -> tuple[Tensor, ...]:

@@ -93,8 +93,8 @@ def make_source(
         keep = reduce is not None or (keep_columns(width) if callable(keep_columns) else keep_columns)
         reasons = unusable_columns(summary, keep, standardize, discrete, reasons)
         used = np.setdiff1d(np.arange(summary.width), [*reasons, *discrete])
-        if types and types.by_values and not keep and len(used) + len(items) > 1:
-            items += find_piles(summary, used, weight_type)
+        if types and types.by_values and not keep:
+            items += find_piles(summary, types.unnamed(summary, used), len(used), len(items), weight_type)
             summary = _without_piles(summary, transform, Items(items, CPU), seed)
         transform = _centred_and_scaled(transform, summary, used, bool(standardize))
     columns, transform = transform.columns.numpy(), transform.to(summary.device)
@@ -132,8 +132,7 @@ def source_for(
 ) -> Source:
     """New rows in a fitted model's working coordinates, where their mean need not be 0."""
     ranks = Ranks()
-    encode = transform.encoded if isinstance(transform, TypedTransform) else as_pandas
-    reader = open_reader(x, sample_weight, transform.names, transform.width, transform.missing, encode)
+    reader = open_reader(x, sample_weight, transform.names, transform.width, transform.missing, transform.encoded)
     place = _choose_device(x, reader, ranks, device, work=1.0)
     transform = transform.to(place)
     summary = summarise(reader, ranks, place, 0, lambda rows: transform.apply(rows, torch.float64))

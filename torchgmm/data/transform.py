@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,6 +60,10 @@ class Transform:
             projection=None if self.projection is None else self.projection.to(device),
             log_floor=None if self.log_floor is None else self.log_floor.to(device),
         )
+
+    def encoded(self, x: Any) -> Any:
+        """A table with numbers in place of the text of its discrete columns, of which there are none here."""
+        return x
 
     def select(self, x: Tensor) -> Tensor:
         """The used columns of x (m, width), with NaN in place of no-data codes."""

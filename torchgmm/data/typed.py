@@ -47,10 +47,11 @@ class _WithItems(Transform):
         """x (m, width) with a missing cell for each value on a pile, which the pile's item accounts for."""
         if not self.items.piles:
             return x
-        piles = [place for place, item in enumerate(self.items.listed) if item.type == PILE]
-        columns, on_pile = self.items.columns[piles], self.codes(x)[:, piles] == 1
-        x = x if x.is_floating_point() else x.double()
-        return x.index_copy(1, columns, x.index_select(1, columns).masked_fill(on_pile, torch.nan))
+        on_pile, x = self.codes(x) == 1, x.clone() if x.is_floating_point() else x.double()
+        for place, item in enumerate(self.items.listed):
+            if item.type == PILE:
+                x[:, item.column].masked_fill_(on_pile[:, place], torch.nan)
+        return x
 
 
 class ContinuousPart(_WithItems):

@@ -20,6 +20,7 @@ from torchgmm.data.loaders import in_dataset_order
 from torchgmm.data.streams import batch_items, is_stream
 from torchgmm.data.transform import Transform
 from torchgmm.data.typed import TypedTransform, plain_fields
+from torchgmm.families.discrete.censoring import clipped_moments
 from torchgmm.families.discrete.dependence import class_tables
 from torchgmm.families.discrete.family import LatentClasses, Profiles
 from torchgmm.families.discrete.m_step import LEAST_PROBABILITY
@@ -149,6 +150,8 @@ class MixedTypeMixture(ExactBuffers):
             return self._for_user(self.weight.new_zeros(self.n_components, 0))
         if not self._items.piles:
             return self.continuous.means
+        if self._items.censored:
+            return self._for_user(self._clipped_moments(self.continuous)[0])
         share, value = self._piles()
         return self._for_user(workable(self.continuous.means).double().lerp(value, share))
 
@@ -159,6 +162,8 @@ class MixedTypeMixture(ExactBuffers):
             return self._for_user(self.weight.new_zeros(self.n_components, 0, 0))
         if not self._items.piles:
             return self.continuous.covariances
+        if self._items.censored:
+            return self._for_user(self._clipped_moments(self.continuous)[1][..., None])
         (share, value), covariances = self._piles(), workable(self.continuous.covariances)
         spread = covariances.diagonal(0, 1, 2) + (workable(self.continuous.means) - value).square()
         off_piles = covariances * (1 - share[:, None]) * (1 - share[..., None])
@@ -168,7 +173,7 @@ class MixedTypeMixture(ExactBuffers):
     def probabilities(self) -> dict[Any, "pd.DataFrame"]:
         """For each discrete column, its levels' probabilities (across) in each cluster (down).
 
-        A continuous column with a pile has the levels "other" and the pile's value.
+        A continuous column with a pile has the levels "other" and the pile's value, unless it is censored.
         """
         import pandas as pd
 
@@ -177,6 +182,7 @@ class MixedTypeMixture(ExactBuffers):
         return {
             transform.key(item.column): pd.DataFrame(part, clusters, ["other"] * (item.type == PILE) + [*item.levels])
             for item, part in zip(self._items.listed, parts, strict=True)
+            if not item.side
         }
 
     def forward(self, x: Any) -> Any:
@@ -280,7 +286,12 @@ class MixedTypeMixture(ExactBuffers):
             measured, classes = (part.to(rows.device) for part in self.continuous.sample(n, seeds[0]))
             rows[:, transform.columns] = measured.double()
         values = items.values(LatentClasses(items).sample(profiles, classes, seeds[1]).long())
-        rows[:, items.columns] = values.where(~values.isnan(), rows[:, items.columns])
+        for item, drawn in zip(items.listed, values.T, strict=True):
+            cells = rows[:, item.column]
+            if item.side:
+                cells.masked_fill_(item.side * (cells - float(item.levels[0])) > 0, float(item.levels[0]))
+            else:
+                cells.copy_(drawn.where(~drawn.isnan(), cells))
         table = mixed_tables.as_sample(rows, transform)
         table = self._for_user(table) if isinstance(table, Tensor) else table
         return table, self._for_user(classes * (self.model != TRAIT))
@@ -413,6 +424,9 @@ class MixedTypeMixture(ExactBuffers):
         weight, log_probability = class_tables(self.weight, self.log_probability)
         return (weight @ log_probability.exp())[None] if self.model == TRAIT else log_probability.exp()
 
+    def _clipped_moments(self, continuous: GaussianMixture) -> tuple[Tensor, Tensor]:
+        return clipped_moments(self.transform, continuous.working_parameters())
+
     def _piles(self) -> tuple[Tensor, Tensor]:
         """For each continuous column: each cluster's share (K, d) on its pile, and the pile's value (d,)."""
         columns, items, probability = self.transform.columns.tolist(), self._items, self._probability()
@@ -440,6 +454,8 @@ class MixedTypeMixture(ExactBuffers):
         working = own.apply(self.transform.without_piles(rows), torch.float64)
         if own.projection is not None or not working.isnan().any():
             return own.select(rows)
+        if self._items.censored:
+            return posterior @ self._clipped_moments(continuous)[0]
         means, (share, value) = conditional.cluster_means(p, own, working, posterior), self._piles()
         for place in share.any(0).nonzero()[:, 0].tolist():
             off_pile = (posterior * (1 - share[:, place])).clamp_min(1e-300)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchgmm.data.arrays import as_numbers, column_places
 from torchgmm.data.frames import as_pandas, foreign, is_pandas
 from torchgmm.data.items import ORDINAL, PILE, Item
+from torchgmm.data.streams import is_stream
 from torchgmm.data.typed import TypedTransform
 
 
@@ -38,20 +39,24 @@ def _filled(column: Any, missing: np.ndarray, values: np.ndarray, item: Item | N
     if item is None:
         return pd.Series(values, column.index).astype(column.dtype if column.dtype.kind == "f" else float)
     cells = column.to_numpy(object, copy=True)
-    cells[missing] = levels = _levels(item, values[missing])
-    dtype = column.dtype
+    levels, dtype = _levels(item, values[missing]), column.dtype
     if isinstance(dtype, pd.CategoricalDtype):
+        spelt = {str(category): category for category in dtype.categories}  # intervals and the like are held as text
+        levels[:] = [spelt.get(level, level) for level in levels]
         new = [level for level in dict.fromkeys(levels) if level not in dtype.categories]
         dtype = column.cat.add_categories(new).dtype
     elif item.is_text and dtype.kind in "biuf":  # as when every cell was missing
         dtype = object
+    cells[missing] = levels
     return pd.Series(cells, column.index).astype(dtype)
 
 
 def filled_like(values: Any, x: Any, transform: TypedTransform) -> Any:
     """`values` (n, width) are x as numbers, with its missing cells filled."""
+    if is_pandas(x, "Series"):
+        return filled_like(values, x.to_frame(), transform).iloc[:, 0].rename(x.name)
     if not is_pandas(frame := as_pandas(x), "DataFrame"):
-        return values
+        return values[:, 0] if transform.width == 1 and not is_stream(x) and np.ndim(x) == 1 else values
     places = column_places(frame, transform.names) or range(transform.width)
     items = {item.column: item for item in transform.items.listed if item.type != PILE}
     numbers, changed = transform.encoded(frame), {}

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -19,10 +19,12 @@ from torchgmm.assess.stability import Stability, stability
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
 from torchgmm.data.arrays import like_input
+from torchgmm.data.frames import as_pandas, column_keys
 from torchgmm.data.streams import is_stream
 from torchgmm.data.weights import WeightSums
 from torchgmm.nn import GaussianMixture
-from torchgmm.plot import profile, rows, summaries, tables
+from torchgmm.nn.mixed import MixedTypeMixture
+from torchgmm.plot import items, profile, rows, summaries, tables
 from torchgmm.plot.markup import Panel, document, folded_table, panels, picture, table, tag
 from torchgmm.result import Result
 from torchgmm.summary import remarks
@@ -169,6 +171,8 @@ def report(
     n_refits: int | None = None,
     class_means: Any = None,
     class_predictors: Any = None,
+    others: Any = None,
+    left_out: Mapping[str, str] | None = None,
     reword: Callable[[str], str] = str,
 ) -> str:
     """One HTML page with the chosen model, the tables of fits, and the clusters' plots and parameters.
@@ -182,6 +186,8 @@ def report(
             unless the fit is large. After VI the page has credible intervals instead.
         class_means: A table from `metrics.class_means`, to include.
         class_predictors: A table from `metrics.class_predictors`, to include.
+        others: A data frame of columns that are not in x, such as a `Table`'s `ids`, to show by cluster.
+        left_out: Why each of those was not fitted, as in a `Table`.
         reword: Applied to each note, for readers who set the options by other names than Python's.
 
     Returns:
@@ -202,14 +208,20 @@ def report(
     if (given := row_weights(gmm, x, sample_weight)) is not None:
         weight = given.numpy(force=True) * WeightSums.of(given).scale(result.weight_type)
     sizes = np.bincount(found, weight, gmm.n_components)
-    intervals, source = _intervals(result, x, sample_weight, n_refits)
+    reasons = {name: "not in x" for name in column_keys(as_pandas(others)) or ()} | dict(left_out or {})
     # Text stays text in the pictures, so the browser's fonts draw what matplotlib's lack.
     settings = {"svg.fonttype": "none", "svg.hashsalt": "torchgmm"}
     with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         parts = [*_choice(result, reword), *tables.fits_by_k(result, x, sample_weight)]
-        parts += _clusters(gmm, x, sample_weight, intervals) + tables.parameters(gmm, sizes, intervals, reword(source))
-        parts += _separation(gmm, x, sample_weight, result.weight_type)
+        if isinstance(gmm, MixedTypeMixture):
+            parts += items.clusters(gmm, sizes) + items.fit_to_items(result, x, sample_weight)
+        else:
+            intervals, source = _intervals(result, x, sample_weight, n_refits)
+            parts += _clusters(gmm, x, sample_weight, intervals)
+            parts += tables.parameters(gmm, sizes, intervals, reword(source))
+            parts += _separation(gmm, x, sample_weight, result.weight_type)
+    parts += items.left_out(result, x, others, {str(name): why for name, why in reasons.items()}, found, weight)
     parts += tables.other_variables(class_means, class_predictors)
     parts += [] if labels is None else _agreement(found, labels, weight)
     return document(f"{gmm.model} with K = {gmm.n_components}", parts)

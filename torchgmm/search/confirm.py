@@ -7,14 +7,13 @@ from torchgmm.em.batch import FitBatch, concatenate, shared_starts
 from torchgmm.search import config
 from torchgmm.search.candidates import Candidates
 from torchgmm.search.moves import Move, apply_moves, merge_order
-from torchgmm.search.partitions import filled_rows
 
 
 def _shuffled(candidates: Candidates, place: int, rng: np.random.Generator) -> FitBatch:
     """A fit's own clusters, with some rows dealt out afresh. In many columns, rows cling to where they started."""
     source, family, fit = candidates.source, candidates.options.family, candidates.fits.select(np.array([place]))
     [spec], p = fit.layout.specs, family.finished(fit.layout, fit.parameters)
-    own = (family.log_prob(p, filled_rows(source)[0]) + p.weight.log()).argmax(1).cpu().numpy()
+    own = (family.log_prob(p, source.rows().x.nan_to_num()) + p.weight.log()).argmax(1).cpu().numpy()
     shares = np.linspace(*config.SHUFFLED_SHARES, config.SHUFFLED_STARTS)[:, None]
     shape = len(shares), len(own)
     labels = torch.as_tensor(np.where(rng.random(shape) < shares, rng.choice(own, shape), own), device=source.device)

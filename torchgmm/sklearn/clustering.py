@@ -162,7 +162,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         return self
 
     def _fit(self, rows: Any, sample_weight: Any) -> Self:
-        self.result_ = fit_select(rows, sample_weight=sample_weight, **select_options(self))
+        self.result_ = fit_select(rows, sample_weight=sample_weight, column_types="continuous", **select_options(self))
         self.mixture_, self.labels_ = self.result_.best, self.result_.labels
         self._left_out = left_out_moments(self.mixture_, rows, sample_weight)
         self.model_, self.n_components_ = self.mixture_.model, self.mixture_.n_components

@@ -34,13 +34,17 @@ class PairTables:
         for total, own in zip(self.both_answered, posterior.T * weight, strict=True):
             total += (answered * own) @ answered.T
 
-    def residuals(self) -> tuple[np.ndarray, ...]:
-        """For each pair: its two items, Pearson's X² over its degrees of freedom, those, and the p-value."""
+    def residuals(self, scale: float = 1.0) -> tuple[np.ndarray, ...]:
+        """For each pair: its two items, Pearson's X² over its degrees of freedom, those, and the p-value.
+
+        `scale` turns the weights into numbers of rows.
+        """
         items, expected = self.items, torch.zeros_like(self.observed)
         for n, p in zip(self.both_answered, self.probability, strict=True):
             expected += n[items.index][:, items.index] * p * p[:, None]
-        cells = (self.observed - expected).square() / expected.clamp_min(_LEAST_EXPECTED)
-        first, second = np.triu_indices(len(items), 1)
+        cells = (scale * (self.observed - expected)).square() / (scale * expected).clamp_min(_LEAST_EXPECTED)
+        columns = np.array([item.column for item in items.listed])
+        first, second = np.triu(columns[:, None] != columns).nonzero()  # a column with two limits has two items
         statistic = (items.membership.T @ cells @ items.membership).cpu().numpy()[first, second]
         dof = (items.sizes[first] - 1) * (items.sizes[second] - 1)
         p_value = torch.special.gammaincc(torch.from_numpy(dof / 2), torch.from_numpy(statistic / 2)).numpy()
@@ -67,7 +71,7 @@ def dependence_notes(source: Source, best: FitResult) -> list[str]:
         joint = scoring.log_joint(
             p._replace(dof=None), (best.transform or transform.continuous).apply(raw, torch.float64)
         )
-    tables = PairTables(items, log_probability.exp())
+    tables = PairTables(items, items.probabilities(log_probability))
     posterior = (joint + (log_probability @ items.indicators(codes)).T).softmax(1)
     tables.add(codes, posterior, torch.ones_like(codes[:, 0]) if weight is None else weight)
     first, second, residual, _, p_value = tables.residuals()

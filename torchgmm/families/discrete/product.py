@@ -13,12 +13,12 @@ from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import along_components
 from torchgmm.data.devices import block_rows
 from torchgmm.data.source import Chunk, Source
-from torchgmm.data.typed import continuous_part
+from torchgmm.data.typed import continuous_part, typed
 from torchgmm.em.accumulator import Accumulator, EStepInput
 from torchgmm.em.batch import FitBatch
 from torchgmm.em.tiles import Tile
 from torchgmm.families.base import Family, Flooring, Share, Step, SubBatch
-from torchgmm.families.discrete import splits
+from torchgmm.families.discrete import censoring, splits
 from torchgmm.families.discrete.e_step import ItemChunk, ItemFactor, item_chunks
 from torchgmm.families.discrete.family import Counts, LatentClasses, Profiles
 from torchgmm.families.discrete.models import ItemModel, plain_spec
@@ -112,7 +112,11 @@ class _Both(Accumulator):
 
     def finish(self, source: Source) -> tuple[Tensor, MixedStatistics | None]:
         logs, s = self.inner.finish(continuous_part(source))
-        return logs, s and MixedStatistics.of(s, self.items.finish(source, self.request.layout, logs)[1])
+        if s is None:
+            return logs, None
+        counts = self.items.finish(source, self.request.layout, logs)[1]
+        s = censoring.with_tail_moments(typed(source), self.request.parameters, s, counts)
+        return logs, MixedStatistics.of(s, counts)
 
 
 @dataclass(frozen=True)
@@ -205,7 +209,8 @@ class Product(Family):
         step = self.continuous.step(continuous_part(source), measured, statistics.continuous, weight, flooring)
         fits.floors = measured.floors
         profiles = self.discrete.step(source, _discrete(fits), statistics.discrete, weight, flooring).parameters
-        return step._replace(parameters=MixedParameters.of(step.parameters, profiles.log_probability))
+        log_probability = censoring.with_tails(typed(source), step.parameters, profiles.log_probability)
+        return step._replace(parameters=MixedParameters.of(step.parameters, log_probability))
 
     def shortened(self, fits: FitBatch, overshot: np.ndarray) -> MixedStatistics:
         return MixedStatistics.of(self.continuous.shortened(_continuous(fits), overshot), fits.statistics.counts)

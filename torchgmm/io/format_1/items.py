@@ -19,12 +19,18 @@ def items_header(transform: Transform) -> Header:
     """The key that `preprocessing` has if there are items."""
     if not isinstance(transform, TypedTransform):
         return {}
-    return {"items": [{"column": i.column, "type": i.type, "levels": list(i.levels)} for i in transform.items.listed]}
+    return {
+        "items": [
+            {"column": i.column, "type": i.type, "levels": list(i.levels), "side": i.side}
+            for i in transform.items.listed
+        ]
+    }
 
 
 def _read_item(header: Mapping[str, Any], transform: Transform) -> Item:
-    item = Item(header["column"], header["type"], tuple(header["levels"]))
+    item = Item(header["column"], header["type"], tuple(header["levels"]), header["side"])
     known = item.type in (NOMINAL, ORDINAL, PILE) and item.column in range(transform.width)
+    known &= item.side in ((-1, 0, 1) if item.type == PILE and len(transform.columns) == 1 else (0,))
     sized = len(item.levels) == 1 if item.type == PILE else len(item.levels) > 1
     if not (known and sized and len(set(item.values)) == len(item.levels)):
         raise ValueError(f"preprocessing.items has {item}")
@@ -55,5 +61,5 @@ def check_log_probability(log_probability: Tensor | None, spec: ModelSpec) -> No
     if log_probability is None or log_probability.shape != shape:
         raise ValueError(f"log_probability is not of shape {shape}")
     check_values({"log_probability": log_probability})
-    if ((log_probability.exp() @ items.membership - 1).abs() > 1e-6).any():
+    if ((items.probabilities(log_probability) @ items.membership - 1).abs() > 1e-6).any():
         raise ValueError("log_probability has items whose probabilities do not sum to 1")

@@ -37,6 +37,8 @@ def read_arff(data: bytes) -> Body:
     for index, (name, kind) in enumerate(kinds.items()):
         if name not in numeric:
             body.unmeasured[index] = "text" if kind == "STRING" else "categories"
+            if isinstance(kind, list):
+                body.categories[index] = kind, False
     return body
 
 

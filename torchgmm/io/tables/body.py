@@ -54,6 +54,7 @@ def find_body(grid: Grid, header: int | None) -> Body:
     ]
     aside = {kept.index(index) for index in aside}
     body = Body([names[index] for index in kept], columns, rows + 1, grid.separator, aside, notes)
+    body.is_list = not len(start.numeric)
     first, *others = np.flatnonzero(counts).tolist()
     if others and start.numeric.tolist() == [first] and is_numbering(columns[kept.index(first)]):
         body.is_list, body.unmeasured[kept.index(first)] = True, "a counter"

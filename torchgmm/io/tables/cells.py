@@ -53,7 +53,10 @@ class Body:
     notes: list[str] = field(default_factory=list)
     unmeasured: dict[int, str] = field(default_factory=dict)  # columns that the file shows to be no features, and why
     value_labels: dict[int, dict[float, str]] = field(default_factory=dict)  # what a column's codes stand for
-    is_list: bool = False  # numbered notes: its only numbers count its rows
+    categories: dict[int, tuple[list[str], bool]] = field(
+        default_factory=dict
+    )  # declared ones, and if they are ordered
+    is_list: bool = False  # perhaps only notes: it has no numbers, or they count its rows
 
     def place(self, index: int) -> str:
         return place(self.rows, index)

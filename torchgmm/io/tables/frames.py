@@ -23,6 +23,7 @@ def from_frame(frame: pd.DataFrame) -> Body:
             continue
         if isinstance(series.dtype, pd.CategoricalDtype):
             body.unmeasured[len(body.names)] = "categories"
+            body.categories[len(body.names)] = as_text(pd.Series(series.cat.categories)).to_pylist(), series.cat.ordered
         body.names.append(str(name))
         if isinstance(first, bytes):  # such as images or hashes
             body.unmeasured[len(body.names) - 1] = "bytes"

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from torchgmm.data.levels import has_few_levels
+
 from .cells import Grid, NoTableError
 from .numbers import MISSING, looks_numeric
 from .strings import is_one_of, joined
@@ -45,6 +47,8 @@ def find_start(grid: Grid, header: int | None) -> Start:
     width = int(np.bincount(widths[with_number], minlength=1).argmax())
     usual = with_number & (widths == width)
     numeric = np.flatnonzero(number[usual].sum(axis=0) > np.maximum(word[usual].sum(axis=0), usual.sum() / 20))
+    if not len(numeric) and (start := _start_of_answers(grid, header)):
+        return start
     if not len(numeric):
         raise NoTableError(
             "It has no column of numbers. Check that the data rows are there, and name an unusual separator with "
@@ -66,6 +70,17 @@ def find_start(grid: Grid, header: int | None) -> Start:
     if header is None and head.is_numbered_header(first):
         return Start(first, first + 1, numeric, width)
     return Start(None, first, numeric, width)
+
+
+def _start_of_answers(grid: Grid, header: int | None) -> Start | None:
+    """Of a table without numbers: a row of names above columns that mostly have a few levels."""
+    top, width = 1 if header is None else header, int(grid.widths[-1] or grid.widths[0])
+    levels = [len(column[top:].unique()) for column in grid.columns]
+    if width < 2 or len(grid) <= top or 2 * sum(has_few_levels(count, len(grid) - top) for count in levels) <= width:
+        return None
+    if header is None and len(set(grid.row(0)) - {""}) < width - 1:
+        raise ValueError("Row 1 does not name every column. Give header= the number of the row that does, or 0.")
+    return Start(top - 1 if top else None, top, np.zeros(0, int), width)
 
 
 @dataclass

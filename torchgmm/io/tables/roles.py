@@ -8,11 +8,13 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
+from torchgmm.data.levels import FEW_VALUES
 from torchgmm.data.names import is_class_name, is_id_name, is_serial_name
 
 from .strings import matches
 
 _DATE = re.compile(r"(.*[\W_])?(date|datum|datetime|timestamp)|date[\W_].*|(?-i:.*[a-z]Date)", re.IGNORECASE)
+_YEAR = re.compile(r"year|yr", re.IGNORECASE)  # a few of them tell when a row was recorded
 _TO_DATE = re.compile(r".*(?:[\W_]to|To|TO)[\W_]?(?i:date)")  # sales to date
 # Qualtrics puts these before the answers.
 _PARADATA = re.compile(r"status|progress|duration\(?inseconds\)?|finished|location(lat|long)itude|qrecaptchascore")
@@ -94,7 +96,7 @@ def why_not_measured(name: str, values: np.ndarray, cells: pa.ChunkedArray | np.
     if is_id_name(name):
         return "an id"
     ordered = np.sort(values[~np.isnan(values)])
-    if _are_dates(ordered):
+    if _are_dates(ordered) or (_YEAR.fullmatch(name) and ordered[-1] - FEW_VALUES < ordered[0] > 1900):
         return "dates"
     steps = np.diff(ordered)
     if (steps > 0).all():

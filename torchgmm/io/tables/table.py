@@ -1,9 +1,9 @@
 """`read_table`: from a file to features, labels and ids."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchgmm.data.codes import missing_codes, spelt
+from torchgmm.data.levels import has_few_levels
 from torchgmm.data.names import is_id_name
 
 from .cells import Body, place
+from .discrete import in_order, is_mostly_measured, is_usable, resolved_types
 from .formats import read_body
 from .numbers import MISSING, NO_LABEL, NumberReader
 from .roles import NoColumnError, find_columns, loose, survey_metadata, unique_names, why_not_measured
@@ -38,6 +40,8 @@ class Table:
     rows: np.ndarray  # each row's number in the file or sheet, from 1
     notes: list[str]  # what else was skipped or assumed
     missing: tuple[float, ...] = ()  # the numbers read as missing cells, to pass on as fit_select's missing=
+    column_types: str | dict[str, str] | None = None  # likewise, with the names as the file spells them
+    unused_categories: list[str] = field(default_factory=list)  # left out only because most columns are measurements
 
 
 def read_table(
@@ -48,6 +52,7 @@ def read_table(
     sheet: str | None = None,
     *,
     weights: str | int | None = None,
+    column_types: str | Mapping[str | int, str] | None = None,
     header: int | None = None,
     separator: str | None = None,
     decimal: str | None = None,
@@ -60,11 +65,14 @@ def read_table(
 
     Args:
         path: The file. Its extension gives the format; any unknown one is text.
-        columns: The features. By default, every column of measurements that is not in `exclude`.
+        columns: The features. By default, every column of numbers that is not in `exclude`; and every column of
+            categories too, unless at least half of all these are measurements.
         exclude: Columns to leave out.
         labels: The column with known classes.
         sheet: The sheet of a workbook, or the layer or embedding of an .h5ad file.
         weights: The column with the rows' weights.
+        column_types: As in `fit_select`. A column that a dict names is a feature, and if nominal or ordinal it may hold
+            text. "continuous" takes only numbers.
         header: The number of the row with the names, from 1, or 0 if there is none.
         separator: What parts the fields of a text file: a character, "tab" or "space".
         decimal: The decimal mark in cells such as 1,234.
@@ -90,7 +98,7 @@ def read_table(
     codes = None if listed is None else list(listed)
     try:
         body = read_body(Path(path).expanduser(), sheet, header, separator, encoding)
-        return _Columns(body, decimal, codes).table(columns, exclude, labels, weights)
+        return _Columns(body, decimal, codes, column_types).table(columns, exclude, labels, weights)
     except (ValueError, OSError) as error:
         kind = NoColumnError if isinstance(error, NoColumnError) else ValueError
         raise kind(f"{path}: {error}") from error.__cause__
@@ -99,9 +107,10 @@ def read_table(
 class _Columns:
     """Gives each column of a body its role."""
 
-    def __init__(self, body: Body, decimal: str | None, codes: list[Any] | None) -> None:
+    def __init__(self, body: Body, decimal: str | None, codes: list[Any] | None, column_types: Any) -> None:
         self.body = body
         self.names = unique_names(body.names)
+        self.types = resolved_types(column_types, self.names)
         self.cells = dict(zip(self.names, body.columns, strict=True))
         self.unmeasured = survey_metadata(self.names) | body.unmeasured
         self.value_labels = {self.names[index]: labels for index, labels in body.value_labels.items()}
@@ -151,12 +160,19 @@ class _Columns:
         if clash := [name for name in label + weight + excluded if name in chosen]:
             raise ValueError(f"Column {clash[0]!r} is in columns= and also in labels=, weights= or exclude=. Keep one.")
 
-        features = {name: self._measurements(name, *self._read(name)) for name in chosen}
-        if coded := [f"{name!r} ({shown})" for name in chosen if (shown := self._labelled(name, features[name]))]:
+        if isinstance(self.types, dict):
+            if unused := [
+                name for name in self.types if name in label + weight + excluded or (chosen and name not in chosen)
+            ]:
+                raise ValueError(f"Column {unused[0]!r} is in column_types= but is no feature. Drop it from there.")
+            chosen = chosen or list(self.types)
+        discrete = {name: own for name in chosen if (own := self._chosen_categories(name)) is not None}
+        features = {name: self._measurements(name, *self._read(name)) for name in chosen if name not in discrete}
+        if coded := [f"{name!r} ({shown})" for name in features if (shown := self._labelled(name, features[name]))]:
             self.body.notes.append(f"Read as measurements in spite of value labels: {', '.join(coded)}.")
         left_out, ids = {}, {}
         for index, name in enumerate(self.names):
-            if name in features or name in label or name in weight:
+            if name in chosen or name in label or name in weight:
                 continue
             reason = "excluded" if name in excluded else self._judge(index, features if columns is None else None)
             if reason == "empty" and not self.body.names[index] and any(self.body.names):
@@ -165,18 +181,26 @@ class _Columns:
                 left_out[name] = reason
                 if reason not in ("empty", "notes beside the table"):
                     ids[name] = self._as_written(name)
-        if not features:
+        offered = {} if columns is not None or self.types == "continuous" else self._offered_categories(left_out)
+        if offered and (
+            isinstance(self.types, str) or not is_mostly_measured(features.values(), len(offered) + len(discrete))
+        ):
+            for name in offered:
+                del left_out[name], ids[name]
+            discrete, offered = discrete | offered, {}
+        if not features and not discrete:
             reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(left_out.items())[:10])
             raise ValueError(f"No column is left to cluster ({reasons}). Name some with columns=.")
         row_weights = self._weights(weight[0]) if weight else None
         if self.detect_codes:
             refuse_codes(features | {name: np.asarray(row_weights) for name in weight}, self.body.rows)
         holes = {name: int(count) for name, values in features.items() if (count := np.count_nonzero(np.isnan(values)))}
+        holes |= {name: int(column.isna().sum()) for name, column in discrete.items() if column.hasnans}
         if holes:
             listed = ", ".join(f"{count} in {name!r}" for name, count in list(holes.items())[:8])
             self.body.notes.append(f"Missing cells: {listed}{', ...' if len(holes) > 8 else '.'}")
         return Table(
-            features=self._frame(features),
+            features=self._joined(features, discrete, self.names if columns is None else chosen),
             labels=self._labels(label[0]) if label else None,
             weights=row_weights,
             left_out=left_out,
@@ -184,7 +208,50 @@ class _Columns:
             rows=self.body.rows,
             notes=self.body.notes,
             missing=tuple(sorted(filter(np.isfinite, self.reader.codes))),
+            column_types=self.types,
+            unused_categories=list(offered),
         )
+
+    def _joined(
+        self, features: dict[str, np.ndarray], discrete: dict[str, pd.Series], order: list[str]
+    ) -> pd.DataFrame:
+        columns = features | discrete
+        columns = {name: columns[name] for name in order if name in columns}
+        return pd.DataFrame(columns) if discrete else self._frame(columns)
+
+    def _type(self, name: str) -> str | None:
+        return self.types.get(name) if isinstance(self.types, dict) else self.types
+
+    def _categories(self, name: str) -> pd.Series:
+        """As text, or as a Categorical where the file declares them. Their order is that of any codes."""
+        index, cells, ordinal = self.names.index(name), self.cells[name], self._type(name) == "ordinal"
+        if isinstance(cells, np.ndarray):
+            codes = pd.Series(self._read(name)[0])
+            if not self._labelled(name, codes.to_numpy()):
+                return codes.astype(pd.CategoricalDtype(ordered=ordinal))
+            labels = {code: self.value_labels[name].get(code, f"{code:.15g}") for code in np.unique(codes.dropna())}
+            return in_order(codes.map(labels), labels.values(), ordinal)
+        column = self._words(cells)
+        if index not in self.body.categories:
+            return column
+        levels, ordered = self.body.categories[index]
+        return in_order(column, levels, ordered or ordinal)
+
+    def _chosen_categories(self, name: str) -> pd.Series | None:
+        """For a column that the user named: None if it is to be read as numbers."""
+        if (kind := self._type(name)) == "continuous":
+            return None
+        values, words = self._read(name, guess=True)
+        if kind:
+            declared = self._labelled(name, values) or self.names.index(name) in self.body.categories
+            return self._categories(name) if words.any() or declared else None
+        if not words.any() or _mostly_numbers(self.cells[name], ~np.isnan(values), words):
+            return None
+        return column if has_few_levels((column := self._categories(name)).nunique(), column.count()) else None
+
+    def _offered_categories(self, left_out: dict[str, str]) -> dict[str, pd.Series]:
+        names = (name for name, reason in left_out.items() if reason.startswith(("text", "categories", "value labels")))
+        return {name: column for name in names if is_usable(name, column := self._categories(name))}
 
     def _judge(self, index: int, features: dict[str, np.ndarray] | None) -> str | None:
         """Say why a column is left out, or else add it to `features`, which is None where the user chose them."""
@@ -245,13 +312,22 @@ class _Columns:
             return values
         return values.map(lambda code: labels.get(code, f"{code:.15g}"), na_action="ignore")
 
+    def _distinct_words(self, cells: pa.ChunkedArray) -> tuple[pd.Series, np.ndarray]:
+        """With NaN for those that stand for a missing cell; and each cell's place among them."""
+        coded = cells.dictionary_encode().combine_chunks()
+        written = pa.chunked_array([coded.dictionary])
+        words = written.to_pandas().str.normalize("NFC").mask(is_one_of(written, NO_LABEL | self.codes))
+        return words, coded.indices.to_numpy()
+
+    def _words(self, cells: pa.ChunkedArray) -> pd.Series:
+        words, places = self._distinct_words(cells)
+        return words.take(places).reset_index(drop=True)
+
     def _labels(self, name: str) -> pd.Series:
         cells = self.cells[name]
         if isinstance(cells, np.ndarray):
             return self._as_written(name).mask(np.isnan(self._read(name)[0]))
-        coded = cells.dictionary_encode().combine_chunks()
-        written, places = pa.chunked_array([coded.dictionary]), coded.indices.to_numpy()
-        labels = written.to_pandas().str.normalize("NFC").mask(is_one_of(written, NO_LABEL | self.codes))
+        labels, places = self._distinct_words(cells)
         classes = pd.Series(labels.dropna().unique())
         if classes.empty:
             raise ValueError(f"Column {name!r} is empty. Name another column as the labels.")

@@ -94,6 +94,14 @@ def _choose_split(lines: list[str]) -> _Split:
     splits = {
         mark: _Split.of(lines, mark) for mark in _SEPARATORS if mark in sample or (mark == " " and "\t" in sample)
     }
+    for mark, split in splits.items():  # with no number to go by, one that gives every line the same fields
+        if (
+            not split.rows
+            and mark != " "
+            and split.width > 1
+            and {len(_fields(line, mark)) for line in lines if line} == {split.width}
+        ):
+            return split
     most = max((split.rows for split in splits.values()), default=0)
     usable = {mark: split for mark, split in splits.items() if split.width > 1 and split.rows > most / 2}
     if "\t" in usable and " " in usable:

@@ -1,0 +1,145 @@
+"""The item-profile plot, and the report's sections on discrete columns and on those left out."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from torchgmm.assess.items import as_mixed, bivariate_residuals, goodness_of_fit
+from torchgmm.data.frames import as_pandas, is_pandas
+from torchgmm.data.items import ORDINAL
+from torchgmm.data.levels import FEW_VALUES, has_few_levels
+from torchgmm.nn.mixed import MixedTypeMixture
+from torchgmm.plot import style
+from torchgmm.plot.markup import Panel, folded_table, panels, table, tag
+from torchgmm.result import Result
+from torchgmm.summary import amount
+
+_MOST_POINTS = 40  # across the plot
+_MOST_LINES = 300  # of a table
+_MOST_PAIRS = 10
+
+
+def _points(gmm: MixedTypeMixture, key: Any, probabilities: Any) -> dict[str, np.ndarray]:
+    """An item's labels on the plot, and each cluster's height there."""
+    levels, shares = list(probabilities), probabilities.to_numpy()
+    if len(levels) > 2 and gmm.column_types[key] == ORDINAL:
+        return {f"{key} ({levels[0]} to {levels[-1]})": shares @ np.linspace(0, 1, len(levels))}
+    return {f"{key} = {level}": own for level, own in list(zip(levels, shares.T, strict=True))[len(levels) == 2 :]}
+
+
+def item_profiles(gmm: Any, columns: Sequence[Any] | None = None, *, ax: Axes | None = None) -> Axes:
+    """A line for each cluster over the discrete columns.
+
+    It shows the probability of each nominal level, or with two levels of the second; and an ordinal column's mean
+    position, from 0 at its first level to 1 at its last.
+
+    Args:
+        gmm: A mixture with discrete columns, or a result of `fit_select` for its best one.
+        columns: Some of the keys of its `probabilities`. By default all, up to the 40 points that differ most.
+        ax: The axes to draw on. By default, those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import torchgmm
+        >>> result = torchgmm.fit_select([[0, 0, 0]] * 30 + [[1, 1, 1]] * 10, 2)
+        >>> len(torchgmm.plot.item_profiles(result).lines)
+        2
+    """
+    gmm = as_mixed(gmm)
+    tables = gmm.probabilities
+    chosen = list(tables) if columns is None else [columns] if isinstance(columns, str | int) else list(columns)
+    if not chosen or not set(chosen) <= set(tables):
+        raise ValueError(f"columns={columns!r} are not all discrete columns of the fit. Use some of {list(tables)}.")
+    points = {label: own for key in chosen for label, own in _points(gmm, key, tables[key]).items()}
+    labels, heights, ax = np.array(list(points)), np.stack(list(points.values()), 1), style.panel(ax)
+    if columns is None and len(labels) > _MOST_POINTS:
+        style.note(ax, f"the {_MOST_POINTS} of {len(labels)} points that differ most")
+        kept = np.sort((-np.ptp(heights, axis=0)).argsort(kind="stable")[:_MOST_POINTS])
+        labels, heights = labels[kept], heights[:, kept]
+    for cluster, own in enumerate(heights):
+        ax.plot(own, marker=style.marker(cluster), markersize=4, lw=1, **style.line(cluster))
+    ax.set_xticks(range(len(labels)), [style.literal(label, 36) for label in labels], fontsize="small")
+    ax.tick_params("x", labelrotation=90 if len(labels) > 5 else 0)
+    ax.set(ylim=(-0.03, 1.03), ylabel="probability, or mean position")
+    style.legend(ax, style.cluster_keys(range(len(heights))), "cluster")
+    return ax
+
+
+def _by_cluster(caption: str, k: int, lines: list[list[str]]) -> str:
+    if len(lines) > _MOST_LINES:
+        caption += f" These are the first {_MOST_LINES} of {len(lines):,} lines."
+    return folded_table(caption, [["cluster", *map(str, range(k))], *lines[:_MOST_LINES]])
+
+
+def clusters(gmm: MixedTypeMixture, sizes: np.ndarray) -> list[str]:
+    lines = [["rows", *(amount(size, ",") for size in sizes)], ["weight", *(f"{w:.3g}" for w in gmm.weights.tolist())]]
+    reduced = gmm.transform.projection is not None
+    names = [f"PC{axis + 1}" for axis in range(gmm.means.shape[1])] if reduced else gmm.continuous_columns
+    sds = gmm.covariances.diagonal(0, 1, 2).sqrt()
+    for name, *moments in zip(names, gmm.means.T.tolist(), sds.T.tolist(), strict=True):
+        lines.append([str(name), *(f"{mean:.4g} ({sd:.3g})" for mean, sd in zip(*moments, strict=True))])
+    for key, probabilities in gmm.probabilities.items():
+        lines += [[f"{key} = {level}", *(f"{p:.3f}" for p in own)] for level, own in probabilities.items()]
+    profiles: list[Panel] = [(partial(item_profiles, gmm), "Each cluster's profile on the discrete columns.")]
+    caption = "Each cluster's size, " + "its means (and standard deviations), " * bool(names)
+    return [
+        tag("h2", "The clusters"),
+        panels(profiles * bool(gmm.probabilities), (10.5, 6)),
+        _by_cluster(f"{caption}and its probability of each level.", gmm.n_components, lines),
+    ]
+
+
+def fit_to_items(result: Result, x: Any, sample_weight: Any) -> list[str]:
+    parts, pairs = [], bivariate_residuals(result, x, sample_weight=sample_weight)
+    try:
+        fit = goodness_of_fit(result, x, sample_weight=sample_weight)
+    except ValueError:  # there is no table of patterns
+        fit = None
+    if fit and not np.isnan(fit.p_value):
+        parts.append(tag("p", f"G² is {fit.g2:,.2f} on {fit.df:,.0f} degrees of freedom (p = {fit.p_value:.3g})."))
+    if len(pairs):
+        lines = [[f"{a} with {b}", f"{r:.2f}", str(df), f"{p:.3g}"] for a, b, r, df, p in pairs.values[:_MOST_PAIRS]]
+        caption = "The largest bivariate residuals. Far above 1, a pair is correlated within the clusters."
+        parts.append(table(caption, [["columns", "residual", "df", "p"], *lines]))
+    return [tag("h2", "How well the discrete columns are fitted"), *parts] if parts else []
+
+
+def left_out(result: Result, x: Any, others: Any, reasons: dict[str, str], found: np.ndarray, weight: Any) -> list[str]:
+    """Every column that was not fitted, and the clusters' means or shares on those that have any."""
+    import pandas as pd
+
+    if not (reasons := reasons | result.left_out):
+        return []
+    frames = [frame for frame in map(as_pandas, (x, others)) if is_pandas(frame, "DataFrame")]
+    columns = {name: column for frame in frames for name, column in frame.items() if name in reasons}
+    k, lines = result.best.n_components, []
+    members = (found[:, None] == np.arange(k)) * (1.0 if weight is None else weight[:, None])
+    for name, column in columns.items():
+        if reasons[name].startswith(("an id", "row names", "a counter", "dates", "constant")):
+            continue
+        column = column.astype(object).mask(column.astype(str).str.strip().isin(["", "NA"]))
+        numbers, levels, seen = pd.to_numeric(column, errors="coerce"), column.nunique(), column.notna().to_numpy()
+        if numbers.count() == column.count() and levels > FEW_VALUES:
+            values = {name: numbers.to_numpy(float)[seen]}
+        elif has_few_levels(levels, column.count()):
+            shares = pd.get_dummies(column[seen].astype(str))
+            values = {f"{name} = {level}": own.to_numpy(float) for level, own in shares.items()}
+        else:
+            continue
+        totals = members[seen].sum(0)
+        for label, own in values.items():
+            means = own @ members[seen] / np.where(totals > 0, totals, np.nan)
+            lines.append(
+                [
+                    str(label),
+                    *("" if np.isnan(mean) else f"{mean:.3g}" if abs(mean) < 100 else f"{mean:,.0f}" for mean in means),
+                ]
+            )
+    named = table("", [["column", "reason"], *([name, reason] for name, reason in reasons.items())])
+    caption = "Means and shares among the rows that each cluster is the likeliest for."
+    return [tag("h2", "Columns that were not fitted"), named, _by_cluster(caption, k, lines) if lines and k > 1 else ""]
