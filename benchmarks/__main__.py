@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import iterations, large, many, optima, sweeps, wide
+from benchmarks import iterations, large, latent_classes, many, optima, sweeps, wide
 from benchmarks.bench import Bench
 from benchmarks.workers import ENVIRONMENTS, Failure
 
@@ -20,6 +20,8 @@ ROWS = {
     **dict.fromkeys(many.FIXED, many.fixed_fits),
     "W1": many.intents,
     **dict.fromkeys(("W2", "W3"), many.memory),
+    "D1": latent_classes.against_polca,
+    "items": latent_classes.many_rows,
     "scaling": large.scaling,
     "memmap": large.memmap,
     "optima": optima.compare,

@@ -10,7 +10,7 @@ import pandas as pd
 from benchmarks.workers import Failure
 
 _FRAME = """
-suppressMessages({library(mclust); library(jsonlite)})
+suppressMessages({library(%s); library(jsonlite)})
 input <- fromJSON(file("stdin"), simplifyDataFrame = FALSE)
 cat(toJSON(lapply(input, function(item) {%s}), digits = NA, na = "null", auto_unbox = TRUE))
 """
@@ -47,13 +47,17 @@ class Sweep(NamedTuple):
         return model, int(k)
 
 
-def for_each(body: str, items: dict[str, Any], limit: float = 300) -> dict[str, Any]:
+def for_each(body: str, items: dict[str, Any], limit: float = 300, package: str = "mclust") -> dict[str, Any]:
     """The value of the R code `body` for each of `items`, which it sees as `item`."""
-    command = ["Rscript", "-e", " ".join(f"{line};" for line in (_FRAME % body.strip()).strip().splitlines())]
+    command = [
+        "Rscript",
+        "-e",
+        " ".join(f"{line};" for line in (_FRAME % (package, body.strip())).strip().splitlines()),
+    ]
     try:
         done = subprocess.run(command, input=json.dumps(items), capture_output=True, text=True, timeout=limit)
     except FileNotFoundError:
-        raise Failure("missing (no Rscript on PATH; conda-forge has r-mclust and r-jsonlite)") from None
+        raise Failure(f"missing (no Rscript on PATH; conda-forge has r-{package.lower()} and r-jsonlite)") from None
     except subprocess.TimeoutExpired:
         raise Failure(f"hung (no answer in {limit:.0f} s)") from None
     if done.returncode:
