@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from tests.assess.test_stability import resamples
 from tests.items.cases import TYPES, customers, likert, one_scale
-from torchgmm import fit_select, metrics
+from torchgmm import fit_select, metrics, plot
 
 
 @pytest.mark.parametrize("case", ["ordinal", "nominal", "VVI", "EEE+log", "VVV+t"])
@@ -34,6 +34,15 @@ def test_clear_classes_have_binomial_standard_errors():
     found, share = refits.summary().query("column == 'tea = yes'"), (x.tea == "yes").groupby(sure).mean()[::-1]
     assert_allclose(found.estimate, share)
     assert_allclose(found.se, np.sqrt(share * (1 - share) / [200, 100]), rtol=0.15)
+
+
+def test_the_report_has_their_standard_errors():
+    x, labels = customers()
+    result = fit_select(x, models="VVI", init=labels, column_types=TYPES)
+    page, found = plot.report(result, x, n_refits=10), metrics.stability(result, x, 10).summary().set_index("column")
+    for column, digits in ("plan = pro", 3), ("age", 2):
+        row = found.loc[column].iloc[0]
+        assert f"<td>{row.estimate:.{digits}f} ({row.se:.{digits}f})</td>" in page
 
 
 def test_class_means_are_unbiased_for_latent_classes():

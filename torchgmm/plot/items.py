@@ -8,12 +8,15 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from torchgmm.assess.items import as_mixed, bivariate_residuals, goodness_of_fit
+from torchgmm.assess.rows import coordinate_names
+from torchgmm.assess.stability import Stability
+from torchgmm.data.arrays import column_label
 from torchgmm.data.frames import as_pandas, is_pandas
 from torchgmm.data.items import ORDINAL
 from torchgmm.data.levels import FEW_VALUES, has_few_levels
 from torchgmm.nn.mixed import MixedTypeMixture
 from torchgmm.plot import style
-from torchgmm.plot.markup import Panel, folded_table, panels, table, tag
+from torchgmm.plot.markup import Panel, folded_table, number_form, panels, table, tag
 from torchgmm.result import Result
 from torchgmm.summary import amount
 
@@ -76,21 +79,36 @@ def _by_cluster(caption: str, k: int, lines: list[list[str]]) -> str:
     return folded_table(caption, [["cluster", *map(str, range(k))], *lines[:_MOST_LINES]])
 
 
-def clusters(gmm: MixedTypeMixture, sizes: np.ndarray) -> list[str]:
-    lines = [["rows", *(amount(size, ",") for size in sizes)], ["weight", *(f"{w:.3g}" for w in gmm.weights.tolist())]]
-    reduced = gmm.transform.projection is not None
-    names = [f"PC{axis + 1}" for axis in range(gmm.means.shape[1])] if reduced else gmm.continuous_columns
-    sds = gmm.covariances.diagonal(0, 1, 2).sqrt()
-    for name, *moments in zip(names, gmm.means.T.tolist(), sds.T.tolist(), strict=True):
-        lines.append([str(name), *(f"{mean:.4g} ({sd:.3g})" for mean, sd in zip(*moments, strict=True))])
-    for key, probabilities in gmm.probabilities.items():
-        lines += [[f"{key} = {level}", *(f"{p:.3f}" for p in own)] for level, own in probabilities.items()]
+def clusters(gmm: MixedTypeMixture, sizes: np.ndarray, refits: Stability | bool, source: str) -> list[str]:
+    """`source` says in words where any standard errors come from."""
+    errors: dict[Any, Any] = {}
+    if isinstance(refits, Stability):
+        errors = {key: own.tolist() for key, own in refits.summary().groupby(["parameter", "column"])["se"]}
+
+    def line(label: str, values: Any, form: str, key: Any = None) -> list[str]:
+        beside = [f" ({se:{form}})" if np.isfinite(se) else "" for se in errors.get(key, [np.nan] * len(values))]
+        return [label, *(f"{value:{form}}{se}" for value, se in zip(values, beside, strict=True))]
+
+    lines = [
+        ["rows", *(amount(size, ",") for size in sizes)],
+        line("weight", gmm.weights.tolist(), ".3f", ("weight", "")),
+    ]
+    tables, names = gmm.probabilities, [] if gmm.continuous is None else coordinate_names(gmm.continuous)
+    piled = {column_label(gmm.transform.names, item.column) for item in gmm.transform.items.piles}
+    spreads = gmm.covariances.diagonal(0, 1, 2).sqrt().T.tolist()
+    for name, means, sds in zip(names, gmm.means.T.tolist(), spreads, strict=True):
+        form = number_form(float(np.median(sds)))
+        lines.append(line(f"{name}, mean", means, form, None if name in piled else ("mean", name)))  # refits omit piles
+        lines.append(line(f"{name}, standard deviation", sds, form))
+    for key, probabilities in tables.items():
+        labelled = {f"{key} = {level}": own for level, own in probabilities.items()}
+        lines += [line(label, own, ".3f", ("probability", label)) for label, own in labelled.items()]
     profiles: list[Panel] = [(partial(item_profiles, gmm), "Each cluster's profile on the discrete columns.")]
-    caption = "Each cluster's size, " + "its means (and standard deviations), " * bool(names)
+    caption = "Each cluster's size, " + "its means and standard deviations, " * bool(names)
     return [
         tag("h2", "The clusters"),
-        panels(profiles * bool(gmm.probabilities), (10.5, 6)),
-        _by_cluster(f"{caption}and its probability of each level.", gmm.n_components, lines),
+        panels(profiles * bool(tables), (10.5, 6)),
+        _by_cluster(f"{caption}and its probability of each level. {source}".strip(), gmm.n_components, lines),
     ]
 
 

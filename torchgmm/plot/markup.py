@@ -36,6 +36,12 @@ def tag(name: str, *lines: str) -> str:
     return f"<{name}>{'<br>'.join(map(escape, lines))}</{name}>"
 
 
+def number_form(spread: float) -> str:
+    """A format that shows three digits of that spread."""
+    decimals = max(2 - math.floor(math.log10(spread)), 0) if 0 < spread < math.inf else 2
+    return f",.{decimals}f" if decimals <= 6 and spread < 1e12 else ".3e"
+
+
 def table(caption: str, rows: Sequence[Sequence[str]]) -> str:
     """The first row and the first column are headings."""
     lines = ["".join(tag("th", name) for name in rows[0])]

@@ -22,6 +22,7 @@ from torchgmm.data.arrays import like_input
 from torchgmm.data.frames import as_pandas, column_keys
 from torchgmm.data.streams import is_stream
 from torchgmm.data.weights import WeightSums
+from torchgmm.families.discrete.models import TRAIT
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.mixed import MixedTypeMixture
 from torchgmm.plot import items, profile, rows, summaries, tables
@@ -80,10 +81,12 @@ def _intervals(result: Result, x: Any, sample_weight: Any, n_refits: int | None)
     gmm = result.best
     if gmm.posterior is not None:
         return True, "In brackets are 95% credible intervals, from the variational posterior."
+    if gmm.model == TRAIT:
+        return False, ""
     if n_refits is None:
         if is_stream(x) or gmm.classes is not None:  # a refit would not know the classes
             return False, ""
-        if result.n_rows * gmm.n_parameters > _MOST_WORK or gmm.transform.d > WIDE:
+        if result.n_rows * gmm.n_parameters > _MOST_WORK or gmm.transform.continuous.d > WIDE:
             return False, f"Standard errors would take long for so large a fit. For them, pass n_refits={_REFITS}."
     elif not whole_number("n_refits", n_refits, 0):
         return False, ""
@@ -209,15 +212,16 @@ def report(
         weight = given.numpy(force=True) * WeightSums.of(given).scale(result.weight_type)
     sizes = np.bincount(found, weight, gmm.n_components)
     reasons = {name: "not in x" for name in column_keys(as_pandas(others)) or ()} | dict(left_out or {})
+    intervals, source = _intervals(result, x, sample_weight, n_refits)
     # Text stays text in the pictures, so the browser's fonts draw what matplotlib's lack.
     settings = {"svg.fonttype": "none", "svg.hashsalt": "torchgmm"}
     with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         parts = [*_choice(result, reword), *tables.fits_by_k(result, x, sample_weight)]
         if isinstance(gmm, MixedTypeMixture):
-            parts += items.clusters(gmm, sizes) + items.fit_to_items(result, x, sample_weight)
+            parts += items.clusters(gmm, sizes, intervals, reword(source))
+            parts += items.fit_to_items(result, x, sample_weight)
         else:
-            intervals, source = _intervals(result, x, sample_weight, n_refits)
             parts += _clusters(gmm, x, sample_weight, intervals)
             parts += tables.parameters(gmm, sizes, intervals, reword(source))
             parts += _separation(gmm, x, sample_weight, result.weight_type)

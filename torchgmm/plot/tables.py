@@ -11,7 +11,7 @@ from torchgmm.assess.fit_table import fit_table
 from torchgmm.assess.rows import coordinate_names
 from torchgmm.assess.stability import Stability
 from torchgmm.nn import GaussianMixture
-from torchgmm.plot.markup import folded_table, table, tag
+from torchgmm.plot.markup import folded_table, number_form, table, tag
 from torchgmm.plot.profile import differing_columns, on_one_scale
 from torchgmm.plot.view import logged_coordinates
 from torchgmm.result import Result
@@ -51,12 +51,6 @@ def fits_by_k(result: Result, x: Any, sample_weight: Any) -> list[str]:
     return [*parts, tag("p", _FIT_LEGEND)]
 
 
-def _form(spread: float) -> str:
-    """Three digits of that spread."""
-    decimals = max(2 - math.floor(math.log10(spread)), 0) if 0 < spread < math.inf else 2
-    return f",.{decimals}f" if decimals <= 6 and spread < 1e12 else ".3e"
-
-
 def _cells(figures: np.ndarray, form: str, credible: bool) -> list[str]:
     """From the estimates, standard errors and limits (4, K)."""
     cells = []
@@ -73,7 +67,10 @@ def parameters(gmm: GaussianMixture, sizes: np.ndarray, intervals: Stability | b
     header = ["cluster", *map(str, range(gmm.n_components))]
     means = [header, ["rows", *(amount(size, ",") for size in sizes)]]
     means.append(
-        ["weight", *_cells(figures["weight"][..., 0], _form(figures["weight"][0].min().clip(max=0.1) * 9), credible)]
+        [
+            "weight",
+            *_cells(figures["weight"][..., 0], number_form(figures["weight"][0].min().clip(max=0.1) * 9), credible),
+        ]
     )
     if isinstance(intervals, Stability) and gmm.n_components > 1:
         means.append(["stability (Jaccard)", *(f"{index:.2f}" for index in intervals.jaccard)])
@@ -82,13 +79,13 @@ def parameters(gmm: GaussianMixture, sizes: np.ndarray, intervals: Stability | b
         spreads[:] = np.median(spreads)
     for axis in chosen:
         centre, variance, typical = figures["centre"][..., axis], figures["variance"][..., axis], spreads[axis]
-        form = _form(min(math.sqrt(typical), centre[0].min()) if logged[axis] else math.sqrt(typical))
+        form = number_form(min(math.sqrt(typical), centre[0].min()) if logged[axis] else math.sqrt(typical))
         means.append([names[axis] + " (median)" * int(logged[axis]), *_cells(centre, form, credible)])
         if typical < math.inf:
-            variances.append([names[axis], *_cells(variance, _form(typical), credible)])
+            variances.append([names[axis], *_cells(variance, number_form(typical), credible)])
     which = "" if len(chosen) == len(names) else f" on the {len(chosen)} of {len(names)} columns that differ most"
     shared = [
-        f"The {words}: {_cells(figures[name][..., 0], _form(figures[name][0, 0, 0]), credible)[0]}."
+        f"The {words}: {_cells(figures[name][..., 0], number_form(figures[name][0, 0, 0]), credible)[0]}."
         for name, words in _SHARED.items()
         if name in figures
     ]
@@ -107,7 +104,7 @@ def _p_value(p: float) -> str:
 def _outcomes(means: Any) -> str:
     lines = [["outcome \\ cluster", *map(str, means["cluster"].unique()), "Wald", "df", "p"]]
     for name, outcome in means.groupby("outcome", sort=False):
-        first, form = outcome.iloc[0], _form(10 * outcome["se"].median())
+        first, form = outcome.iloc[0], number_form(10 * outcome["se"].median())
         test = ["" if math.isnan(first["statistic"]) else f"{first['statistic']:,.2f}", str(first["df"])]
         test.append(_p_value(first["p_value"]))
         for level, rows in outcome.groupby("level", sort=False, dropna=False):
@@ -121,7 +118,7 @@ def _predictors(odds: Any) -> str:
     lines = [["covariate", "cluster", "log odds ratio", "standard error", "odds ratio", "interval", "p"]]
     for name, rows in odds[odds["covariate"] != "intercept"].groupby("covariate", sort=False):
         for place, row in enumerate(rows.itertuples()):
-            form = _form(10 * row.se)
+            form = number_form(10 * row.se)
             figures = [format(row.coefficient, form), format(row.se, form), f"{row.odds_ratio:#.4g}"]
             interval = f"{row.lower:#.4g} to {row.upper:#.4g}"
             lines.append(["" if place else name, str(row.cluster), *figures, interval, _p_value(row.p_value)])
