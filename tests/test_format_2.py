@@ -55,3 +55,13 @@ def test_a_file_is_written_again_under_the_same_keys(path, tmp_path):
     torch.testing.assert_close(new.tensors, old.tensors, rtol=0, atol=0, equal_nan=True)
     assert new.metadata["version"] == old.metadata["version"] == "2"
     assert {key: new.header[key] for key in old.header} == old.header
+
+
+@pytest.mark.parametrize("name", ["result_items", "mixed_trait", "mixed_censored"])
+def test_a_fit_with_discrete_columns_opens(name):
+    expected = json.loads((FIXTURES / "expected_items_v2.json").read_text())[name]
+    loaded = torchgmm.load(FIXTURES / f"{name}_v2.safetensors")
+    mixture = getattr(loaded, "best", loaded)
+    for key in "model", "n_parameters", "column_types":
+        assert getattr(mixture, key) == expected[key]
+    np.testing.assert_allclose(mixture(pd.DataFrame(expected["rows"])), expected["logits"], rtol=1e-9)

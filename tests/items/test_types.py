@@ -60,6 +60,7 @@ def test_plain_numbers_are_typed_only_where_the_call_leaves_the_model_open():
 
 def test_pixels_and_one_rating_stay_continuous_and_a_long_questionnaire_does_not():
     assert types(load_digits().data[:400]) is None and types(X.rating) is None
+    assert types(np.random.default_rng(0).normal(size=(200, 16)).clip(0)) is None
     assert set(types(np.tile(likert()[0], 7)).values()) == {"ordinal"}
 
 

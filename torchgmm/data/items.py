@@ -131,4 +131,4 @@ class Items(Segments):
 
     def indicators(self, codes: Tensor) -> Tensor:
         """(L, m) 1 where a row of `codes` (m, J) has that level. A missing or unseen cell has none."""
-        return codes.T.index_select(0, self.index).eq_(self.position[:, None].to(codes.dtype))
+        return codes.T.contiguous().index_select(0, self.index).eq_(self.position[:, None].to(codes.dtype))

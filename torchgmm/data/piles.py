@@ -17,6 +17,7 @@ _OVER_HEAPS = 3  # times the rows at any other value, for a pile inside the rang
 _NEIGHBOURS = 3  # distinct values on each side
 _TOWER = 8  # a pile has this many times the rows of any neighbour; counts and rounded values rise more gently
 _WHOLE_ROWS = 0.9  # share of the rows on any pile that are on all, from which the piles are one
+_MOST_PILES = 10  # more are the zeros of pixels or of a network's activations, which stay plain numbers
 _RUN_UP = 10  # values beside a limit
 _GAP = 6  # times their spacing, which the gap to a limit exceeds by chance about once in a hundred times
 
@@ -58,6 +59,8 @@ def find_piles(summary: DataSummary, columns: np.ndarray, d: int, n_items: int, 
     weight = given.cpu().numpy() if given is not None and counted else np.ones(len(rows))
     tied = np.flatnonzero((np.diff(np.sort(rows, axis=0), axis=0) == 0).any(0) | counted)
     piles = [pile for c in tied for pile in _piles(int(columns[c]), rows[:, c], weight, d == 1, d + n_items == 1)]
+    if len(piles) > _MOST_PILES:
+        return []
     if len(piles) == d > 1:
         on_pile = rows == [pile.levels[0] for pile in piles]
         if weight @ on_pile.all(1) >= _WHOLE_ROWS * weight @ on_pile.any(1):
