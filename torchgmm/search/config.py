@@ -111,7 +111,9 @@ LEADERS = Effort(
 )
 
 # Rivals start from the clusters of the best Gaussian fits, so only the best cell at each K is split and merged.
-RIVALS = Effort(rounds=1, from_random_models=0, splits=0, merges=0, best_splits=4, best_thin_splits=0)
+RIVALS = Effort(
+    rounds=1, from_random_models=0, splits=0, merges=0, best_splits=4, best_thin_splits=0, run=ShortRun(0.3, 0.2, 0.15)
+)
 RIVAL_KS = 9  # values of K, up to the winner's
 RIVALS_KEPT = 3  # leading cells of each suffix that go on from a sample to more rows
 RIVAL_MODELS_UP_TO = 20  # components; with more, only the winner's model gets suffixes

@@ -1,7 +1,7 @@
 """Rivals to the best Gaussian mixture, whose extra components may only be standing in for skew, tails or outliers.
 
-They are there to explain the rows with fewer clusters. So they compete at the winner's own K only if one of them wins
-below it, or if no smaller K was asked for.
+They are there to explain the rows with fewer clusters. So they compete at the winner's own K only if no smaller K was
+asked for, or if one wins below it and is then overwhelmingly worse than one at that K.
 """
 
 from collections.abc import Sequence
@@ -46,13 +46,18 @@ def _score_on(candidates: Candidates, plain: Source, winner: FitResult) -> float
     return float(density.sum() if weight is None else density @ weight) - charge
 
 
-def _contenders(candidates: Candidates, plain: Source, winner: FitResult) -> list[ModelSpec]:
-    """The few cells that are worth more rows, since chance could be all that keeps them behind on this sample."""
+def _chance(sample: Source) -> float:
+    """Nats by which a better model may trail on these rows, by chance or for want of a better start."""
+    return OVERWHELMING + sample.n**0.5
+
+
+def _contenders(candidates: Candidates, to_beat: float, top: int) -> list[ModelSpec]:
+    """The few cells that are worth more work, beside a winner with that score and `top` components."""
     specs, scores = candidates.specs, candidates.scores()
-    bar = _score_on(candidates, plain, winner) - OVERWHELMING - candidates.source.n**0.5
+    bar = to_beat - _chance(candidates.source)
     close = [specs[cell] for cell in (-scores).argsort(kind="stable") if scores[cell] > bar]
-    fewer = [spec for spec in close if spec.k < winner.spec.k]
-    if not fewer and any(spec.k < winner.spec.k for spec in specs):
+    fewer = [spec for spec in close if spec.k < top]
+    if not fewer and any(spec.k < top for spec in specs):
         return []
     # The best at each K stays: on more rows, an extra component pays a smaller share of its price.
     best = {spec.k: spec for spec in reversed(close)}
@@ -64,21 +69,25 @@ def from_gaussians(
 ) -> Candidates | None:
     """A short search from the clusters of the `parents`, the last of which is the winner."""
     first, *larger = subsample_schedule(source, specs)
-    raw = _input_rows(first)
+    raw, top = _input_rows(first), parents[-1].spec.k
     labels = torch.stack([gaussian_joint(plain, parent, raw).argmax(1) for parent in parents])
     starts = from_partitions(first, options.family, specs, labels, [parent.spec.k for parent in parents])
     candidates = candidates_on(first, source, specs, options)
-    candidates.run_starts(options.mixing.variations(starts), config.FIRST_STARTS)
-    rng = np.random.default_rng(options.seed)
+    candidates.run_starts(options.mixing.variations(starts), config.RIVALS.run)
+    rng, to_beat = np.random.default_rng(options.seed), _score_on(candidates, plain, parents[-1])
     rounds = SplitAndMerge(candidates, rng)
     rounds.run(config.RIVALS)
-    if _contenders(candidates, plain, parents[-1]):  # a fit that may be the answer deserves a search of its own
+    if _contenders(candidates, to_beat, top):
+        rounds.run(config.LEADERS)
+    if _contenders(candidates, to_beat + _chance(first), top):  # a likely answer deserves starts of its own
         fresh = search_starts(first, options.family, specs, rng)
         candidates.run_starts(options.mixing.variations(fresh), config.FIRST_STARTS)
         rounds.run(config.RIVALS)
         rounds.run(config.LEADERS)
+    if not larger:
+        candidates.standings.trail(to_beat)
     for sample in larger:
-        specs = _contenders(candidates, plain, parents[-1])
+        specs = _contenders(candidates, _score_on(candidates, plain, parents[-1]), top)
         if not (specs := source.ranks.agree(specs)):
             return None
         smaller, candidates = candidates, candidates_on(sample, source, specs, options)
@@ -122,8 +131,8 @@ def other_shapes(source: Source, leaders: dict[int, FitResult], winner: FitResul
     results = fit_variants(source, specs, options, lambda rows, own, how: fit_grid(rows, own, start, how), columns)
     results = [with_box_handicap(source, result) for result in results if result.parameters is not None]
     below = [result for result in results if result.spec.k <= fewer[-1].spec.k]
-    wins_below = any(options.score(source, result) > options.score(source, winner) for result in below)
-    return results if wins_below else below
+    best_below, best = (max((options.score(source, own) for own in some), default=-np.inf) for some in (below, results))
+    return results if options.score(source, winner) < best_below < best - OVERWHELMING else below
 
 
 def _single_groups(source: Source, results: Sequence[FitResult], best: float, options: Options) -> list[FitResult]:

@@ -56,6 +56,10 @@ class Standings:
         own.tightest, own.gap_share = max(self.tightest, run.tolerance), run.gap_share
         return own
 
+    def trail(self, score: float) -> None:
+        """Loosen even the leader's tolerance, if it is behind a cell from outside this grid that has that score."""
+        self.tightest += min(self.slope * max(score - self.scores(self.best).max(), 0.0), self.loosest)
+
     def record(self, fits: FitBatch) -> None:
         np.fmax.at(self.best, self.cells(fits.layout), fits.merit)
 
