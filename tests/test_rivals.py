@@ -79,3 +79,9 @@ def test_noise_does_not_stand_in_for_a_small_group(shared):
     x, labels = shared.table("groups/coffee")
     result = fit_select(x, range(1, 3))
     assert adjusted_rand_score(labels, result.labels) == 1
+
+
+def test_a_few_rows_in_a_heavy_tail_are_no_cluster():
+    rng = np.random.default_rng(4)
+    x = rng.normal(size=(600, 3)) / np.sqrt(rng.chisquare(4, (600, 1)) / 4) + 7 * np.eye(3)[np.arange(600) % 3]
+    assert fit_select(x).best.n_components == 3

@@ -9,7 +9,7 @@ from torchgmm.data.source import Source
 from torchgmm.search import config
 from torchgmm.search.log_columns import best_at_each_k
 from torchgmm.search.options import Options
-from torchgmm.search.rivals import other_shapes, with_box_handicap
+from torchgmm.search.rivals import other_shapes, with_rival_handicap
 
 _REFITTED = 5  # of all rivals, and again of those with fewer components than the winner
 
@@ -36,7 +36,7 @@ def admitted(
 ) -> list[FitResult]:
     """As under EM, refitted rivals compete at the winner's K only if one wins below it, or no K is below it."""
     winner = max(plain, key=score)
-    rivals = [with_box_handicap(source, rival) for rival in rivals if rival.parameters is not None]
+    rivals = [with_rival_handicap(source, rival) for rival in rivals if rival.parameters is not None]
     below = [rival for rival in rivals if rival.spec.k < winner.spec.k]
     fewest = winner.spec.k == min(result.spec.k for result in plain)
     return rivals if fewest or any(score(rival) > score(winner) for rival in below) else below

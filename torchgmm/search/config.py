@@ -118,3 +118,4 @@ RIVAL_KS = 9  # values of K, up to the winner's
 RIVALS_KEPT = 3  # leading cells of each suffix that go on from a sample to more rows
 RIVAL_MODELS_UP_TO = 20  # components; with more, only the winner's model gets suffixes
 RIVALS_UP_TO = 100  # components; more are a codebook, and not groups with shapes
+STRAY_ROWS, STRAY_SHARE = 10, 0.05  # a component below both holds stray rows rather than a group

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchgmm.core.background import Background
 from torchgmm.core.criteria import OVERWHELMING, penalty
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import FACTOR_MODELS, FAMILIES, ModelSpec, for_width, get_model
@@ -95,18 +96,26 @@ def from_gaussians(
     return candidates
 
 
-def with_box_handicap(source: Source, result: FitResult) -> FitResult:
-    """Noise counts as two parameters, so it could pass for a cheap cluster. But its box is fitted to the rows too.
+def _box_flattery(source: Source, box: Background) -> float:
+    """In nats. Noise counts as two parameters, so it could pass for a cheap cluster. But its box is fitted too.
 
     Each of the box's faces flatters it by about a nat, and on rounded values the box lacks half a step at each end.
     """
-    if (box := result.background) is None:
-        return result
     flattery = 2.0 * source.d
     if (ties := ties_of(source)) is not None:
         steps = ties.finest.nan_to_num(posinf=0.0)
         flattery += source.n * float(box.share * (steps / (box.high - box.low)).log1p().sum())
-    return replace(result, handicap=result.handicap + flattery)
+    return flattery
+
+
+def with_rival_handicap(source: Source, result: FitResult) -> FitResult:
+    """A rival is there to do without components for stray rows, so one that has any needs overwhelming evidence."""
+    assert result.parameters is not None
+    smallest = float(result.parameters.weight.min())
+    handicap = OVERWHELMING * (smallest < config.STRAY_SHARE and smallest * source.n < config.STRAY_ROWS)
+    if result.background is not None:
+        handicap += _box_flattery(source, result.background)
+    return replace(result, handicap=result.handicap + handicap)
 
 
 def may_take_logs(source: Source, options: Options) -> bool:
@@ -129,7 +138,7 @@ def other_shapes(source: Source, leaders: dict[int, FitResult], winner: FitResul
     specs = [ModelSpec(get_model(name + suffix), p.spec.k) for suffix in suffixes for p in parents for name in names]
     start = Strategy(partial(from_gaussians, source, parents))
     results = fit_variants(source, specs, options, lambda rows, own, how: fit_grid(rows, own, start, how), columns)
-    results = [with_box_handicap(source, result) for result in results if result.parameters is not None]
+    results = [with_rival_handicap(source, result) for result in results if result.parameters is not None]
     below = [result for result in results if result.spec.k <= fewer[-1].spec.k]
     best_below, best = (max((options.score(source, own) for own in some), default=-np.inf) for some in (below, results))
     return results if options.score(source, winner) < best_below < best - OVERWHELMING else below
