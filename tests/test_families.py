@@ -1,5 +1,6 @@
 """The contract of `Family`, held over the Gaussian and over a Poisson family that the package has never seen."""
 
+from copy import deepcopy
 from typing import NamedTuple
 
 import numpy as np
@@ -179,3 +180,8 @@ def test_samples_give_back_their_parameters(case):
     means = torch.stack([family.log_prob(parameters, rows[components == c]).mean(0) for c in range(3)])
     assert means.argmax(1).tolist() == [0, 1, 2]
     assert torch.equal(rows, family.sample(parameters, components, 0))
+
+
+def test_a_model_is_the_same_on_another_rank():
+    model = OwnModel.of(Poisson())
+    assert {model} == {deepcopy(model)}

@@ -206,6 +206,13 @@ class OwnModel(Model):
     def describe(self) -> str:
         return self.family.describe()
 
+    def __eq__(self, other: object) -> bool:
+        """By name, since ranks send each other copies."""
+        return isinstance(other, OwnModel) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def __reduce__(self) -> tuple[object, tuple[Any]]:
         return OwnModel.of, (self.family,)
 
