@@ -88,7 +88,7 @@ def partial_codes(labels: Any, n_rows: int, ranks: Ranks | None = None) -> tuple
         raise ValueError("No row has a label. Label some rows, or leave the labels out to cluster without them.")
     if classes.dtype.kind == "f" and (classes % 1).any() and len(classes) > _MOST_FRACTIONS:
         raise ValueError(
-            f"The labels are {len(classes):,} different fractions, so they seem to be measurements. "
+            f"Unknown label type: the labels are {len(classes):,} different fractions, and seem to be measurements. "
             "Give each row a class, as a whole number or a name."
         )
     if classes.dtype == object and all(isinstance(name, Real) for name in classes):
