@@ -86,7 +86,7 @@ def partial_codes(labels: Any, n_rows: int, ranks: Ranks | None = None) -> tuple
         codes, classes = np.append(np.where(real, real.cumsum() - 1, UNKNOWN), UNKNOWN)[codes], classes[real]
     if not len(classes):
         raise ValueError("No row has a label. Label some rows, or leave the labels out to cluster without them.")
-    if classes.dtype.kind == "f" and (classes % 1).any() and len(classes) > _MOST_FRACTIONS:
+    if classes.dtype.kind == "f" and (classes != classes.round()).any() and len(classes) > _MOST_FRACTIONS:
         raise ValueError(
             f"Unknown label type: the labels are {len(classes):,} different fractions, and seem to be measurements. "
             "Give each row a class, as a whole number or a name."

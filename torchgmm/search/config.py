@@ -74,7 +74,7 @@ class ShortRun(NamedTuple):
 class Effort(NamedTuple):
     """How many new starts of each kind a cell gets in a round of splits and merges."""
 
-    rounds: int = 3  # on tables of about 50 rows, a fourth cut the cells worse than mclust's from 2.0% to 1.6%
+    rounds: int = 3  # small tables with degenerate fits get one more, without which over 2% of cells trail mclust's
     from_leading_models: int = 1  # at the same K
     from_random_models: int = 1
     splits: int = 2  # from K - 1
