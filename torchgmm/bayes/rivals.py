@@ -34,7 +34,7 @@ def proposals(source: Source, optima: Sequence[FitResult], k: int, options: Opti
 def admitted(
     source: Source, rivals: Sequence[FitResult], plain: Sequence[FitResult], score: Callable[[FitResult], float]
 ) -> list[FitResult]:
-    """As under EM, refitted rivals compete at the winner's K only if one wins below it, or no K is below it."""
+    """Refitted rivals compete at the winner's K only if one wins below it, or no K is below it."""
     winner = max(plain, key=score)
     rivals = [with_rival_handicap(source, rival) for rival in rivals if rival.parameters is not None]
     below = [rival for rival in rivals if rival.spec.k < winner.spec.k]

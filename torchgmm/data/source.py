@@ -144,6 +144,10 @@ class Source:
         assert self.resident
         return Chunk(*self._copy(torch.float64), 0)
 
+    def input_rows(self) -> Tensor:
+        """All rows of a resident source as they were given, with every input column."""
+        return torch.cat([rows for rows, _ in self.reader.blocks(self.device)])
+
     def sample(self, rows: int) -> "Source":
         """A seeded, uniform sample of rows of positive weight: the same on all ranks, and within any larger one."""
         if self.resident and self.n_rows <= rows:

@@ -26,7 +26,7 @@ def as_given(sample: Source) -> Tensor:
     changed = transform.standardized or transform.projection is not None or transform.log_floor is not None
     if changed or sample.has_missing or sample.streamed:
         return filled_rows(sample)[0] * (1.0 if transform.standardized else float(transform.scale[0]))
-    raw = torch.cat([rows for rows, _ in sample.reader.blocks(sample.device, sample.n_rows)])
+    raw = sample.input_rows()
     return raw[:, transform.columns.to(raw.device)].double()
 
 

@@ -10,7 +10,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from torchgmm.core.background import Background
 from torchgmm.core.criteria import OVERWHELMING, penalty
@@ -31,14 +30,10 @@ from torchgmm.search.subsamples import candidates_on, subsample_schedule, warm_s
 from torchgmm.search.variants import fit_variants
 
 
-def _input_rows(sample: Source) -> Tensor:
-    return torch.cat([rows for rows, _ in sample.reader.blocks(sample.device)])
-
-
 def _score_on(candidates: Candidates, plain: Source, winner: FitResult) -> float:
     """The Gaussian winner's score on the candidates' sample, and in its coordinates."""
     sample, options = candidates.source, candidates.options
-    raw, weight = _input_rows(sample), sample.rows().weight
+    raw, weight = sample.input_rows(), sample.rows().weight
     joint = gaussian_joint(plain, winner, raw)
     density = joint.amax(1) if options.criterion == "icl" else joint.logsumexp(1)
     density += plain.transform.log_offset(raw) - sample.transform.log_offset(raw)
@@ -70,7 +65,7 @@ def from_gaussians(
 ) -> Candidates | None:
     """A short search from the clusters of the `parents`, the last of which is the winner."""
     first, *larger = subsample_schedule(source, specs)
-    raw, top = _input_rows(first), parents[-1].spec.k
+    raw, top = first.input_rows(), parents[-1].spec.k
     labels = torch.stack([gaussian_joint(plain, parent, raw).argmax(1) for parent in parents])
     starts = from_partitions(first, options.family, specs, labels, [parent.spec.k for parent in parents])
     candidates = candidates_on(first, source, specs, options)

@@ -64,7 +64,7 @@ def dependence_notes(source: Source, best: FitResult) -> list[str]:
     if p is None or best.log_probability is None or not 1 < len(items) <= len(items.owner) <= _MOST_LEVELS:
         return []
     sample = source.sample(_ROWS)
-    raw, weight = torch.cat([rows for rows, _ in sample.reader.blocks(sample.device)]), sample.rows().weight
+    raw, weight = sample.input_rows(), sample.rows().weight
     codes, (prior, log_probability) = transform.codes(raw), class_tables(p.weight, best.log_probability)
     joint = prior.log()
     if len(transform.columns):
