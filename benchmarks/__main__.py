@@ -8,13 +8,16 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import iterations, large, latent_classes, many, optima, sweeps, wide
+from benchmarks import counts, defaults, iterations, large, latent_classes, many, optima, sweeps, wide
 from benchmarks.bench import Bench
 from benchmarks.workers import ENVIRONMENTS, Failure
 
 ROWS = {
     **dict.fromkeys(("S1", "S2", "S3", "S4"), sweeps.against_mclust),
     **dict.fromkeys(("S5", "S6"), iterations.whole_grid),
+    **dict.fromkeys(defaults.LARGE, defaults.large_table),
+    "L4": defaults.missing_cells,
+    "counts": counts.compare,
     "S7": sweeps.million_rows,
     **dict.fromkeys(iterations.FITS, iterations.one_fit),
     **dict.fromkeys(many.FIXED, many.fixed_fits),

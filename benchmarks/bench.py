@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks import hardware
-from benchmarks.workers import OURS, OURS_WITH_KERNELS, Worker
+from benchmarks.workers import OURS, OURS_WITH_KERNELS, RELEASE, Worker, release_archive
+
+NO_SLOWER = 0.9  # the least speed, beside the last release's, of the rows that it already did well
 
 
 class Bench:
@@ -24,7 +26,9 @@ class Bench:
             worker.close()
 
     def worker(self, name: str = OURS) -> Worker:
-        return self._workers.setdefault(name, Worker(name))
+        if name not in self._workers:
+            self._workers[name] = Worker(name, release_archive(self.folder) if name == RELEASE else None)
+        return self._workers[name]
 
     def ours(self, gpu: bool) -> list[str]:
         return [OURS, OURS_WITH_KERNELS] if gpu else [OURS]
@@ -57,6 +61,11 @@ class Bench:
             self.verdicts.append((self.row, bool(met)))
             text += "  [met]" if met else "  [MISSED]"
         print(f"  {text}", flush=True)
+
+    def beside_release(self, ours: float, theirs: float, target: float | None) -> None:
+        """One line on two times, with the least ratio that will do."""
+        text = f"{RELEASE:17} {duration(theirs):>9}  now {theirs / ours:.2f}× as fast"
+        self.say(f"{text}; target {target:g}×" if target else text, theirs >= target * ours if target else None)
 
 
 def duration(seconds: float) -> str:

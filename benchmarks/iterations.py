@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks import libraries
-from benchmarks.bench import Bench, duration
+from benchmarks.bench import NO_SLOWER, Bench, duration
 from benchmarks.hardware import iteration_flops
 from benchmarks.libraries import Timing
-from benchmarks.workers import Failure
+from benchmarks.workers import OURS, RELEASE, Failure
 from benchmarks.workloads import LAYOUTS, MODELS, Problem, simulate
 
 
@@ -53,11 +53,12 @@ def _race(
 ) -> list[str]:
     """Time and report everyone. Gives the fastest peer, if any ran: the next layout needs only that one."""
     ours, timings = bench.ours(gpu), {}
-    for name in [*ours, *peers]:
+    for name in [*ours, *[RELEASE] * (not gpu), *peers]:
         try:
             timings[name] = _time(bench, name, bench.gpu if gpu else "cpu", *job)
         except Failure as failure:
             bench.say(f"{name:17} {failure}", met=False if name in ours else None)
+    release = timings.pop(RELEASE, None)
     mine = [name for name in ours if name in timings]
     fastest = sorted(set(timings) - set(ours), key=lambda name: timings[name].seconds)[:1]
     for name, (seconds, score) in timings.items():
@@ -76,6 +77,8 @@ def _race(
         if target.seconds is not None:
             met = 0 < seconds <= target.seconds
         bench.say(f"{text}; target {duration(target.seconds) if target.seconds else f'{target.ratio:g}×'}", met)
+    if release and OURS in mine:
+        bench.beside_release(timings[OURS].seconds, release.seconds, NO_SLOWER)
     return fastest
 
 

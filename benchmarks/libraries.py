@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.workers import timed
+from benchmarks.workers import OURS_WITH_KERNELS, RELEASE, timed
 from benchmarks.workloads import MODELS, Problem, simulate
 
 SHORT, LONG = 1, 3  # iterations; the answers are compared after the long run
@@ -107,6 +107,7 @@ _LIBRARIES = {
     "tgmm": _tgmm,
     "gmmx": _gmmx,
 }
+_LIBRARIES |= dict.fromkeys((OURS_WITH_KERNELS, RELEASE), _torchgmm)
 _warmed: set[str] = set()
 
 
@@ -131,12 +132,12 @@ def _difference(run: Run, warm_up: bool, budget: float = 0.6) -> tuple[float, An
 def warm(name: str, device: str) -> None:
     """Import the library and pay its first-call costs."""
     if name not in _warmed:
-        _LIBRARIES[name.partition("+")[0]](Problem.of(*simulate(500, 4, 2, dtype="float32")), "VVV", device)(2)()()
+        _LIBRARIES[name](Problem.of(*simulate(500, 4, 2, dtype="float32")), "VVV", device)(2)()()
         _warmed.add(name)
 
 
 def one_fit(name: str, path: Path, model: str, device: str) -> Timing:
-    run = _LIBRARIES[name.partition("+")[0]](Problem.load(path), model, device)
+    run = _LIBRARIES[name](Problem.load(path), model, device)
     seconds, score = _difference(run, warm_up=device != "cpu" or name.startswith("torchgmm"))
     return Timing(seconds, float(score().mean()))
 

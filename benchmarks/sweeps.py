@@ -6,11 +6,11 @@ from statistics import geometric_mean
 import numpy as np
 import pandas as pd
 
-from benchmarks import mclust
-from benchmarks.bench import Bench, duration
+from benchmarks import defaults, mclust
+from benchmarks.bench import NO_SLOWER, Bench, duration
 from benchmarks.hardware import iteration_flops
 from benchmarks.mclust import Sweep
-from benchmarks.workers import Failure, timed
+from benchmarks.workers import RELEASE, Failure, timed
 from benchmarks.workloads import LAYOUTS, MODELS, shared_table, simulate
 
 _SMALL = ("iris", "faithful", "banknote", "crabs", "ukm", "ex41")
@@ -55,9 +55,10 @@ def against_mclust(bench: Bench, row: str) -> None:
     except Failure as failure:
         bench.say(f"mclust {failure}")
         theirs = {}
-    ratios = []
+    ratios, times = [], []
     for name, x in tables.items():
         ours = bench.worker().run(sweep, x, init, "cpu", 0.6, models)
+        times.append(ours.seconds)
         share = bench.floor(ours.flops, 0, "float64", "cpu") / ours.seconds
         text, agrees = f"{name:9} {duration(ours.seconds):>8}, {share:.1%} of the floor's speed", True
         if peer := theirs.get(name):
@@ -69,6 +70,13 @@ def against_mclust(bench: Bench, row: str) -> None:
     if ratios:
         ratio = geometric_mean(ratios)
         bench.say(f"{ratio:.1f}× mclust{' (geometric mean)' * (len(ratios) > 1)}; target {target}×", ratio >= target)
+    options = {"n_components": range(1, 10), "models": models, "init": init}
+    try:
+        before = [bench.worker(RELEASE).run(defaults.call, x, options, 0.6).seconds for x in tables.values()]
+        # The last release's default had no rivals, so it is not held to that one's time.
+        bench.beside_release(geometric_mean(times), geometric_mean(before), NO_SLOWER if models == "all" else None)
+    except Failure as failure:
+        bench.say(f"{RELEASE} {failure}")
 
 
 def _tgmm_sweep(path: Path, device: str) -> float:

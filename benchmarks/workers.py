@@ -3,15 +3,19 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import Any
 
 OURS, OURS_WITH_KERNELS = "torchgmm", "torchgmm+kernels"
+RELEASE, _RELEASE_COMMIT = "torchgmm 0.2.0", "f83f4b4"
+ROOT = Path(__file__).parents[1]
 ENVIRONMENTS = {
     OURS: {},
     OURS_WITH_KERNELS: {"TORCHGMM_KERNELS": "1"},
@@ -23,7 +27,20 @@ class Failure(Exception):
     """Why there is no figure: missing, hung or crashed."""
 
 
-def _set_up(name: str) -> None:
+def release_archive(folder: Path) -> Path:
+    """The last release's package, from git history, as a zip file that Python can import."""
+    path = folder / "release.zip"
+    try:
+        command = ["git", "archive", f"--output={path}", _RELEASE_COMMIT, "torchgmm"]
+        subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        raise Failure(f"missing (it needs git, and a clone that has commit {_RELEASE_COMMIT})") from None
+    return path
+
+
+def _set_up(name: str, package: Path | None) -> None:
+    if package:
+        sys.path.insert(0, str(package))
     os.environ.update(ENVIRONMENTS.get(name, {}))
     warnings.simplefilter("ignore")  # peers warn that a run of three iterations has not converged
 
@@ -37,13 +54,15 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 class Worker:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    """With `package`, the process imports from there first."""
+
+    def __init__(self, name: str, package: Path | None = None) -> None:
+        self.name, self.package = name, package
         self.pool: ProcessPoolExecutor | None = None
 
     def run(self, function: Callable[..., Any], *args: Any, limit: float = 300) -> Any:
         if self.pool is None:
-            self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (self.name,))
+            self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (self.name, self.package))
             self.pid = self.pool.submit(os.getpid).result()
         try:
             return self.pool.submit(_call, function, *args).result(limit)

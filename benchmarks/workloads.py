@@ -32,6 +32,10 @@ def simulate(
     return x, truth
 
 
+def with_holes(x: np.ndarray, share: float) -> np.ndarray:
+    return np.where(np.random.default_rng(1).random(x.shape) < share, np.nan, x)
+
+
 def _groups(labels: np.ndarray) -> list[np.ndarray]:
     return np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])
 

@@ -126,6 +126,14 @@ def test_counts():
     assert ledger.launches == {"ones": 1, "mm": 1} and ledger.flops == {torch.float32: 160} and not ledger.syncs
 
 
+def test_solvers_that_loop_over_a_batch():
+    with simulated() as ledger:
+        small, large = (torch.eye(d, device="cuda").expand(3, d, d) for d in (32, 33))
+        for solver in torch.linalg.qr, torch.linalg.svd, torch.linalg.eigh, torch.linalg.cholesky_ex:
+            solver(small), solver(large), solver(large[0])
+    assert ledger.looped == {"qr": 6, "svd": 3, "eigh": 3}
+
+
 def test_mps():
     with simulated("mps"), pytest.raises(TypeError, match="float64"):
         torch.ones(3, device="mps").double()
