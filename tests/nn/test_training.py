@@ -224,3 +224,28 @@ def test_eval_mode_trains_what_a_hook_brings_in():
     gmm.volume_part.register_forward_hook(lambda _, __, volume: volume + floor)
     found = [torch.autograd.grad(gmm.train(mode).log_prob(x).sum(), floor) for mode in (False, True)]
     assert_close(*found)
+
+
+@pytest.mark.parametrize("distance", [0, 20, 3000, 1e6])
+@pytest.mark.parametrize("name", FORMS)
+def test_large_float32_batches_keep_their_digits(name, distance):
+    gmm = shaken(GaussianMixture(8, 16, name), 0.1).train()
+    gmm.mean_part.coordinates.data += distance
+    x = (random_rows(4000, 16) + distance).float().requires_grad_()
+    assert_near(gradients(gmm.log_prob, gmm, x), stock(gmm, x), 5e-4)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_autocast_does_not_reach_a_large_batch(name):
+    gmm, x = shaken(GaussianMixture(8, 16, name), 0.1).train(), random_rows(4000, 16).float().requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        found = gradients(gmm.log_prob, gmm, x)
+    assert_near(found, stock(gmm, x), 1e-5)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_row_at_a_mean_has_no_distance_and_the_precision_as_its_hessian(name):
+    gmm = shaken(blank(name, k=1))
+    mean, precision = gmm.means.clone().requires_grad_(), gmm.covariances[0].inverse()
+    assert gmm.mahalanobis(mean).item() < 1e-12
+    assert_close(torch.autograd.functional.hessian(lambda x: -gmm.log_prob(x[None])[0], mean[0]), precision)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def _rounds_products(device: torch.device) -> bool:
+def rounds_products(device: torch.device) -> bool:
     """Whether the program lets float32 products run in TF32 or bfloat16, which would be off by whole nats."""
     backend = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     return backend.fp32_precision not in ("none", "ieee")
@@ -18,7 +18,7 @@ def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     if a.dtype != torch.float64:
         # Autocast leaves an operation with `out` alone.
         out = a.new_empty(*b.shape[:-2], a.shape[-2], b.shape[-1]) if out is None else out
-        if _rounds_products(a.device):
+        if rounds_products(a.device):
             # All threads share that setting, so it cannot be switched off for one product. float64 ignores it.
             return out.copy_(product(a.double(), b.double()))
     return torch.bmm(a.expand(len(b), -1, -1), b, out=out) if b.ndim == 3 else torch.mm(a, b, out=out)

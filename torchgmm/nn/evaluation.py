@@ -15,6 +15,7 @@ from torchgmm.data.devices import CPU, returned, working_device
 from torchgmm.data.streams import batches, is_stream
 from torchgmm.data.transform import Transform
 from torchgmm.em.tiles import tile_cells
+from torchgmm.families.gaussian import differentiable
 from torchgmm.families.gaussian.missing.conditional import cells_per_row
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import deferred
@@ -68,12 +69,13 @@ class ScoringState(MixtureState):
             if self._learning():
                 return _of_module(measure, self, x)
             snapshot = self._current()
-            return with_graph(measure, snapshot.parameters, snapshot.background, snapshot.transform, x)
-        differentiable = trains and self._learning()
-        if differentiable and (self.training or not deferred.can_defer(self, x)):
+            dtype = _precision(self.mean_part.coordinates)
+            return with_graph(measure, snapshot.parameters, snapshot.background, snapshot.transform, x, dtype)
+        needs_graph = trains and self._learning()
+        if needs_graph and (self.training or not deferred.can_defer(self, x)):
             return _of_module(measure, self, x)
         values = _like_tensor(_without_graph(self._current(), measure, x), x)
-        if not differentiable:
+        if not needs_graph:
             return values
         formula = partial(_of_module, measure, x=x.clone())  # the caller may reuse x
         return deferred.with_gradient(values, self, formula)
@@ -92,7 +94,8 @@ def flattened(x: Any) -> tuple[Any, tuple[int, ...]]:
 
 
 def _of_module(measure: Measure, state: MixtureState, x: Tensor, traced: bool = False) -> Tensor:
-    return with_graph(measure, state._scoring_parameters(), state.working_background(), state.transform, x, traced)
+    p, dtype = state._scoring_parameters(), _precision(state.mean_part.coordinates)
+    return with_graph(measure, p, state.working_background(), state.transform, x, dtype, traced)
 
 
 def with_graph(
@@ -101,24 +104,28 @@ def with_graph(
     background: Background | None,
     transform: Transform,
     x: Tensor,
+    dtype: torch.dtype = torch.float64,
     traced: bool = False,
 ) -> Tensor:
-    """The plain formula under autograd. It runs in float64, where neither autocast nor TF32 can reach its gradient."""
+    """`measure` by a plain formula under autograd."""
     rows = as_rows(x, None, transform.width).to(p.mean.device)
-    measures = Measures(p, background, transform, torch.float64, constant_offset(transform), traced=traced)
-    if traced or len(rows) <= (size := _graph_rows(p, rows)):
+    dtype = _precision(rows) if dtype == torch.float32 else torch.float64
+    formula = differentiable.centred(p) if traced else differentiable.fastest(p, dtype, len(rows))
+    offset = constant_offset(transform)
+    measures = Measures(p, background, transform, formula.dtype, offset, None, formula.squared_distances, traced)
+    if traced or len(rows) <= (size := _graph_rows(p, formula, rows)):
         return _like_tensor(measure(measures, rows), x)
     rows = rows.clone() if rows.is_inference() else rows  # which autograd could not keep
     recomputed = partial(checkpoint, measure, use_reentrant=False, preserve_rng_state=False, determinism_check="none")
     return torch.cat([_like_tensor(recomputed(measures, part), x) for part in rows.split(size)])
 
 
-def _graph_rows(p: Parameters, rows: Tensor) -> int:
+def _graph_rows(p: Parameters, formula: differentiable.Formula, rows: Tensor) -> int:
     """The most rows that one graph may hold."""
     cells = (_GRAPH_TILES_CPU if rows.is_cpu else _GRAPH_TILES_GPU) * tile_cells(rows.device)
     if len(rows) > _FEW_INCOMPLETE_ROWS and rows.detach().sum().isnan():
         return max(cells // cells_per_row(p, int(rows.isnan().sum(1).max())), _FEW_INCOMPLETE_ROWS)
-    return max(cells // p.mean.numel(), FEW_ROWS)
+    return max(cells * (8 // formula.dtype.itemsize) // formula.cells_per_row, FEW_ROWS)
 
 
 def _without_graph(snapshot: Snapshot, measure: Measure, x: Any) -> Tensor:

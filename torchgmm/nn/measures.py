@@ -53,6 +53,7 @@ class Measures(NamedTuple):
     dtype: torch.dtype
     offset: Tensor | None  # from `constant_offset`
     scorer: Callable[[torch.dtype], Scorer] | None = None  # the fast routes for each precision; they have no autograd
+    formula: Callable[[Tensor], Tensor] | None = None  # squared distances under autograd; by default the reference
     traced: bool = False  # compiled code cannot branch on values, so there NaN or infinity gives NaN, and no label
 
     def logits(self, x: Tensor) -> Tensor:
@@ -114,8 +115,8 @@ class Measures(NamedTuple):
 
     def relative_distances(self, x: Tensor, overall: Parameters) -> Tensor:
         """Squared, and less that under the one Gaussian `overall`. A row that is near no mean stays at inf."""
-        whole = self._replace(parameters=overall, dtype=torch.float64, scorer=None).squared_distances(x)
-        return self.squared_distances(x) - whole.masked_fill(whole.isinf(), 0.0)
+        whole = self._replace(parameters=overall, dtype=torch.float64, scorer=None, formula=None)
+        return self.squared_distances(x) - whole.squared_distances(x).nan_to_num(torch.nan, posinf=0.0)
 
     def distances(self, x: Tensor) -> Tensor:
         squared = self.squared_distances(x)
@@ -158,19 +159,22 @@ class Measures(NamedTuple):
         if incomplete:
             marginal = marginals.log_joint if p.dof is None else marginals.student_log_joint
             return marginal(p, rows, lambda whole: self._joint(whole, False, normalised))
-        if p.dof is not None:
-            kernel = log_kernel(p.dof, rows.shape[1], self._squares(rows), portable.log_gamma)
-            return (reference.log_normaliser(p) + kernel).to(rows.dtype)
-        if self.scorer is None:
-            return reference.log_joint(p, rows)
-        return self.scorer(rows.dtype).complete(rows, normalised)
+        if p.dof is None and self.scorer is not None:
+            return self.scorer(rows.dtype).complete(rows, normalised)
+        squared, peak = (self.formula or self._squares)(rows), reference.log_normaliser(p)
+        if p.dof is None:
+            return torch.add(peak.to(rows.dtype), squared, alpha=-0.5)
+        return (peak + log_kernel(p.dof, rows.shape[1], squared, portable.log_gamma)).to(rows.dtype)
 
     def _squares(self, rows: Tensor) -> Tensor:
         """(m, K) squared Mahalanobis distances of complete rows."""
         p = self.parameters
-        if self.scorer is None:
+        if self.scorer is not None:
+            squared = self.scorer(rows.dtype).complete(rows).sub_(reference.log_normaliser(p)).mul_(-2)
+        elif self.formula is None or self.traced:
             return reference.squared_distances(p, rows)
-        squared = self.scorer(rows.dtype).complete(rows).sub_(reference.log_normaliser(p)).mul_(-2)
+        else:
+            squared = self.formula(rows)
         near = (squared.amin(1) >= 0.1).logical_not_().nonzero()[:, 0]  # these have lost digits to the subtraction
         squared[near] = reference.squared_distances(p, rows[near].double()).to(squared.dtype)
         return squared

@@ -16,6 +16,8 @@ from torchgmm.families.gaussian.routes import choice
 from torchgmm.families.gaussian.routes.choice import Route
 from torchgmm.families.gaussian.routes.densities import Density, SquaresDensity
 
+FLOAT64_UP_TO = 1e4  # cancellation that a score in float64 may bear
+
 
 class Scorer:
     """Set up once for about `rows` rows in all, then call on chunks of `self.rows`."""
@@ -35,7 +37,7 @@ class Scorer:
         self.rows = max(2 * tile_cells(p.mean.device) // max(self.k, width), 256)
 
     def _route(self, shortcut: Route | None) -> tuple[Route, torch.dtype]:
-        return choice.choose(self.layout, self.p, self.dtype, self.cancellation, 1e4, False, shortcut)[0][:2]
+        return choice.choose(self.layout, self.p, self.dtype, self.cancellation, FLOAT64_UP_TO, False, shortcut)[0][:2]
 
     def _density(self, route: Route, dtype: torch.dtype) -> tuple[Density, torch.dtype]:
         if route == Route.FEATURES and self.p.axes is None and max(self.k, 4) <= self.p.mean.shape[1]:
