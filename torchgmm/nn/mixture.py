@@ -73,9 +73,9 @@ class GaussianMixture(UpdatingState):
     `standardize`, the model's constraints hold for the z-scores, not for the reported parameters.
 
     Precision. Rows are centred in float64, and scored in float32 only if both they and the module are float32 or
-    narrower and no graph is built; gradients are always computed in float64. Fitted modules are float64 until
-    `.float()`. A tensor gives a tensor, in float32 unless it is float64 or whole numbers. An array, DataFrame, memmap
-    or stream gives a NumPy array.
+    narrower, and enough digits remain. Autocast and TF32 reach neither scores nor gradients. Fitted modules are
+    float64 until `.float()`. A tensor gives a tensor, in float32 unless it is float64 or whole numbers. An array,
+    DataFrame, memmap or stream gives a NumPy array.
 
     Devices. Scores are on the device of their input. MPS has no float64, so there the module is float32 and computes
     on the CPU.
