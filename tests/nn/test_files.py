@@ -69,7 +69,7 @@ def test_foreign_files_are_refused(path):
         torchgmm.load(path)
 
 
-@pytest.mark.parametrize("version", ["2", "3"])
+@pytest.mark.parametrize("version", ["2", "3", "4"])
 def test_a_newer_file_is_refused(version, path):
     blank("VVV").save(path)
     with altering(path) as file:

@@ -16,7 +16,8 @@ from torchgmm.core.models import FACTOR_MODELS
 from torchgmm.io.atomic import atomic_path
 
 FORMAT = "torchgmm"
-_LATEST_VERSION = 2
+_LATEST_VERSION = 3
+_VERSION_3_KEYS = {"covariates"}  # of a header, of its `preprocessing`, or of one of its cells
 _FACTOR_NAMES = {model.name for model in FACTOR_MODELS}
 
 Tensors = dict[str, Tensor]
@@ -58,9 +59,12 @@ def check_values(tensors: Mapping[str, Tensor], positive: Container[str] = ()) -
 
 def _version(header: Header) -> int:
     """The oldest version that can hold the contents, so that as many readers as possible open the file."""
-    names = (fit["model"] for fit in header.get("cells", [header]) if "model" in fit)
-    new_model = any("+" in name or name in _FACTOR_NAMES for name in names)
-    return 2 if new_model or {"missing", "items"} & set(header.get("preprocessing", ())) else 1
+    fits = header.get("cells", [header])
+    keys = set(header).union(header.get("preprocessing", ()), *fits)
+    if keys & _VERSION_3_KEYS:
+        return 3
+    new_model = any("+" in fit["model"] or fit["model"] in _FACTOR_NAMES for fit in fits if "model" in fit)
+    return 2 if new_model or keys & {"missing", "items"} else 1
 
 
 def _checksum(tensors: Mapping[str, Tensor], header: str) -> str:
