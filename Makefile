@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs snippets bench
 
 demo: $(READY)
 	$(BIN)/torchgmm demo
@@ -13,6 +13,12 @@ test: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+
+snippets: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python docs/snippets.py
 
 bench: $(READY)
 	$(BIN)/pip install --quiet -e ".[benchmarks]"

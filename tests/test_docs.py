@@ -1,32 +1,26 @@
-"""The first pages that a user reads have snippets that run, and every link leads somewhere."""
+"""Every snippet in the manual runs, and prints what its page shows. `make docs` checks the links."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+from docs import snippets
+
+NUMBER = r"([-+]?\d[\d,]*(?:\.\d+)?)"
 
 
-@pytest.mark.parametrize(
-    ("page", "printed"),
-    [
-        ("docs/latent-classes.md", "Nominal: plan, autopay"),
-        ("docs/labels.md", "'new 1'] [48, 52, 50]"),
-        ("docs/sklearn.md", "VEV 0.98"),
-        ("README.md", "VEV with K = 2"),
-        ("docs/models.md", "[0 0 0]"),
-        ("docs/choosing.md", "Best by BIC: VVE"),
-        ("docs/shapes.md", "Best by BIC: EII+noise with K = 3"),
-    ],
-)
-def test_snippets_run(page, printed, capsys):
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)), {})
-    assert printed in capsys.readouterr().out
+def words_and_numbers(text):
+    """Without the runners-up, which stop early, so that their order depends on the machine's rounding."""
+    parts = re.split(NUMBER, re.sub(r"^Runners-up:.*", "", text, flags=re.M))
+    return " ".join(parts[::2]).split(), [float(number.replace(",", "")) for number in parts[1::2]]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("page", snippets.PAGES, ids=lambda page: page.name)
+def test_snippets_print_what_the_page_shows(page, tmp_path):
+    text = page.read_text("utf-8")
+    (words, numbers), (shown_words, shown_numbers) = map(words_and_numbers, (snippets.run(page, tmp_path), text))
+    remedy = "If the new output is right, run `make snippets`."
+    assert words == shown_words, remedy
+    assert numbers == pytest.approx(shown_numbers, rel=0.02, abs=0.03), remedy
+    drawn = {picture.name for picture in tmp_path.glob("*.png")}
+    assert drawn == set(re.findall(r"pictures/(\S+\.png)\)", text))

@@ -69,7 +69,7 @@ def fit_select(
             are new classes, which by default are kept only where labelled rows avoid them (see docs/labels.md).
         column_types: "continuous", "nominal" or "ordinal" for all columns, or a dict for some. Of the rest, text,
             booleans and categories are discrete, and under models="auto" so are numbers with two values, or whole
-            numbers with at most 10 (see docs/latent-classes.md).
+            numbers with at most 10 (see docs/columns.md).
         sample_weight: A weight for each row. For a stream, the index or key of each batch's weights.
         weight_type: "frequency" (2 is the row twice, and n is the sum) or "sampling" (only the ratios count, and n is
             Kish's effective sample size). "auto" takes whole numbers for frequencies, and others for sampling weights.
@@ -86,7 +86,7 @@ def fit_select(
         prior: A `torchgmm.Prior`, for "map" and "vi".
         tol: Stop every cell when it has less than this many nats left to gain; 0 runs exactly `max_iter` iterations.
             By default the leaders run to 0.0003 nats, and other cells more loosely the further they trail.
-            Under "map" it is the log posterior that gains, and under "vi" the ELBO (see docs/bayes.md).
+            Under "map" it is the log posterior that gains, and under "vi" the ELBO (see docs/priors.md).
         max_iter: The most iterations for one fit; under "map" and "vi", the most steps of SVI.
         seed: The same seed gives the same result. No global random state is used.
         device: Where the fit runs: by default a tensor's own device, and otherwise the GPU if there is one and the job

@@ -1,4 +1,4 @@
-"""The log evidence from the prior's recipe in docs/bayes.md. No density, chart or Jacobian of the product is used."""
+"""The log evidence from the prior's recipe in docs/priors.md. No density, chart or Jacobian of the product is used."""
 
 import numpy as np
 from scipy.linalg import fractional_matrix_power

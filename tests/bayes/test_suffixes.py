@@ -1,4 +1,4 @@
-"""+t, +log and +noise models under a prior, against SciPy's densities and the prior's recipe in docs/bayes.md."""
+"""+t, +log and +noise models under a prior, against SciPy's densities and the prior's recipe in docs/priors.md."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The prior's log density. See docs/bayes.md for the formulas.
+"""The prior's log density. See docs/priors.md for the formulas.
 
 Its base measure is uniform in log-ratios of weights, log variances, rotations (Haar measure), and the log odds of ν and
 of noise. So it is a function of the mixture alone, and the mode does not depend on the coordinates used to find it.

@@ -1,4 +1,4 @@
-"""The prior's settings. See docs/bayes.md for the formulas."""
+"""The prior's settings. See docs/priors.md for the formulas."""
 
 import math
 from dataclasses import dataclass, fields
