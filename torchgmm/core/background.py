@@ -20,5 +20,5 @@ class Background(NamedTuple):
         """
         width, missing = self.high - self.low, x.isnan()
         x = torch.where(missing, self.low, x)
-        outside = torch.linalg.vector_norm((x - x.clamp(self.low, self.high)) / width, dim=1)
-        return -torch.where(missing, 0.0, width.log()).sum(1) - 2 * outside.log1p()
+        outside = torch.linalg.vector_norm((x - x.clamp(self.low, self.high)) / width, dim=-1)
+        return -torch.where(missing, 0.0, width.log()).sum(-1) - 2 * outside.log1p()

@@ -58,11 +58,14 @@ class Segments:
 
 
 class Layout(Segments):
-    """A batch of fits. Any order works; sorted by K, the E-step needs the fewest operations."""
+    """A batch of fits. Any order works; sorted by K, the E-step needs the fewest operations.
 
-    def __init__(self, specs: Sequence[ModelSpec], device: torch.device) -> None:
+    `data_sets` (F,) says which of several data sets each fit is of. It is None where all fits share their rows.
+    """
+
+    def __init__(self, specs: Sequence[ModelSpec], device: torch.device, data_sets: np.ndarray | None = None) -> None:
         super().__init__(np.array([spec.k for spec in specs], dtype=np.int64), device)
-        self.specs = list(specs)
+        self.specs, self.data_sets = list(specs), data_sets
         rows: dict[Model, int] = {}
         self.model_index = np.array([rows.setdefault(spec.model, len(rows)) for spec in specs], dtype=np.int64)
         self.models = list(rows)  # the distinct ones, which `model_index` points into
@@ -84,7 +87,14 @@ class Layout(Segments):
 
     def select(self, fits: np.ndarray) -> tuple["Layout", Tensor]:
         """The layout of the listed fits, and where their components lie in this one."""
-        return Layout([self.specs[f] for f in fits.tolist()], self.device), self.tensor(self.members(fits))
+        data_sets = None if self.data_sets is None else self.data_sets[fits]
+        return Layout([self.specs[f] for f in fits.tolist()], self.device, data_sets), self.tensor(self.members(fits))
+
+    @staticmethod
+    def joined(parts: Sequence["Layout"]) -> "Layout":
+        data_sets = [part.data_sets for part in parts if part.data_sets is not None]
+        specs = [spec for part in parts for spec in part.specs]
+        return Layout(specs, parts[0].device, np.concatenate(data_sets) if data_sets else None)
 
     def derived(self, build: Callable[..., T], *arguments: Any) -> T:
         """`build(self, *arguments)`, made once per layout."""

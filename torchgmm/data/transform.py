@@ -116,10 +116,10 @@ class Transform:
         if self.log_floor is not None:
             rows, chosen = self.select(x), self.log_columns
             stretch = self.scale.log() + torch.where(chosen, self.logged(x), 0.0)
-            offset = -torch.where(rows.isnan(), 0.0, stretch).sum(1)
-            return offset.masked_fill(((rows <= 0) & chosen).any(1), -torch.inf)
+            offset = -torch.where(rows.isnan(), 0.0, stretch).sum(-1)
+            return offset.masked_fill(((rows <= 0) & chosen).any(-1), -torch.inf)
         if self.projection is None:
-            return -torch.where(self.select(x).isnan(), 0.0, self.scale.log()).sum(1)
+            return -torch.where(self.select(x).isnan(), 0.0, self.scale.log()).sum(-1)
         if self.residual_variance is None:
             return self.projected_offset(x.new_zeros(x.shape[0], dtype=torch.float64))
         return self.projected_offset(self.split(x)[1])

@@ -128,7 +128,7 @@ def concatenate(parts: Sequence[FitBatch]) -> FitBatch:
     labels = [part.labels for part in parts if part.labels is not None]
     weights = [part.weights for part in parts if part.weights is not None]
     return FitBatch(
-        Layout([spec for part in parts for spec in part.layout.specs], parts[0].layout.device),
+        Layout.joined([part.layout for part in parts]),
         join([part.statistics for part in parts]),
         join(parameters) if parameters else None,
         np.concatenate([part.records for part in parts]),

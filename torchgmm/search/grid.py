@@ -117,7 +117,7 @@ def _fitted(
     return candidates.fits
 
 
-def _results(source: Source, options: Options, fits: FitBatch) -> list[FitResult]:
+def results_of(source: Source, options: Options, fits: FitBatch) -> list[FitResult]:
     """Each fit's final parameters, and the log-likelihood of exactly those, in float64."""
     outcomes = zip(fits.layout.specs, fits.records[["status", "n_iter"]].tolist(), strict=True)
     results = [FitResult(spec, Status(status).text, n_iter=n_iter) for spec, (status, n_iter) in outcomes]
@@ -169,6 +169,6 @@ def fit_grid(
             if (begun := how.run(source, own, options) if isinstance(how, Strategy) else how) is None:
                 continue
             fits = _fitted(source, own, begun, replace(options, rough=how == TREE), refine if batch[0].dims else None)
-            found |= {result.spec[:2]: result for result in _results(source, options, fits)}
+            found |= {result.spec[:2]: result for result in results_of(source, options, fits)}
     results = (found[family.canonical(spec)[:2]] for spec in specs)
     return [replace(own, spec=own.spec._replace(model=spec.model)) for spec, own in zip(specs, results, strict=True)]

@@ -46,19 +46,19 @@ def singular(source: Source, precision: Tensor, s: Statistics) -> Tensor:
 def collapsing(source: Source, p: Parameters, ratio: Tensor) -> Tensor:
     """(C,) whether the variances along the axes differ by more than `ratio`, beyond what the columns' units explain."""
     low, high = p.variance.aminmax(dim=1)
-    least, most = source.variance.aminmax()
+    least, most = source.variance.aminmax(dim=-1)
     return high * least > low * ratio * most
 
 
-def _conditional_variance(source: Source) -> Tensor:
+def conditional_variance(source: Source) -> Tensor:
     """(d,) each column's variance given the others, over all rows."""
-    if _conditional_variance not in source.cache:
+    if conditional_variance not in source.cache:
         x, weight, _ = source.sample(max(TIE_ROWS, 4 * source.d)).rows()
         z = (x / source.variance.sqrt()).nan_to_num(0.0, 0.0, 0.0)
         correlation = torch.cov(z.T, correction=0, aweights=weight).view(source.d, source.d)
         inflation = torch.linalg.inv_ex(correlation + 1e-14 * identity(z))[0].diagonal()
-        source.cache[_conditional_variance] = (source.variance / inflation).nan_to_num().clamp_min(0)
-    return source.cache[_conditional_variance]
+        source.cache[conditional_variance] = (source.variance / inflation).nan_to_num().clamp_min(0)
+    return source.cache[conditional_variance]
 
 
 class _Rules:
@@ -67,7 +67,7 @@ class _Rules:
         self.round = layout.mask(lambda model: model.shape == "I")
         self.whole = source.variance.expand(len(layout.owner), -1)
         if layout.where(lambda model: model.kind == "full").any():
-            self.whole = _conditional_variance(source).where(layout.mask(lambda m: m.kind == "full"), self.whole)
+            self.whole = conditional_variance(source).where(layout.mask(lambda m: m.kind == "full"), self.whole)
 
 
 def tie_floor(source: Source, mean: Tensor, variance: Tensor | None = None) -> Tensor | None:

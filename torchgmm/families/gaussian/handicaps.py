@@ -69,7 +69,7 @@ def charges(source: Source, layout: Layout, p: Parameters, n_k: Tensor, doubtful
     if not doubtful.any():
         return np.zeros(len(layout))
     volume = p.log_determinant()
-    usual = layout.pool(p.weight * volume) + _noise_share(layout, p) * source.variance.log().sum().nan_to_num()
+    usual = layout.pool(p.weight * volume) + _noise_share(layout, p) * source.variance.log().sum(-1).nan_to_num()
     gain = (usual - volume).clamp_(min=0).mul_(n_k / 2).nan_to_num_()
     return layout.total((gain + layout.derived(_margins, p.mean.shape[1])) * doubtful).cpu().numpy()
 

@@ -33,7 +33,7 @@ class GradientSums(NamedTuple):
     dof_slope: Tensor  # each component's part of the derivative in ν
 
 
-class _HeavyTails(GaussianAccumulator):
+class HeavyTails(GaussianAccumulator):
     """A row at squared distance δ has weight u = (ν + d) / (ν + δ) in the moments, and weight 1 in n_k."""
 
     log_volumes: Tensor  # (C, m') base 2, of the missing cells in the tile's last rows
@@ -95,18 +95,18 @@ class _HeavyTails(GaussianAccumulator):
         return Statistics(n_k, weighted.mean, weighted.scatter * expansion, inverse_dof=inverse_dof)
 
 
-class _Complete(_HeavyTails, CompleteRows):
+class _Complete(HeavyTails, CompleteRows):
     pass
 
 
-class _Corrected(_HeavyTails, CorrectedRows):
+class _Corrected(HeavyTails, CorrectedRows):
     def _densities(self, piece: Piece, tile: Tile, joint: Tensor) -> None:
         super()._densities(piece, tile, joint)
         if len(piece.missing):
             self.log_volumes = self.correction.log_volumes(piece)
 
 
-class _Centred(_HeavyTails, CentredRows):
+class _Centred(HeavyTails, CentredRows):
     def _marginals(self, x: Tensor, missing: Tensor, joint: Tensor) -> None:
         super()._marginals(x, missing, joint)
         self.log_volumes = self.completion.log_volume / math.log(2)
