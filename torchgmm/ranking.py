@@ -35,7 +35,7 @@ class RankedFits:
     weight_type: str = "auto"
 
     def _row(self, cell: FitResult) -> dict[str, Any]:
-        size, fit = cell.spec.n_parameters(self.transform.d, self.equal_weights), cell.log_likelihood
+        size, fit = cell.n_parameters(self.transform.d, self.equal_weights), cell.log_likelihood
         bic = 2 * (penalty("bic", size, self.n) - fit)
         return {
             "model": cell.spec.model.name,

@@ -15,9 +15,10 @@ import torch
 from torchgmm.assess.bootstrap import Bootstrap, Refits
 from torchgmm.assess.rows import Fitted
 from torchgmm.assess.true_classes import Logit, bch_means, error_rates
-from torchgmm.assess.variables import Variable, variables
 from torchgmm.core.counts import is_count, whole_number
+from torchgmm.core.logit import odds_table
 from torchgmm.data.arrays import as_tensor
+from torchgmm.data.variables import Design, Variable, named_columns
 from torchgmm.nn.posterior import checked_level
 
 if TYPE_CHECKING:
@@ -57,13 +58,6 @@ class _Assignments:
         return np.concatenate(self.bootstrap.run(n_refits, 0, seed, keep)[0])
 
 
-def _margin(se: np.ndarray, n_draws: int, level: float) -> np.ndarray:
-    """Half an interval. Student's t allows for a standard error that comes from so many draws."""
-    from scipy.stats import t
-
-    return t.ppf((1 + level) / 2, n_draws - 1) * se
-
-
 def _wald_test(means: np.ndarray, draws: np.ndarray) -> dict[str, float]:
     """Whether all clusters have the same `means` (K, q), given their draws (B, K, q)."""
     from scipy.stats import f
@@ -83,12 +77,14 @@ def _wald_test(means: np.ndarray, draws: np.ndarray) -> dict[str, float]:
 
 def _outcome_table(outcome: Variable, means: np.ndarray, draws: np.ndarray, level: float) -> "pd.DataFrame":
     import pandas as pd
+    from scipy.stats import t
 
     draws = draws[np.isfinite(draws).all((1, 2))]  # a resample may hold no value for some cluster
     if len(draws) < 2:
         raise ValueError(f"{outcome.name!r} has no value in some cluster, so it cannot be compared. Leave it out.")
     se = draws.std(0, ddof=1)
-    margin, free = _margin(se, len(draws), level), slice(1 if outcome.levels else 0, None)  # shares sum to 1
+    margin = t.ppf((1 + level) / 2, len(draws) - 1) * se  # Student's t allows for an se that comes from so many draws
+    free = slice(1 if outcome.levels else 0, None)  # shares sum to 1
     figures = {"mean": means, "se": se, "lower": means - margin, "upper": means + margin}
     keys = product([outcome.name], outcome.levels or [None], range(len(means)))
     table = pd.DataFrame(keys, columns=["outcome", "level", "cluster"], dtype=object).astype({"cluster": int})
@@ -138,22 +134,14 @@ def class_means(
     import pandas as pd
 
     level, assigned = checked_level(level), _Assignments(gmm, x, sample_weight, weight_type)
-    outcomes = variables(outcomes, len(assigned.labels), "outcomes")
-    estimate = bch_means(np.concatenate([own.values for own in outcomes], 1), assigned.labels, assigned.k)
+    columns = named_columns(outcomes, len(assigned.labels), "outcomes")
+    outcomes = [Variable.of(*own) for own in columns.items()]
+    values = [own.values(columns[own.name]) for own in outcomes]
+    estimate = bch_means(np.concatenate(values, 1), assigned.labels, assigned.k)
     means, draws = estimate(assigned.weight, assigned.errors), assigned.resampled(estimate, n_refits, seed)
-    ends = np.cumsum([own.values.shape[1] for own in outcomes[:-1]], dtype=int)
+    ends = np.cumsum([own.shape[1] for own in values[:-1]], dtype=int)
     parts = zip(outcomes, np.split(means, ends, -1), np.split(draws, ends, -1), strict=True)
     return pd.concat([_outcome_table(*part, level) for part in parts], ignore_index=True)
-
-
-def _design(covariates: list[Variable]) -> tuple[list[str], np.ndarray]:
-    """The names and the columns (n, q) of the predictors. A first level is what the others are compared with."""
-    names = [
-        f"{own.name} = {level}" if own.levels else own.name for own in covariates for level in own.levels[1:] or [0]
-    ]
-    if constant := [own.name for own in covariates if len(own.levels) == 1]:
-        raise ValueError(f"{constant[0]!r} has one value, so it predicts nothing. Leave it out.")
-    return names, np.concatenate([own.values[:, bool(own.levels) :] for own in covariates], 1)
 
 
 @torch.inference_mode()
@@ -199,25 +187,14 @@ def class_predictors(
         0         intercept        -15.7
         1  sepal width (cm)          4.8
     """
-    import pandas as pd
-    from scipy.stats import t
-
     level, assigned = checked_level(level), _Assignments(gmm, x, sample_weight, weight_type)
     if not is_count(reference, 0) or reference >= assigned.k:
         raise ValueError(f"reference={reference!r} is no cluster. Give a whole number from 0 to {assigned.k - 1}.")
-    names, design = _design(variables(covariates, len(assigned.labels), "covariates"))
-    logit = Logit(design, names, assigned.labels, assigned.weight, assigned.errors, int(reference))
+    design = Design.of(covariates, n := len(assigned.labels))
+    logit = Logit(
+        design.matrix(covariates, n), design.terms, assigned.labels, assigned.weight, assigned.errors, int(reference)
+    )
     draws = assigned.resampled(logit.moved, n_refits, seed)
     draws = draws[np.isfinite(draws).all((1, 2))]
-    coefficient, se = logit.coefficients.ravel(), np.where(logit.unbounded, np.inf, draws.std(0, ddof=1)).ravel()
-    margin = _margin(se, len(draws), level)
-    keys = product(logit.others, ["intercept", *names])
-    with np.errstate(over="ignore"):
-        return pd.DataFrame(keys, columns=["cluster", "covariate"]).assign(
-            coefficient=coefficient,
-            se=se,
-            p_value=2 * t.sf(abs(coefficient) / se, len(draws) - 1),
-            odds_ratio=np.exp(coefficient),
-            lower=np.exp(coefficient - margin),
-            upper=np.exp(coefficient + margin),
-        )
+    se = np.where(logit.unbounded, np.inf, draws.std(0, ddof=1))
+    return odds_table(logit.others, design.terms, logit.coefficients, se, len(draws) - 1, level)

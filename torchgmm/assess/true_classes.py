@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-# The standard error, in log odds for one standard deviation of a covariate, from which a likelihood counts as flat.
-_FLAT = 30.0
+from torchgmm.core.logit import FLAT, information, standardised
 
 
 def error_rates(expected: np.ndarray) -> np.ndarray:
@@ -57,16 +56,16 @@ class Logit:
 
         self._rows = rows = ~np.isnan(design).any(1) & (weight > 0)
         self._labels, self._reference, weight = labels[rows], reference, weight[rows]
-        self._z, self._unscale = _standardised(design[rows], names)
+        self._z, self._unscale = standardised(design[rows], names)
         self.others = np.delete(np.arange(len(errors)), reference)
         share, start = weight / weight.sum(), np.zeros(len(self.others) * self._z.shape[1])
         self._beta = minimize(
             self._loss, start, (share, errors), "trust-exact", jac=True, hess=self._hessian, options={"gtol": 1e-10}
         ).x
         values, vectors = np.linalg.eigh(self._hessian(self._beta, weight, errors))
-        self._inverse = vectors / values.clip(_FLAT**-4) @ vectors.T
+        self._inverse = vectors / values.clip(FLAT**-4) @ vectors.T
         self.coefficients = self._in_units(self._beta)
-        self.unbounded = self._inverse.diagonal().reshape(self.coefficients.shape) > _FLAT**2
+        self.unbounded = self._inverse.diagonal().reshape(self.coefficients.shape) > FLAT**2
 
     def moved(self, weight: np.ndarray, errors: np.ndarray) -> np.ndarray:
         """`coefficients` after one Newton step towards other weights and errors. Unlike a refit, it cannot diverge."""
@@ -90,27 +89,5 @@ class Logit:
         return -weight @ np.log(likelihood), ((prior - posterior).T * weight @ self._z).ravel()
 
     def _hessian(self, beta: np.ndarray, weight: np.ndarray, errors: np.ndarray) -> np.ndarray:
-        from scipy.linalg import block_diag
-
-        def information(p: np.ndarray) -> np.ndarray:
-            terms = (p[:, :, None] * self._z[:, None]).reshape(len(p), -1)
-            return block_diag(*np.split(terms.T * weight @ self._z, p.shape[1])) - terms.T * weight @ terms
-
         prior, posterior, _ = self._probabilities(beta, errors)
-        return information(prior) - information(posterior)
-
-
-def _standardised(design: np.ndarray, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """A column of ones beside z-scores, and the matrix that turns their coefficients into those of the design."""
-    if len(design) <= design.shape[1] + 1:
-        raise ValueError(f"Only {len(design)} rows have every covariate, too few for a regression. Use fewer of them.")
-    mean, sd = design.mean(0), np.where(np.ptp(design, 0) > 0, design.std(0), np.inf)
-    z = np.c_[np.ones(len(design)), (design - mean) / sd]
-    if (redundant := abs(np.diag(np.linalg.qr(z, "r"))[1:]) < 1e-7 * len(z) ** 0.5).any():
-        raise ValueError(
-            f"{names[redundant.argmax()]!r} is constant or a combination of the other covariates, on the rows that "
-            "have them all. Leave it out."
-        )
-    unscale = np.diag(np.r_[1, 1 / sd])
-    unscale[1:, 0] = -mean / sd
-    return z, unscale
+        return information(prior, self._z, weight) - information(posterior, self._z, weight)

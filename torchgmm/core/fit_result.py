@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchgmm.core.background import Background
 from torchgmm.core.criteria import penalty
+from torchgmm.core.logit import Regression
 from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import each
 from torchgmm.data.transform import Transform
@@ -41,13 +42,17 @@ class FitResult:
     transform: Transform | None = None  # of a +log model, whose working coordinates are not those of its result
     classes: np.ndarray | None = None  # (K,) the class of each component, whose order then stands
     log_probability: Tensor | None = None  # (K, L) of the levels of discrete columns; for a trait (1, nodes, L)
+    regression: Regression | None = None  # of the weights on covariates
+
+    def n_parameters(self, d: int, equal_weights: bool) -> int:
+        return self.spec.n_parameters(d, equal_weights) + (self.regression.n_slopes if self.regression else 0)
 
     def score(self, criterion: str, n: float, d: int, equal_weights: bool) -> float:
         """The criterion in nats; higher is better. `handicap` is taken off the log-likelihood, or off the ELBO."""
         if criterion == "elbo":
             return self.elbo - self.handicap
         fit = self.log_likelihood - self.handicap - (self.entropy if criterion == "icl" else 0.0)
-        return fit - penalty(criterion, self.spec.n_parameters(d, equal_weights), n)
+        return fit - penalty(criterion, self.n_parameters(d, equal_weights), n)
 
     def to(self, device: torch.device) -> "FitResult":
         p = self.parameters and each(lambda field: field.to(device), self.parameters)
@@ -55,6 +60,5 @@ class FitResult:
         guide = {name: values.to(device) for name, values in self.guide.items()}
         transform = self.transform and self.transform.to(device)
         levels = None if self.log_probability is None else self.log_probability.to(device)
-        return replace(
-            self, log_probability=levels, parameters=p, guide=guide, background=background, transform=transform
-        )
+        moved = replace(self, log_probability=levels, parameters=p, guide=guide, background=background)
+        return replace(moved, transform=transform, regression=self.regression and self.regression.to(device))

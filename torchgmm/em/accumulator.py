@@ -36,6 +36,7 @@ class EStepInput(NamedTuple):
             parameters=take(self.parameters, components),
             labels=None if self.labels is None else self.labels[fits],
             weights=None if self.weights is None else self.weights[fits],
+            mixing=self.mixing.select(components),
         )
 
 

@@ -54,6 +54,7 @@ class FitBatch:
     labels: Tensor | None = None  # (F, rows), to hold the memberships fixed
     weights: Tensor | None = None  # (F, rows), to give each fit its own row weights
     floors: Any = None  # all zeros for a component without one, and None if none has any
+    mixing: Any = None  # likewise, what a `Mixing` keeps besides the weights
 
     @classmethod
     def start(cls, layout: Layout, statistics: Any, parameters: Any = None) -> "FitBatch":
@@ -89,14 +90,14 @@ class FitBatch:
         if len(fits) == len(self) and (fits == np.arange(len(self))).all():
             return replace(self, records=self.records.copy())
         layout, components = self.layout.select(fits)
-        statistics, parameters, floors = (own and take(own, components) for own in self._by_component)
+        statistics, parameters, floors, mixing = (own and take(own, components) for own in self._by_component)
         labels, weights = (None if part is None else part[fits] for part in (self.labels, self.weights))
-        return FitBatch(layout, statistics, parameters, self.records[fits], labels, weights, floors)
+        return FitBatch(layout, statistics, parameters, self.records[fits], labels, weights, floors, mixing)
 
     def to(self, device: torch.device) -> "FitBatch":
-        statistics, parameters, floors = (own and each(lambda f: f.to(device), own) for own in self._by_component)
+        statistics, p, floors, mixing = (own and each(lambda f: f.to(device), own) for own in self._by_component)
         layout = Layout(self.layout.specs, device)
-        return replace(self, layout=layout, statistics=statistics, parameters=parameters, floors=floors)
+        return replace(self, layout=layout, statistics=statistics, parameters=p, floors=floors, mixing=mixing)
 
     def restarted(self) -> "FitBatch":
         """The same parameters with a clean record, as for other rows. Failures stand."""
@@ -107,18 +108,18 @@ class FitBatch:
         return fresh
 
     @property
-    def _by_component(self) -> tuple[Any, Any, Any]:
-        return self.statistics, self.parameters, self.floors
+    def _by_component(self) -> tuple[Any, Any, Any, Any]:
+        return self.statistics, self.parameters, self.floors, self.mixing
 
 
-def _joined_floors(parts: Sequence[FitBatch]) -> Any:
-    if (like := next((part.floors for part in parts if part.floors), None)) is None:
+def _joined_or_zeros(parts: Sequence[FitBatch], bundles: Sequence[Any]) -> Any:
+    if (like := next(filter(None, bundles), None)) is None:
         return None
 
     def zeros(part: FitBatch) -> Any:
         return each(lambda field: field.new_zeros(len(part.layout.owner), *field.shape[1:]), like)
 
-    return join([part.floors or zeros(part) for part in parts])
+    return join([own or zeros(part) for part, own in zip(parts, bundles, strict=True)])
 
 
 def concatenate(parts: Sequence[FitBatch]) -> FitBatch:
@@ -134,7 +135,8 @@ def concatenate(parts: Sequence[FitBatch]) -> FitBatch:
         np.concatenate([part.records for part in parts]),
         torch.cat(labels) if labels else None,
         torch.cat(weights) if weights else None,
-        _joined_floors(parts),
+        _joined_or_zeros(parts, [part.floors for part in parts]),
+        _joined_or_zeros(parts, [part.mixing for part in parts]),
     )
 
 

@@ -69,7 +69,7 @@ class _Run:
         """Propose parameters, which `accept` judges once they have had their E-step."""
         self._reseed()
         fits, layout, settings = self.fits, self.fits.layout, self.settings
-        statistics = fits.statistics
+        statistics, reach = fits.statistics, None
         self.extended = (self.rising_steps > 1) & self.running & self.momentum
         if self.extended.any():
             reach = layout.tensor((1 + self.extended * (self.rising_steps - 1) / (self.rising_steps + 1))[layout.owner])
@@ -79,7 +79,8 @@ class _Run:
         self.step = settings.family.step(self.source, fits, statistics, weight, flooring)
         dtype = torch.float64 if self.iteration < settings.float64_steps else settings.dtype
         self.resolution = float32_resolution(self.source) if dtype == torch.float32 else 0.0
-        given = fits.labels, fits.weights, self.shortcut, settings.mixing
+        self.mixing = settings.mixing.stepped(self.source, fits, reach)
+        given = fits.labels, fits.weights, self.shortcut, self.mixing
         return EStepInput(layout, self.step.parameters, dtype, True, settings.hard, *given)
 
     def accept(self, result: EStepResult) -> None:
@@ -134,6 +135,7 @@ class _Run:
             statistics = each(choose, statistics, fits.statistics)
             parameters = parameters if fits.parameters is None else each(choose, parameters, fits.parameters)
         self.previous, fits.statistics, fits.parameters = fits.statistics, statistics, parameters
+        fits.mixing = self.mixing.kept(fits, accepted)
 
     def _empty_components(self) -> np.ndarray:
         """(C,). A known group is never empty, however little it weighs."""

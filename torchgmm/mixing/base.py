@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
+from torchgmm.core.logit import Regression
+from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
 from torchgmm.em.softmax import Softmax
 
@@ -27,6 +30,7 @@ class Mixing:
     equal: bool = False
     leaves_rows: ClassVar[bool] = False  # whether some rows go to no component
     can_empty: ClassVar[bool] = True  # whether a component with hardly any rows has failed, and is to be refilled
+    by_row: ClassVar[bool] = False  # whether equal rows can differ in their weights, and so cannot be pooled
 
     def m_step(self, layout: Layout, n_k: Tensor, fits: FitBatch | None = None) -> Tensor:
         """(C,) the weights, from summed responsibilities: those of `fits`, or an extrapolation of them."""
@@ -50,3 +54,53 @@ class Mixing:
     def separated(self, parameters: Any) -> tuple[Any, Any]:
         """One finished fit's parameters, with weights that sum to 1, and its `Background` if it has one."""
         return parameters, None
+
+    def over(self, inner: "Mixing") -> "Mixing":
+        """With `inner`'s rule for the weights, such as a share for noise."""
+        return inner
+
+    # For a mixing with parameters besides the weights. It keeps them in `FitBatch.mixing`.
+
+    def n_slopes(self, k: int) -> int:
+        """How many it has for k components."""
+        return 0
+
+    def at(self, source: Source, fits: FitBatch) -> "Mixing":
+        """For one E-step with the parameters that `fits` have. Without this, an E-step has the weights alone."""
+        return self
+
+    def stepped(self, source: Source, fits: FitBatch, reach: Tensor | None) -> "Mixing":
+        """Likewise, after their M-step. Momentum makes the statistics' last change `reach` (C,) times as long."""
+        return self
+
+    def select(self, components: Tensor) -> "Mixing":
+        """For the part of that E-step which serves these components."""
+        return self
+
+    def kept(self, fits: FitBatch, accepted: np.ndarray) -> Any:
+        """`fits.mixing`, once the `accepted` (F,) fits have taken on the outcome of that E-step."""
+        return None
+
+    def regression(self, weight: Tensor, own: Any) -> Regression | None:
+        """What a finished fit reports of them, from its weights and its part of `FitBatch.mixing`."""
+        return None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Around(Mixing):
+    """Changes the log joint densities, and leaves the rest to another mixing."""
+
+    inner: Mixing
+
+    @property
+    def leaves_rows(self) -> bool:  # type: ignore[override]
+        return self.inner.leaves_rows
+
+    def m_step(self, layout: Layout, n_k: Tensor, fits: FitBatch | None = None) -> Tensor:
+        return self.inner.m_step(layout, n_k, fits)
+
+    def variations(self, starts: FitBatch) -> FitBatch:
+        return self.inner.variations(starts)
+
+    def separated(self, parameters: Any) -> tuple[Any, Any]:
+        return self.inner.separated(parameters)

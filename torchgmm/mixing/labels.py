@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +9,8 @@ from torch import Tensor
 
 from torchgmm.core.layout import Layout
 from torchgmm.data.labels import UNKNOWN
-from torchgmm.em.batch import FitBatch
 from torchgmm.em.softmax import Softmax
-from torchgmm.mixing.base import Mixing, Rows
+from torchgmm.mixing.base import Around, Rows
 
 
 def _classes_of_components(layout: Layout, owners: tuple[int, ...]) -> Tensor:
@@ -22,19 +20,11 @@ def _classes_of_components(layout: Layout, owners: tuple[int, ...]) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class WithLabels(Mixing):
+class WithLabels(Around):
     """Another mixing, whose likelihood becomes that of the rows and their labels together. It serves one source."""
 
-    inner: Mixing
     codes: Tensor  # (1, the source's rows) each one's class, or UNKNOWN
     owners: tuple[int, ...]  # the class of each of a fit's first components
-
-    @property
-    def leaves_rows(self) -> bool:  # type: ignore[override]
-        return self.inner.leaves_rows
-
-    def m_step(self, layout: Layout, n_k: Tensor, fits: FitBatch | None = None) -> Tensor:
-        return self.inner.m_step(layout, n_k, fits)
 
     def assign(
         self, softmax: Softmax, layout: Layout, weight: Tensor, rows: Rows, hard: bool, normalise: bool
@@ -51,9 +41,3 @@ class WithLabels(Mixing):
         logs, unassigned = self.inner.assign(softmax, layout, weight, rows, hard, normalise)
         logs[0] -= (lift if rows.weight is None else lift * rows.weight).sum(dtype=torch.float64)
         return logs, unassigned
-
-    def variations(self, starts: FitBatch) -> FitBatch:
-        return self.inner.variations(starts)
-
-    def separated(self, parameters: Any) -> tuple[Any, Any]:
-        return self.inner.separated(parameters)

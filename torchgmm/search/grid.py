@@ -84,7 +84,7 @@ def _unused_clusters(lone: Candidates) -> int:
     fits, options = lone.fits, lone.options
     if not options.hard and fits.records["entropy"][0] < 0.9 * fits.statistics.n_k.min():
         return 0  # each row of such a component adds at least its share to the entropy
-    request = EStepInput(fits.layout, fits.parameters, hard=True, mixing=options.mixing)
+    request = EStepInput(fits.layout, fits.parameters, hard=True, mixing=options.mixing.at(lone.source, fits))
     [result] = e_step(lone.source, options.family, [request])
     return int((result.statistics.n_k == 0).sum())
 
@@ -123,10 +123,12 @@ def results_of(source: Source, options: Options, fits: FitBatch) -> list[FitResu
     results = [FitResult(spec, Status(status).text, n_iter=n_iter) for spec, (status, n_iter) in outcomes]
     if not len(usable := np.flatnonzero(fits.usable)):
         return results
-    family, scoring = options.family, partial(EStepInput, statistics=False, mixing=options.mixing)
+    family, mixing, scoring = options.family, options.mixing, partial(EStepInput, statistics=False)
     parts = family.sub_batches(source, fits.select(usable))
     requests = [
-        scoring(own.layout, family.finished(own.layout, own.parameters), shortcut=shortcut)
+        scoring(
+            own.layout, family.finished(own.layout, own.parameters), shortcut=shortcut, mixing=mixing.at(source, own)
+        )
         for _, own, shortcut, _ in parts
     ]
     for part, request, scored in zip(parts, requests, e_step(source, family, requests), strict=True):
@@ -137,7 +139,10 @@ def results_of(source: Source, options: Options, fits: FitBatch) -> list[FitResu
             if not np.isfinite(log_likelihood):
                 result.status = Status.SINGULAR.text
                 continue
-            result.parameters, result.background = options.mixing.separated(each(own, request.parameters))
+            result.parameters, result.background = mixing.separated(each(own, request.parameters))
+            result.regression = mixing.regression(
+                result.parameters.weight, part.fits.mixing and each(own, part.fits.mixing)
+            )
             result.log_likelihood = log_likelihood + source.log_offset
             result.entropy = log_likelihood - classification
             result.history = records["history"][f] + source.log_offset
@@ -160,7 +165,7 @@ def fit_grid(
     """One `FitResult` for each of `specs`, in order. `refine` is applied to those that have subspace sizes."""
     # The hierarchy breaks ties by the rows' order, as mclust's does.
     if start in ("search", "kmeans++", "random", TREE) or (isinstance(start, Strategy) and start.distinct):
-        source = distinct_rows(source)
+        source = source if options.mixing.by_row else distinct_rows(source)
     family = options.family
     found: dict[tuple[object, int], FitResult] = {}
     for batch in family.batches(list(dict.fromkeys(map(family.canonical, specs)))):

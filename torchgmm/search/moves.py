@@ -83,5 +83,8 @@ def apply_moves(source: Source, family: Family, fits: FitBatch, moves: Sequence[
     starts = np.cumsum([0, len(n_k), len(merges), len(splits), len(splits)])
     targets = Layout([move.target for move in moves], layout.device)
     moved = FitBatch.start(targets, take(join(made), layout.tensor(starts[kind] + number)))
+    if fits.mixing:  # each component keeps that of the one it came from
+        origins = np.array([*range(len(n_k)), *(c for own in (merges, splits, splits, seeded) for c, _ in own)])
+        moved.mixing = take(fits.mixing, layout.tensor(origins[starts[kind] + number]))
     moved.records["noise_odds"] = fits.records["noise_odds"][[move.parent for move in moves]]
     return moved

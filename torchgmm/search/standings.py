@@ -22,7 +22,9 @@ class Standings:
     def __init__(self, source: Source, specs: Sequence[ModelSpec], options: Options, population: float) -> None:
         """`population` is the n on which the cells will be compared in the end, if `source` is a sample."""
         d, share = source.d, source.n / population
-        sizes = np.array([spec.n_parameters(d, options.equal_weights) for spec in specs])
+        sizes = np.array(
+            [spec.n_parameters(d, options.equal_weights) + options.mixing.n_slopes(spec.k) for spec in specs]
+        )
         self.size_handicap = np.array([size_handicap(spec, population, d) for spec in specs])
         # On a sample, a fit flatters itself by about a nat per parameter.
         self.penalty = (

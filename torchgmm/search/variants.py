@@ -28,7 +28,9 @@ def options_for(model: Model, source: Source, options: Options) -> Options:
     """The caller's options with that model's family and mixing. `source` already has any logs."""
     if isinstance(options.family, Gaussian):
         options = replace(options, family=family_of(model, options.family.reg_covar))
-    return replace(options, mixing=WithNoise.around(source, options.equal_weights)) if model.noise else options
+    if not model.noise:
+        return options
+    return replace(options, mixing=options.mixing.over(WithNoise.around(source, options.equal_weights)))
 
 
 def _on_logs(

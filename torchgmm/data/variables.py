@@ -1,0 +1,99 @@
+"""Variables that are not clustered, as numbers: a column for each measurement or level of a category."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from torchgmm.data.arrays import as_numbers, column_label, like_input, listed
+from torchgmm.data.frames import as_pandas, column_keys
+
+_MOST_LEVELS = 50
+
+
+class Variable(NamedTuple):
+    name: str
+    levels: list[Any]  # empty for a measurement
+
+    @classmethod
+    def of(cls, name: str, column: Any) -> "Variable":
+        """Text, categories and booleans have levels."""
+        if not column.notna().any():
+            raise ValueError(f"{name!r} has no values. Leave it out.")
+        levels = [] if column.dtype.kind in "iuf" else list(column.factorize(sort=True)[1])
+        if len(levels) > _MOST_LEVELS:
+            raise ValueError(
+                f"{name!r} is not numeric, and has {len(levels):,} different values, too many for categories. "
+                "Convert it to numbers, or group its values."
+            )
+        return cls(name, levels)
+
+    def values(self, column: Any) -> np.ndarray:
+        """(n, 1), or (n, levels) of 0 and 1; NaN throughout where a row has none."""
+        if not self.levels:
+            if np.isinf(values := np.asarray(as_numbers(column.rename(self.name)), float)).any():
+                raise ValueError(f"{self.name!r} holds infinity. Replace it, or make those cells missing.")
+            return values[:, None]
+        (codes, found), known = column.factorize(), [_text(level) for level in self.levels]
+        if unseen := [repr(text) for text in map(_text, found) if text not in known]:
+            raise ValueError(
+                f"{self.name!r} has {listed(unseen)}, and its levels in the fit were {listed(known)}. "
+                "Recode those cells, or make them missing."
+            )
+        indicators = [[text == level for level in known] for text in map(_text, found)]
+        return np.array([*indicators, [np.nan] * len(known)], float)[codes]
+
+
+def _text(level: Any) -> str:
+    """A missing cell turns whole numbers into floats, which are still the same levels."""
+    return str(int(level) if isinstance(level, float) and level.is_integer() else level)
+
+
+def named_columns(table: Any, n_rows: int, argument: str) -> dict[str, Any]:
+    """The columns of a table, or one vector, as pandas Series."""
+    import pandas as pd
+
+    table = like_input(table, None) if isinstance(table, Tensor) else as_pandas(table)
+    frame = pd.DataFrame(table) if isinstance(table, dict) or np.ndim(table) in (1, 2) else pd.DataFrame()
+    if len(frame) != n_rows or not frame.shape[1]:
+        raise ValueError(
+            f"{argument} has {len(frame)} rows and {frame.shape[1]} columns, and x has {n_rows} rows. "
+            "Give a table or a vector with a row for each, in the same order."
+        )
+    names, columns = column_keys(frame), frame.infer_objects().items()
+    found = {column_label(names, place): column for place, (_, column) in enumerate(columns)}
+    if len(found) < frame.shape[1]:
+        raise ValueError(f"{argument} has several columns of one name. Rename them, or give each once.")
+    return found
+
+
+class Design(NamedTuple):
+    """The predictors of a regression. A category's first level is what its others are compared with."""
+
+    variables: tuple[Variable, ...]
+
+    @classmethod
+    def of(cls, covariates: Any, n_rows: int) -> "Design":
+        found = [Variable.of(*own) for own in named_columns(covariates, n_rows, "covariates").items()]
+        if constant := [own.name for own in found if len(own.levels) == 1]:
+            raise ValueError(f"{constant[0]!r} has one value, so it predicts nothing. Leave it out.")
+        return cls(tuple(Variable(name, list(map(_text, levels))) for name, levels in found))
+
+    @property
+    def names(self) -> list[str]:
+        return [own.name for own in self.variables]
+
+    @property
+    def terms(self) -> list[str]:
+        """The names of the columns of `matrix`."""
+        return [f"{name} = {own}" if levels else name for name, levels in self.variables for own in levels[1:] or [0]]
+
+    def matrix(self, covariates: Any, n_rows: int) -> np.ndarray:
+        """(n, terms), with NaN for a missing cell. Columns go by name, or by position if either side has none."""
+        columns, names = named_columns(covariates, n_rows, "covariates"), self.names
+        if absent := [repr(name) for name in names if name not in columns]:
+            unnamed = [column_label(None, place) for place in range(len(columns))]
+            if len(columns) != len(names) or unnamed not in (names, list(columns)):
+                raise ValueError(f"covariates lacks {listed(absent)}. Give the columns that the fit had.")
+            columns = dict(zip(names, columns.values(), strict=True))
+        return np.concatenate([own.values(columns[own.name])[:, bool(own.levels) :] for own in self.variables], 1)
