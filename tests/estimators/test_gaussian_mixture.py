@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import mixture
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import check_estimator
 
 from tests.oracles import clusters
@@ -121,3 +122,17 @@ def test_whole_numbers_score_as_their_floats():
     x = (10 * clusters(60, 2, 2)[0]).astype(int)
     fitted = GaussianMixture(2, random_state=0).fit(x)
     assert_allclose(fitted.score_samples(x), fitted.score_samples(x.astype(float)))
+
+
+def test_it_overrides_no_private_method():
+    private = {name for name in vars(GaussianMixture) if name.startswith("_") and not name.startswith("__")}
+    assert not [name for name in private if callable(getattr(mixture.GaussianMixture, name, None))]
+
+
+def test_it_prints_and_warns_as_scikit_learn_does(capsys):
+    said = []
+    for kind in GaussianMixture, mixture.GaussianMixture:
+        with pytest.warns(ConvergenceWarning) as caught:
+            fitted = kind(4, tol=0, max_iter=5, n_init=2, verbose=1, verbose_interval=2, random_state=0).fit(X)
+        said.append((capsys.readouterr().out, [str(warning.message) for warning in caught], fitted.converged_))
+    assert said[0] == said[1]

@@ -1,7 +1,7 @@
 """A stand-in for `sklearn.mixture.GaussianMixture`.
 
-It is a subclass, so the checks, starts, stopping rule, warnings and messages are those of the installed scikit-learn.
-Only the steps that read the rows are replaced, and only on tables large enough to gain by it.
+It is a subclass that overrides only public methods. On tables too small to gain from the trainer, they are
+scikit-learn's own.
 """
 
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn import mixture
+from sklearn import get_config, mixture
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from torchgmm import nn
 from torchgmm.em.softmax import first_largest
-from torchgmm.families.gaussian.parameters import Statistics
-from torchgmm.sklearn.steps import Arrays, Steps, as_module, of_module, repays, scores
+from torchgmm.sklearn.em import best_run
+from torchgmm.sklearn.steps import Arrays, as_module, of_module, repays, scores
 
 
 class GaussianMixture(mixture.GaussianMixture):
@@ -51,7 +51,6 @@ class GaussianMixture(mixture.GaussianMixture):
         ((3, 4, 4), 581)
     """
 
-    _steps: Steps | None = None  # only while a fit runs
     _online: tuple[nn.GaussianMixture, Arrays] | None = None  # what `partial_fit` updates, and the parameters it left
 
     def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
@@ -65,11 +64,17 @@ class GaussianMixture(mixture.GaussianMixture):
             (n,) each row's most probable component.
         """
         self.__dict__.pop("_online", None)
-        try:
-            with torch.inference_mode():
-                return super().fit_predict(X, y)
-        finally:
-            self.__dict__.pop("_steps", None)
+        self._validate_params()
+        if not (
+            self.max_iter and repays(X, self.n_components, self.covariance_type) and X.shape[0] >= self.n_components
+        ):
+            return super().fit_predict(X, y)
+        rows = validate_data(self, X, dtype=[np.float64, np.float32], ensure_min_samples=2)
+        with torch.inference_mode():
+            arrays, self.lower_bounds_, self.converged_ = best_run(self, rows)
+            self.n_iter_, self.lower_bound_ = len(self.lower_bounds_), self.lower_bounds_[-1]
+            arrays.assign_to(self)
+            return scores(rows, arrays, self.covariance_type, _likeliest)
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Learn from one more batch, by a step of online EM, which scikit-learn's class lacks. A first call is `fit`.
@@ -84,12 +89,12 @@ class GaussianMixture(mixture.GaussianMixture):
         if not hasattr(self, "means_"):
             return self.fit(X)
         rows, kind = validate_data(self, X, reset=False), self.covariance_type
-        if self._online is None or not all(map(np.array_equal, self._online[1], self._arrays)):
-            module = as_module(self._arrays, kind)
+        if self._online is None or not all(map(np.array_equal, self._online[1], Arrays.of(self))):
+            module = as_module(Arrays.of(self), kind)
         else:
             module = self._online[0]
-        self._set_parameters(of_module(module.update(rows), kind, self.means_.dtype))
-        self._online = module, deepcopy(self._arrays)
+        of_module(module.update(rows), kind, self.means_.dtype).assign_to(self)
+        self._online = module, deepcopy(Arrays.of(self))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -101,7 +106,7 @@ class GaussianMixture(mixture.GaussianMixture):
         Returns:
             (n,) whole numbers from 0 to K - 1.
         """
-        return self._scores(X, lambda joint: first_largest(joint.T), super().predict)
+        return self._scores(X, _likeliest, super().predict)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The posterior probabilities of the components.
@@ -125,55 +130,17 @@ class GaussianMixture(mixture.GaussianMixture):
         """
         return self._scores(X, lambda joint: joint.T.logsumexp(0), super().score_samples)
 
-    @property
-    def _arrays(self) -> Arrays:
-        return Arrays(self.weights_, self.means_, self.precisions_cholesky_)
-
-    def _repays(self, X: Any) -> bool:
-        return repays(X, len(self.means_), self.covariance_type)
-
     def _scores(self, X: Any, reduce: Callable[[Tensor], Tensor], inherited: Callable[[Any], Any]) -> np.ndarray:
         check_is_fitted(self)
+        (k, d), kind = (len(self.means_), len(self.means_[0])), self.covariance_type
         # Diagonal scores in many columns are one thin product, to which centring the rows would add as much again.
-        thin = self.covariance_type in ("diag", "spherical") and len(self.means_[0]) >= 2 * len(self.means_)
-        if thin or not self._repays(X):
-            return inherited(X)
-        return scores(validate_data(self, X, reset=False), self._arrays, self.covariance_type, reduce)
-
-    # What scikit-learn's loop calls. Where a component has emptied or collapsed, its own step decides what happens.
-
-    def _check_parameters(self, X: Any, **namespace: Any) -> None:
-        super()._check_parameters(X, **namespace)
-        if repays(X, self.n_components, self.covariance_type):
-            self._steps = Steps(X, self.covariance_type, self.n_components, self.reg_covar)
-
-    def _initialize(self, X: Any, resp: Any, **namespace: Any) -> None:
-        given = any(part is not None for part in (self.weights_init, self.means_init, self.precisions_init))
-        steps = self._steps if self.init_params == "kmeans" and not given else None
-        if steps is None or not self._maximised(steps.of_groups(resp.argmax(1))):
-            super()._initialize(X, resp, **namespace)
-
-    def _e_step(self, X: Any, **namespace: Any) -> tuple[float, Any]:
-        if self._steps is None and self._repays(X):  # after the last start, for its largest in each row
-            return np.nan, scores(X, self._arrays, self.covariance_type, Tensor.contiguous)
-        return (self._steps and self._steps.expect(self._arrays)) or super()._e_step(X, **namespace)
-
-    def _m_step(self, X: Any, log_resp: Any, **namespace: Any) -> None:
-        if not isinstance(log_resp, Statistics):
-            super()._m_step(X, log_resp, **namespace)
-        elif not self._maximised(log_resp):
-            super()._m_step(X, super()._e_step(X, **namespace)[1], **namespace)
-
-    def _estimate_log_prob(self, X: Any, **namespace: Any) -> Any:
+        thin = kind in ("diag", "spherical") and d >= 2 * k
         # scikit-learn would round the densities of whole numbers to whole numbers.
-        whole = isinstance(X, np.ndarray) and X.dtype.kind != "f"
-        return super()._estimate_log_prob(X.astype(float) if whole else X, **namespace)
+        whole = not get_config()["array_api_dispatch"] and np.asarray(X).dtype.kind in "biu"
+        if whole or (repays(X, k, kind) and not thin):
+            return scores(validate_data(self, X, reset=False), Arrays.of(self), kind, reduce)
+        return inherited(X)
 
-    def _maximised(self, statistics: Statistics) -> bool:
-        if found := self._steps and self._steps.maximise(statistics):
-            self.weights_, self.means_, self.covariances_, self.precisions_cholesky_ = found
-        return bool(found)
 
-    def _set_parameters(self, params: Any, **namespace: Any) -> None:
-        self.__dict__.pop("_steps", None)
-        super()._set_parameters(params, **namespace)
+def _likeliest(joint: Tensor) -> Tensor:
+    return first_largest(joint.T)

@@ -35,11 +35,22 @@ _PROBE_ROWS = 256
 
 
 class Arrays(NamedTuple):
-    """A mixture in the data's units. `roots` is scikit-learn's `precisions_cholesky_`."""
+    """scikit-learn's fitted attributes, in the data's units. `roots` is `precisions_cholesky_`."""
 
     weights: np.ndarray
     means: np.ndarray
+    covariances: Any  # or None: scoring does without them, so a start or parameters set by hand may too
     roots: np.ndarray
+
+    @classmethod
+    def of(cls, estimator: Any) -> "Arrays":
+        covariances = getattr(estimator, "covariances_", None)
+        return cls(estimator.weights_, estimator.means_, covariances, estimator.precisions_cholesky_)
+
+    def assign_to(self, estimator: Any) -> None:
+        estimator.weights_, estimator.means_, estimator.covariances_, estimator.precisions_cholesky_ = self
+        dense, roots = estimator.covariance_type in ("full", "tied"), self.roots
+        estimator.precisions_ = roots @ roots.swapaxes(-1, -2) if dense else np.square(roots)
 
 
 def repays(x: Any, k: int, kind: str) -> bool:
@@ -57,7 +68,8 @@ def _transform(centre: np.ndarray, unit: float) -> Transform:
 
 
 def _working(arrays: Arrays, kind: str, transform: Transform) -> Parameters:
-    weight, mean, root = (torch.from_numpy(np.array(part, float)).to(transform.centre.device) for part in arrays)
+    parts = arrays.weights, arrays.means, arrays.roots
+    weight, mean, root = (torch.from_numpy(np.array(part, float)).to(transform.centre.device) for part in parts)
     (k, d), root, mean = mean.shape, root * transform.scale[0], (mean - transform.centre) / transform.scale
     if kind in ("diag", "spherical") or d == 1:
         return Parameters(weight, mean, root.reshape(len(root), -1).pow(-2).expand(k, d).contiguous())
@@ -66,8 +78,8 @@ def _working(arrays: Arrays, kind: str, transform: Transform) -> Parameters:
     return Parameters(weight, mean, pivots.pow(-2), root / pivots[:, None])
 
 
-def _attributes(p: Parameters, kind: str, transform: Transform, dtype: np.dtype) -> tuple[np.ndarray, ...]:
-    """scikit-learn's weights, means, covariances and precisions' factors. Any axes are unit upper triangular."""
+def _attributes(p: Parameters, kind: str, transform: Transform, dtype: np.dtype) -> Arrays:
+    """The inverse of `_working`. Any axes are unit upper triangular."""
     k, d = p.mean.shape
     own = slice(1 if kind == "tied" else k)
     covariance = (p.variance * transform.scale.square())[own, : 1 if kind == "spherical" else d]
@@ -78,7 +90,7 @@ def _attributes(p: Parameters, kind: str, transform: Transform, dtype: np.dtype)
         covariance = (covariance + covariance.mT) / 2
     shape = {"full": (k, d, d), "tied": (d, d), "diag": (k, d), "spherical": (k,)}[kind]
     parts = p.weight, p.mean * transform.scale + transform.centre, covariance.reshape(shape), root.reshape(shape)
-    return tuple(part.numpy(force=True).astype(dtype, order="C") for part in parts)
+    return Arrays(*(part.numpy(force=True).astype(dtype, order="C") for part in parts))
 
 
 def _layout(kind: str, k: int, d: int, device: torch.device) -> Layout:
@@ -92,7 +104,7 @@ def as_module(arrays: Arrays, kind: str) -> GaussianMixture:
     return GaussianMixture.from_fit(layout.specs[0], p._replace(weight=p.weight / p.weight.sum()), transform)
 
 
-def of_module(module: GaussianMixture, kind: str, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+def of_module(module: GaussianMixture, kind: str, dtype: np.dtype) -> Arrays:
     p = each(Tensor.detach, module.working_parameters())
     if p.axes is not None:
         axes, variance = triangular_axes(p.covariance())
@@ -120,20 +132,20 @@ class Steps:
         self.layout = _layout(kind, k, source.d, source.device)
         [(_, self.shortcut)] = shortcuts(source, self.layout, np.ones(1, bool), self.layout.models[0].kind == "full")
 
-    def of_groups(self, labels: np.ndarray) -> Statistics:
-        """The statistics of a partition."""
-        codes = torch.from_numpy(labels)[None]
-        return self.family.group_statistics(self.source, self.layout.specs, codes, self.layout.sizes.tolist())
+    def of_groups(self, labels: np.ndarray) -> Arrays | None:
+        """The parameters that fit a partition."""
+        codes, layout = torch.from_numpy(labels).long()[None], self.layout
+        return self._maximise(self.family.group_statistics(self.source, layout.specs, codes, layout.sizes.tolist()))
 
-    def expect(self, arrays: Arrays) -> tuple[float, Statistics] | None:
-        """The mean log density, and the statistics."""
+    def iterate(self, arrays: Arrays) -> tuple[float, Arrays] | None:
+        """The mean log density under these parameters, and the next ones."""
         source, p = self.source, _working(arrays, self.kind, self.source.transform)
         [result] = e_step(source, self.family, [EStepInput(self.layout, p, source.dtype, shortcut=self.shortcut)])
         mean = (float(result.log_likelihood) + source.log_offset) / source.n
-        return (mean, result.statistics) if np.isfinite(mean) else None
+        found = self._maximise(result.statistics) if np.isfinite(mean) else None
+        return found and (mean, found)
 
-    def maximise(self, s: Statistics) -> tuple[np.ndarray, ...] | None:
-        """The weights, means, covariances and Cholesky factors of the precisions."""
+    def _maximise(self, s: Statistics) -> Arrays | None:
         if not s.n_k.min() > _EMPTY:
             return None
         source, never = self.source, Flooring(np.zeros(1, bool))
