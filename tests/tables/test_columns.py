@@ -192,3 +192,33 @@ def test_labels_and_weights(read):
 def test_wrong_options(read, options, message):
     with pytest.raises(ValueError, match=message):
         read("x,kind,n\n1.5,a,2\n2.5,b,-1\n", **options)
+
+
+ANSWERS = "smoker,agree,age,pet\n" + "".join(
+    f"{'yn'[row % 2]},{['Not sure', 'Agree', 'Disagree'][row % 3]},{20 + row * 7 % 31},{'dog' if row % 2 else 'cat'}\n"
+    for row in range(30)
+)
+
+
+@pytest.mark.parametrize("cell", ["about 20", "#DIV/0!", "inf"])
+def test_a_slip_in_the_first_row_of_answers_is_no_second_header(read, cell):
+    with pytest.raises(ValueError, match=r"Column 'age' .* in row 2"):
+        read(ANSWERS.replace("20", cell, 1))
+
+
+def test_group_names_above_answers_are_skipped(read):
+    pd.testing.assert_frame_equal(read("Habits,,Person,\n" + ANSWERS).features, read(ANSWERS).features)
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "  ", "\u202f"])
+def test_the_kind_of_space_makes_no_new_level(read, space):
+    table = read(ANSWERS.replace("Not sure", f"Not{space}sure", 1))
+    assert table.features["agree"].tolist() == ["Not sure", "Agree", "Disagree"] * 10
+
+
+@pytest.mark.parametrize("slip", ["Cat", "cat.", "\uff43\uff41\uff54"])
+def test_levels_that_are_spelled_alike_get_a_note(read, slip):
+    assert read(ANSWERS).notes == []
+    assert read(ANSWERS.replace("cat", slip, 1)).notes == [
+        f"In 'pet', these are spelled alike but count as different: {[slip, 'cat']}."
+    ]

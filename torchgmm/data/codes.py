@@ -40,8 +40,8 @@ def looks_like_code(values: np.ndarray) -> np.ndarray:
     """A mask of the values that are customary codes. Whether they are codes depends on the rest of a column."""
     values = np.asarray(values, np.float64)
     found = (values <= ORDINARY[0]) | (values >= ORDINARY[1])
-    far = values[found]
-    found[found] = np.isin(far, _ROUND) | _near(far, _FILLS, _QUOTED) | _near(far, _POWERS, 1e-7)
+    if len(far := values[found]):
+        found[found] = np.isin(far, _ROUND) | _near(far, _FILLS, _QUOTED) | _near(far, _POWERS, 1e-7)
     return found
 
 

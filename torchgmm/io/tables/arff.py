@@ -34,11 +34,10 @@ def read_arff(data: bytes) -> Body:
     kinds = dict(content["attributes"])
     numeric = {name: float for name, kind in kinds.items() if kind in ("NUMERIC", "REAL")}
     body = from_frame(pd.DataFrame(content["data"], columns=list(kinds)).astype(numeric))
-    for index, (name, kind) in enumerate(kinds.items()):
+    for column, (name, kind) in zip(body.columns, kinds.items(), strict=True):
         if name not in numeric:
-            body.unmeasured[index] = "text" if kind == "STRING" else "categories"
-            if isinstance(kind, list):
-                body.categories[index] = kind, False
+            column.unmeasured = "text" if kind == "STRING" else "categories"
+            column.levels = kind if isinstance(kind, list) else None
     return body
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow import parquet
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
 
-from .cells import Body, Grid, transpose
+from .cells import Body, Column, Grid, transpose
 from .frames import as_text, from_frame
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -81,4 +81,4 @@ def read_npy(path: Path) -> Body:
         return from_frame(pd.DataFrame(array))
     columns = array.astype(array.dtype.newbyteorder("="), copy=False).reshape(len(array), -1).T
     cells = [column if array.dtype.kind in "iuf" else as_text(pd.Series(column)) for column in columns]
-    return Body([""] * len(cells), cells, np.arange(1, len(array) + 1))
+    return Body([Column("", own) for own in cells], np.arange(1, len(array) + 1))

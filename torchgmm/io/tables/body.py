@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
-from .cells import Body, Grid, NoTableError
+from .cells import SIDE_NOTES, Body, Column, Grid, NoTableError
 from .header import Start, find_start
 from .numbers import MISSING, looks_numeric
 from .roles import is_numbering
@@ -47,17 +47,18 @@ def find_body(grid: Grid, header: int | None) -> Body:
     if start.header is None:
         notes.append("No row of names was found, so the columns are numbered from 1.")
 
-    kept = [index for index, name in enumerate(names) if name or counts[index] or index < start.width]
-    unbroken = rows[-1] - rows[0] + 1 == len(rows)
-    columns = [
-        grid.columns[index][rows[0] : rows[-1] + 1] if unbroken else grid.columns[index].take(rows) for index in kept
-    ]
-    aside = {kept.index(index) for index in aside}
-    body = Body([names[index] for index in kept], columns, rows + 1, grid.separator, aside, notes)
-    body.is_list = not len(start.numeric)
+    unbroken = rows[-1] - rows[0] + 1 == len(rows)  # a slice needs no copy
+    columns = {
+        index: Column(name, cells[rows[0] : rows[-1] + 1] if unbroken else cells.take(rows))
+        for index, (name, cells) in enumerate(zip(names, grid.columns, strict=True))
+        if name or counts[index] or index < start.width
+    }
+    for index in aside:
+        columns[index].unmeasured = SIDE_NOTES
+    body = Body(list(columns.values()), rows + 1, grid.separator, notes, is_list=not len(start.numeric))
     first, *others = np.flatnonzero(counts).tolist()
-    if others and start.numeric.tolist() == [first] and is_numbering(columns[kept.index(first)]):
-        body.is_list, body.unmeasured[kept.index(first)] = True, "a counter"
+    if others and start.numeric.tolist() == [first] and is_numbering(columns[first].cells):
+        body.is_list, columns[first].unmeasured = True, "a counter"
     return body
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from .strings import TEXT
 
 _PADDING = " \t\n\r\0\u00a0\u200b\u202f\u3000\ufeff"
+SIDE_NOTES = "notes beside the table"
 
 
 class NoTableError(ValueError):
@@ -41,25 +43,31 @@ class Grid:
         return self._rows[index]
 
 
+@dataclass(eq=False)
+class Column:
+    """One column's data rows, and what the file declares about it."""
+
+    header: str  # "" where the file gives none
+    cells: Any  # an Arrow column of text, or a NumPy array where the format stores numbers
+    unmeasured: str | None = None  # why the file shows it to be no feature
+    value_labels: dict[float, str] = field(default_factory=dict)  # what its codes stand for
+    levels: list[str] | None = None  # its declared categories
+    ordered: bool = False
+    name: str = field(init=False)  # distinct and never empty; given once the table is whole
+
+    def label_of(self, code: float) -> str:
+        return self.value_labels.get(code, f"{code:.15g}")
+
+
 @dataclass
 class Body:
     """A table's data rows, before any column is judged."""
 
-    names: list[str]  # "" where the file gives none
-    columns: list[pa.ChunkedArray | np.ndarray]  # text, or numbers where the format stores numbers
+    columns: list[Column]
     rows: np.ndarray  # each row's number in the file, from 1
     separator: str | None = None
-    aside: set[int] = field(default_factory=set)  # columns of notes beside the table
     notes: list[str] = field(default_factory=list)
-    unmeasured: dict[int, str] = field(default_factory=dict)  # columns that the file shows to be no features, and why
-    value_labels: dict[int, dict[float, str]] = field(default_factory=dict)  # what a column's codes stand for
-    categories: dict[int, tuple[list[str], bool]] = field(
-        default_factory=dict
-    )  # declared ones, and if they are ordered
     is_list: bool = False  # perhaps only notes: it has no numbers, or they count its rows
-
-    def place(self, index: int) -> str:
-        return place(self.rows, index)
 
 
 def place(rows: np.ndarray, index: int) -> str:

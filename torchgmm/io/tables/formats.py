@@ -10,7 +10,7 @@ from .binary import WORKBOOKS, read_npy, read_parquet, read_sheets
 from .body import find_body
 from .cells import Body, NoTableError
 from .single_cell import read_fcs, read_h5ad
-from .statistical import read_portable, read_spss, read_stata
+from .statistical import read_statistical
 from .text import read_text, read_utf8
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -19,10 +19,10 @@ _STORED: dict[str, tuple[Callable[..., Body], tuple[str, ...]]] = {
     ".parquet": (read_parquet, ()),
     ".pq": (read_parquet, ()),
     ".npy": (read_npy, ()),
-    ".sav": (read_spss, ("encoding",)),
-    ".zsav": (read_spss, ("encoding",)),
-    ".por": (read_portable, ()),
-    ".dta": (read_stata, ("encoding",)),
+    ".sav": (read_statistical, ("encoding",)),
+    ".zsav": (read_statistical, ("encoding",)),
+    ".por": (read_statistical, ()),
+    ".dta": (read_statistical, ("encoding",)),
     ".h5ad": (read_h5ad, ("sheet",)),
     ".fcs": (read_fcs, ()),
 }

@@ -57,7 +57,7 @@ def find_start(grid: Grid, header: int | None) -> Start:
     # A row of names can be short: R leaves out the row names' column, and unquoted decimal commas widen the data.
     short = ~with_number & (widths >= max(2, width / 2)) & word.any(axis=1)
     beyond = short[:, None] & (numeric >= widths[:, None])
-    head = _Head(text, numeric, number[:, numeric], word[:, numeric], beyond)
+    head = _Head(text, numeric, np.setdiff1d(np.arange(width), numeric), number[:, numeric], word[:, numeric], beyond)
     if header:
         below = 0
         while head.is_units(below) or (len(numeric) > 1 and head.is_names(below)):
@@ -89,19 +89,28 @@ class _Head:
 
     text: pa.ChunkedArray  # those of all columns, one column after the other
     columns: np.ndarray
+    text_columns: np.ndarray
     number: np.ndarray
     word: np.ndarray
     beyond: np.ndarray  # past the end of a short row of words
 
-    def cells(self, rows: int | slice) -> np.ndarray:
-        places = np.add.outer(np.arange(len(self.number))[rows], len(self.number) * self.columns)
+    def cells(self, rows: int | slice, columns: np.ndarray | None = None) -> np.ndarray:
+        columns = self.columns if columns is None else columns
+        places = np.add.outer(np.arange(len(self.number))[rows], len(self.number) * columns)
         return self.text.take(places.ravel()).to_numpy().reshape(places.shape)
 
     def is_names(self, row: int) -> bool:
         filled = self.cells(row) != ""
         named = ~self.number[row] & filled | self.beyond[row]
         named[0] |= ~filled[0]  # the corner above row names
-        return bool((self.word[row] | self.beyond[row]).any() and named.mean() > 0.5)
+        return bool((self.word[row] | self.beyond[row]).any() and named.mean() > 0.5 and not self.is_answers(row))
+
+    def is_answers(self, row: int) -> bool:
+        """Whether most of the row is text that comes again down its column, as categories do and names do not."""
+        if len(self.text_columns) <= len(self.columns):
+            return False
+        own, below = (self.cells(rows, self.text_columns) for rows in (row, slice(row + 1, None)))
+        return bool(2 * (((below == own).sum(0) > 1) & (own != "")).sum() > len(own) + len(self.columns))
 
     def is_units(self, row: int) -> bool:
         cells = self.cells(row)
@@ -136,6 +145,9 @@ class _Head:
         if merit[upper] >= merit[lower] and (self.word[lower] & (self.cells(upper) == self.cells(lower))).any():
             return [upper, lower]
         if merit[upper] == merit[lower]:
+            gaps = [(self.cells(row, self.text_columns) == "").sum() for row in (upper, lower)]
+            if gaps[0] > gaps[1] + 1:  # one gap may be the corner above row names
+                return [lower]
             alike = [row for row in merit if merit[row] == merit[lower]]
             raise ValueError(
                 f"Row {' and row '.join(f'{row + 1} ({self._show(row)})' for row in alike)} "

@@ -1,9 +1,10 @@
 """Numbers and missing cells as people write them."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -43,6 +44,20 @@ def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.replace_substring_regex(pc.utf8_normalize(text, "NFKC"), "[−–]", "-")
 
 
+def _bare(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Without a currency or percent sign that runs through the column, and with an accountant's negatives as usual."""
+    for symbol in set(_SYMBOLS) & set(text[len(text) // 2].as_py() + text[0].as_py()):
+        # Where only some cells have the symbol, the others may be in another unit.
+        marked = pc.match_substring(text, symbol).to_numpy()
+        if marked.mean() > 0.5:
+            bare = pc.utf8_trim_whitespace(pc.replace_substring(text, symbol, ""))
+            text = pc.if_else(marked | matches(text, "^0$"), bare, pa.scalar("", TEXT))
+    # Brackets throughout, or beside minus signs, mean something else, such as standard errors.
+    if (negative := matches(text, _ACCOUNTING)).any() and not negative.all() and not matches(text, "^-").any():
+        return pc.replace_substring_regex(text, _ACCOUNTING, r"-\1\2")
+    return text
+
+
 def _fits(text: pa.ChunkedArray) -> dict[str, np.ndarray]:
     """For each decimal mark, the cells that are numbers under it."""
     return {mark: matches(text, pattern) for mark, pattern in _PATTERNS.items()}
@@ -65,6 +80,14 @@ def looks_numeric(cells: pa.ChunkedArray | np.ndarray | list[str]) -> np.ndarray
     return matches(pc.utf8_trim(_tidy(text), _SYMBOLS + " \t"), "|".join([*_PATTERNS.values(), _ACCOUNTING]))
 
 
+class Numbers(NamedTuple):
+    """A column, read as numbers."""
+
+    values: np.ndarray  # NaN where a cell is missing or a word
+    words: np.ndarray  # which cells are words
+    unclear: int | None  # the first cell such as 1,234, if nothing shows its decimal mark
+
+
 @dataclass
 class NumberReader:
     """Reads the columns of one file. Only cells such as 1,234 and 1.234 need to know its decimal mark."""
@@ -73,61 +96,38 @@ class NumberReader:
     shown: set[str]  # the decimal marks that the file's first rows prove
     decimal: str | None
     missing: frozenset[str]
-    place: Callable[[int], str]  # a data row's position in the file, for messages
 
     @staticmethod
     def marks_in(columns: Iterable[pa.ChunkedArray]) -> set[str]:
         return _marks_shown(_fits(joined(columns)))
 
-    def read_plain(self, cells: pa.ChunkedArray | np.ndarray, out: np.ndarray) -> bool:
-        """Fill `out`, if the column holds nothing but ungrouped numbers and missing cells. This frees the GIL."""
+    def read(self, cells: pa.ChunkedArray | np.ndarray) -> Numbers:
+        words, unclear = np.zeros(len(cells), bool), None
         if isinstance(cells, np.ndarray):
-            if cells.dtype != out.dtype:
-                return False
-            out[:] = cells
-        elif out.dtype != float or not self.starts_plain(cells) or not self._cast(cells, out):
-            return False
-        if self.codes:
-            out[is_code(out, self.codes)] = np.nan
-        return True
+            values = np.ascontiguousarray(cells, None if cells.dtype.kind == "f" else float)
+        else:
+            absent = is_one_of(cells, self.missing)
+            text = pc.if_else(absent, pa.scalar("nan", TEXT), cells) if absent.any() else cells
+            if (plain := self._cast(text)) is not None:
+                values = plain
+            else:
+                values, unclear = self._read_any(cells, np.flatnonzero(~absent))
+                words = np.isnan(values) & ~absent
+        return Numbers(np.where(is_code(values, self.codes), np.nan, values) if self.codes else values, words, unclear)
 
-    def starts_plain(self, text: pa.ChunkedArray) -> bool:
-        """Whether a cast is worth trying: one that fails is slow."""
-        first = text[0].as_py().lower()
-        return bool(_UNGROUPED.fullmatch(first)) or first in self.missing
-
-    def _cast(self, text: pa.ChunkedArray, out: np.ndarray) -> bool:
-        if (absent := is_one_of(text, self.missing)).any():
-            text = pc.if_else(absent, pa.scalar(None, TEXT), text)
+    def _cast(self, text: pa.ChunkedArray) -> np.ndarray | None:
+        """The values, if all are ungrouped numbers, which Arrow reads many times as fast as any other spelling."""
+        if not _UNGROUPED.fullmatch(text[0].as_py().lower()):  # a cast that fails is slow
+            return None
         mark = self._file_mark()
         if mark == "," or (mark is None and not self._point_is_safe()):
             if pc.any(pc.match_substring(text, ".")).as_py():  # the point may group thousands
-                return False
+                return None
             text = pc.replace_substring(text, ",", ".") if mark else text
         try:
-            out[:] = text.cast(pa.float64()).to_numpy()
+            return text.cast(pa.float64()).to_numpy()
         except pa.ArrowInvalid:
-            return False
-        return True
-
-    def read(
-        self, name: str, cells: pa.ChunkedArray | np.ndarray, guess: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The column's values in any spelling, NaN where a cell is missing or a word, and which cells are words.
-
-        `guess` is for columns whose values will not be used: an unclear decimal mark is then no error.
-        """
-        if isinstance(cells, np.ndarray):
-            values, words = cells if cells.dtype.kind == "f" else cells.astype(float), np.zeros(len(cells), bool)
-        else:
-            present = ~is_one_of(cells, self.missing)
-            values = np.full(len(cells), np.nan)
-            if present.any():
-                values[present] = self._read_any(name, cells.filter(present), np.flatnonzero(present), guess)
-            words = np.isnan(values) & present
-        if self.codes:
-            values = np.where(is_code(values, self.codes), np.nan, values)
-        return values, words
+            return None
 
     @cached_property
     def codes(self) -> list[float]:
@@ -147,40 +147,21 @@ class NumberReader:
         """Whether nothing suggests decimal commas, beside which a point groups thousands."""
         return self.separator != ";" and "," not in self.shown
 
-    def _read_any(self, name: str, text: pa.ChunkedArray, indices: np.ndarray, guess: bool) -> np.ndarray:
-        text = _tidy(text)
-        for symbol in set(_SYMBOLS) & set(text[len(text) // 2].as_py() + text[0].as_py()):
-            # Where only some cells have the symbol, the others may be in another unit.
-            marked = pc.match_substring(text, symbol).to_numpy()
-            if marked.mean() > 0.5:
-                bare = pc.utf8_trim_whitespace(pc.replace_substring(text, symbol, ""))
-                text = pc.if_else(marked | matches(text, "^0$"), bare, pa.scalar("", TEXT))
-        # Brackets throughout, or beside minus signs, mean something else, such as standard errors.
-        if (negative := matches(text, _ACCOUNTING)).any() and not negative.all() and not matches(text, "^-").any():
-            text = pc.replace_substring_regex(text, _ACCOUNTING, r"-\1\2")
-        values = np.full(len(text), np.nan)
+    def _read_any(self, cells: pa.ChunkedArray, present: np.ndarray) -> tuple[np.ndarray, int | None]:
+        """`Numbers.values` and `Numbers.unclear`, from the cells at the places `present`."""
+        text, values = _bare(_tidy(cells.take(present))), np.full(len(cells), np.nan)
         if not matches(text, "(?i)^([-+.,0-9]|inf(inity)?$)").any():
-            return values
+            return values, None
         fits = _fits(text)
         for mark, chosen in fits.items():
-            values[chosen] = _convert(text.filter(chosen), mark)
-        if (infinite := is_one_of(text, ("inf", "+inf", "-inf", "infinity", "-infinity"))).any():
-            values[infinite] = np.inf
-        unclear = fits["."] & fits[","]
-        if unclear.any():
-            unclear &= matches(text, "[.,]")
-        if unclear.any() and not guess:
-            settled = self.decimal or self._settle(text.filter(unclear), values[~unclear], _marks_shown(fits))
+            values[present[chosen]] = _convert(text.filter(chosen), mark)
+        values[present[is_one_of(text, ("inf", "+inf", "-inf", "infinity", "-infinity"))]] = np.inf
+        if (unclear := fits["."] & fits[","] & matches(text, "[.,]")).any():
+            settled = self.decimal or self._settle(text.filter(unclear), values[present[~unclear]], _marks_shown(fits))
             if settled is None:
-                first = int(unclear.argmax())
-                cell = text[first].as_py()
-                raise ValueError(
-                    f"Column {name!r} has {cell!r} in {self.place(indices[first])}, which could be "
-                    f"{cell.replace(',', '.')} or {re.sub('[.,]', '', cell)}. Name the decimal mark with "
-                    f"decimal='.' or decimal=','."
-                )
-            values[unclear] = _convert(text.filter(unclear), settled)
-        return values
+                return values, int(present[unclear][0])
+            values[present[unclear]] = _convert(text.filter(unclear), settled)
+        return values, None
 
     def _settle(self, unclear: pa.ChunkedArray, others: np.ndarray, shown: set[str]) -> str | None:
         """The decimal mark for cells such as 1,234: the column's, else the file's, else None."""

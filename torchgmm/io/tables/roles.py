@@ -7,8 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from torchgmm.data.levels import FEW_VALUES
+from torchgmm.data.levels import FEW_VALUES, ROWS_PER_LEVEL
 from torchgmm.data.names import is_class_name, is_id_name, is_serial_name
 
 from .strings import matches
@@ -57,12 +58,12 @@ def find_columns(wanted: str | int | Iterable[str | int] | None, names: list[str
     return list(dict.fromkeys(found))
 
 
-def survey_metadata(names: list[str]) -> dict[int, str]:
+def survey_metadata(names: list[str]) -> set[str]:
     """The columns of a survey export that tell how it was filled in, and not what was answered."""
     marks = {"ResponseId", "StartDate", "Response ID", "Start Date"}  # as the first header row has them, and the second
     if not {"Progress", "Finished"} <= set(names) or not marks & set(names):
-        return {}
-    return {index: "survey metadata" for index, name in enumerate(names) if _PARADATA.fullmatch(loose(name))}
+        return set()
+    return {name for name in names if _PARADATA.fullmatch(loose(name))}
 
 
 def is_numbering(cells: pa.ChunkedArray) -> bool:
@@ -112,3 +113,23 @@ def why_not_measured(name: str, values: np.ndarray, cells: pa.ChunkedArray | np.
     if isinstance(cells, pa.ChunkedArray) and matches(cells[:1000], r"^0\d{4,}$").any():
         return "codes with leading zeros"
     return None
+
+
+def mostly_numbers(cells: pa.ChunkedArray, numbers: np.ndarray, words: np.ndarray) -> bool:
+    """By cells, or by distinct values: one word such as "ND" may fill most of a column of measurements."""
+    if numbers.sum() >= words.sum() or not numbers.any():
+        return bool(numbers.any())
+    distinct_numbers, distinct_words = (pc.count_distinct(cells.filter(part)).as_py() for part in (numbers, words))
+    return bool(distinct_numbers > 2 * distinct_words)
+
+
+def _is_coarse(values: np.ndarray) -> bool:
+    distinct = np.unique(values[:1000][~np.isnan(values[:1000])])
+    few = len(distinct) <= 2 or (len(distinct) <= FEW_VALUES and (distinct == distinct.round()).all())
+    return bool(few) and len(values) >= ROWS_PER_LEVEL * len(distinct)
+
+
+def is_mostly_measured(numbers: Iterable[np.ndarray], n_categories: int) -> bool:
+    """Beside measurements, a few columns of text usually describe the rows, or are the answer."""
+    coarse = list(map(_is_coarse, numbers))
+    return coarse.count(False) >= coarse.count(True) + n_categories

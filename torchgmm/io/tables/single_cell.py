@@ -28,9 +28,11 @@ def read_h5ad(path: Path, sheet: str | None) -> Body:
     dense = matrix.toarray() if hasattr(matrix, "toarray") else np.asarray(matrix)
     measured = from_frame(pd.DataFrame(dense, columns=names, copy=False))
     body = from_frame(cells.obs.reset_index(names=cells.obs.index.name or "obs_names", allow_duplicates=True))
-    body.unmeasured = dict.fromkeys(range(len(body.names)), "an annotation") | {0: "row names"}
-    taken = set(measured.names)  # a gene's values are often copied to obs; the name stays the gene's
-    body.names = [f"{name} (obs)" if name in taken else name for name in body.names] + measured.names
+    taken = {column.header for column in measured.columns}
+    for index, column in enumerate(body.columns):
+        column.unmeasured = "an annotation" if index else "row names"
+        if column.header in taken:  # a gene's values are often copied to obs; the name stays the gene's
+            column.header += " (obs)"
     body.columns += measured.columns
     if matrices and sheet is None:
         body.notes.append(f"Read the matrix X. For another, give sheet= one of {', '.join(map(repr, matrices))}.")
@@ -44,7 +46,8 @@ def read_fcs(path: Path) -> Body:
         sample = flowio.FlowData(path, ignore_offset_error=True)
         events = pd.DataFrame(sample.as_array(), columns=sample.pnn_labels, copy=False)
     body = from_frame(events)
-    body.unmeasured = {index: "acquisition time" for index, name in enumerate(body.names) if name.lower() == "time"}
+    for column in body.columns:
+        column.unmeasured = "acquisition time" if column.header.lower() == "time" else None
     stains = zip(sample.pnn_labels, sample.pns_labels, strict=True)
     if markers := [f"{name} is {marker}" for name, marker in stains if marker.strip() not in ("", name)]:
         body.notes.append(f"Markers: {', '.join(markers)}.")

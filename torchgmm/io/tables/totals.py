@@ -78,8 +78,7 @@ def _label(grid: Grid, start: Start, row: int) -> str:
 def _values(grid: Grid, text: pa.ChunkedArray) -> np.ndarray:
     shown = NumberReader.marks_in([text[:200]])
     mark = "," if shown == {","} or (not shown and grid.separator == ";") else "."
-    reader, values = NumberReader(grid.separator, shown, mark, MISSING, str), np.empty(len(text))
-    return values if reader.read_plain(text, values) else reader.read("", text)[0]
+    return NumberReader(grid.separator, shown, mark, MISSING).read(text).values
 
 
 def _tops(values: np.ndarray) -> bool:
