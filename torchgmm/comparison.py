@@ -15,6 +15,7 @@ from torchgmm.assess.external import ari, mismatch
 from torchgmm.bayes.checks import check_method
 from torchgmm.bayes.prior import checked_prior
 from torchgmm.data.arrays import as_rows, as_tensor, like_input
+from torchgmm.data.frames import as_pandas
 from torchgmm.data.labels import label_codes
 from torchgmm.data.streams import is_stream
 from torchgmm.data.weights import WeightSums
@@ -162,7 +163,6 @@ def _options_by_method(methods: Iterable[str], options: dict[str, Any]) -> dict[
             check_method(name, checked_prior(own.get("prior")))
         elif set(names) & set(_BAYESIAN):
             own.pop("prior", None)
-            own["column_types"] = own.get("column_types") or "continuous"  # as those methods take them
         if name != "vi" and "vi" in names and str(own.get("criterion")).lower() == "elbo":
             del own["criterion"]
     return plans
@@ -187,12 +187,16 @@ def _log_density(mixture: GaussianMixture, rows: Any) -> np.ndarray:
     return as_tensor(scores).cpu().double().numpy(force=True)
 
 
+def _some(table: Any, chosen: np.ndarray) -> Any:
+    if isinstance(table, torch.Tensor):
+        return table[torch.as_tensor(chosen, device=table.device)]
+    return table[chosen] if hasattr(table, "shape") else np.asarray(table)[chosen]
+
+
 def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
     """The mean held-out log density. Each fold searches afresh: the full fit has seen its held-out rows."""
     best, rows = result.best, as_rows(result.transform.encoded(x), result.transform.names)
-    if isinstance(best, MixedTypeMixture):
-        raise ValueError("With discrete columns a fold may lack some levels. Pass held_out= rows.")
-    rows = result.transform.to(rows.device).select(rows)
+    rows, mixed = result.transform.to(rows.device).select(rows), isinstance(best, MixedTypeMixture)
     given = options.get("sample_weight")
     weight = np.ones(len(rows)) if given is None else as_rows(given)[:, 0].double().numpy(force=True)
     weight = weight * (~rows.isnan().all(1)).numpy(force=True)
@@ -200,22 +204,23 @@ def _cross_validated(x: Any, result: Result, options: dict[str, Any]) -> float:
         "n_components": best.n_components,
         "models": best.model,
         "progress": False,
-        "missing": (),  # any codes are NaN by now
         "init": init if isinstance(init := options.get("init", "search"), str) else "search",
     }
+    # Items keep the types and piles that they have on all rows. Otherwise any codes are NaN by now.
+    fixed |= {"column_types": best.transform, "missing": best.transform.missing} if mixed else {"missing": ()}
+    table = as_pandas(x) if mixed else like_input(rows, x)
     if given is not None:  # a fold of fractional weights might hold only whole ones
         fixed["weight_type"] = WeightSums.of(torch.from_numpy(weight)).type(result.weight_type)
-    if not best.dims:
+    if not best.fit_spec.dims:
         options = {name: value for name, value in options.items() if name != "dims"}
     folds = np.random.default_rng(options.get("seed", 0)).permutation(len(rows)) % _FOLDS
     total = n = 0.0
     for fold in range(min(_FOLDS, len(rows), math.ceil(_ENOUGH_ROWS * _FOLDS / len(rows)))):
         out = folds == fold
-        train, test = (rows[torch.as_tensor(part, device=rows.device)] for part in (~out, out))
         own: dict[str, Any] = options | fixed | {"sample_weight": None if given is None else weight[~out]}
-        refitted = fit_select(like_input(train, x), method=result.method, **own)
-        if refitted.left_out:
+        refitted = fit_select(_some(table, ~out), method=result.method, **own)
+        if len(refitted.best.columns) < len(best.columns):
             raise ValueError("Without that fold, a column is constant, two-valued or a combination of others.")
-        scores = np.where(weight[out] > 0, _log_density(refitted.best, test), 0.0)
+        scores = np.where(weight[out] > 0, _log_density(refitted.best, _some(table, out)), 0.0)
         total, n = total + weight[out] @ scores, n + weight[out].sum()
     return float(total / n)

@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import identity
-from torchgmm.core.models import Model, ModelSpec, SubspaceModel
+from torchgmm.core.models import MODELS, Model, ModelSpec, SubspaceModel
 from torchgmm.core.tensors import each
 from torchgmm.data.labels import label_codes
 from torchgmm.data.source import Source
-from torchgmm.em.batch import FitBatch
+from torchgmm.data.typed import TypedTransform, continuous_part
+from torchgmm.em.accumulator import EStepInput
+from torchgmm.em.batch import FitBatch, shared_starts
+from torchgmm.em.e_step import e_step
+from torchgmm.families.discrete.family import Profiles
+from torchgmm.families.discrete.models import TRAIT
+from torchgmm.families.discrete.product import AnyParameters, from_parts
 from torchgmm.families.gaussian.dims import Dims
 from torchgmm.families.gaussian.given import from_mixture, with_probes
 from torchgmm.families.gaussian.parameters import Parameters
@@ -20,6 +27,7 @@ from torchgmm.families.student.density import FIRST_DOF
 from torchgmm.mixing.base import Mixing
 from torchgmm.mixing.noise import WithNoise
 from torchgmm.nn import GaussianMixture
+from torchgmm.nn.mixed import MixedTypeMixture
 from torchgmm.search.options import Options
 from torchgmm.search.starts import INITS, from_partitions
 
@@ -29,13 +37,13 @@ class GivenStart:
 
     def __init__(self, init: Any, x: Any, source: Source) -> None:
         self.x = x
-        self.mixture = init if isinstance(init, GaussianMixture) else None
+        self.mixture = init if isinstance(init, GaussianMixture | MixedTypeMixture) else None
         self.classes = None if self.mixture is None else self.mixture.classes
         if self.mixture is None:
             if not hasattr(init, "__len__"):
                 raise ValueError(
                     f"init cannot be a {type(init).__name__}. Give one of {', '.join(map(repr, INITS))}, "
-                    "a label for each row, or a GaussianMixture. For any other mixture, pass its predict(x)."
+                    "a label for each row, or a fitted mixture. For any other mixture, pass its predict(x)."
                 )
             self.codes, classes = label_codes(init, source.local_rows, source.ranks)
             self.k = len(classes)
@@ -64,17 +72,17 @@ class GivenStart:
 
     def log_columns(self, source: Source) -> Tensor | None:
         """(d,) the fitted columns that a +log mixture takes logs of, which +log models then try first."""
-        if self.mixture is None or (own := self.mixture.transform.to(source.device)).log_floor is None:
+        gaussian = self.mixture.continuous if isinstance(self.mixture, MixedTypeMixture) else self.mixture
+        if gaussian is None or (own := gaussian.transform.to(source.device)).log_floor is None:
             return None
         return torch.isin(source.transform.columns.to(source.device), own.columns[own.log_columns])
 
     def __call__(self, source: Source, specs: Sequence[ModelSpec], options: Options) -> FitBatch:
         mixture = self.mixture
-        p = None if mixture is None else self._converted(source, mixture, specs)
-        if mixture is None or p is None:
-            starts = from_partitions(source, options.family, specs, self.partition(source)[None], [self.k])
-            source.check_order()
-            return starts
+        if isinstance(mixture, MixedTypeMixture):
+            return self._with_items(source, mixture, specs, options)
+        if mixture is None or (p := self._converted(source, mixture, specs)) is None:
+            return self._from_partition(source, specs, options)
         mixing = Mixing()
         if specs[0].model.noise and (noise := mixture.working_background()) is not None:
             p = p._replace(weight=p.weight * (1 - noise.share.detach().to(source.device)))
@@ -86,14 +94,36 @@ class GivenStart:
             starts.parameters = p
         return starts
 
+    def _from_partition(self, source: Source, specs: Sequence[ModelSpec], options: Options) -> FitBatch:
+        starts = from_partitions(source, options.family, specs, self.partition(source)[None], [self.k])
+        source.check_order()
+        return starts
+
+    def _with_items(
+        self, source: Source, mixture: MixedTypeMixture, specs: Sequence[ModelSpec], options: Options
+    ) -> FitBatch:
+        """One E-step with the mixture, if the table has just its columns and levels."""
+        p: AnyParameters | None = None
+        old, new, levels = mixture.transform, source.transform, mixture.log_probability.to(source.device)
+        if isinstance(new, TypedTransform) and new.items.listed == old.items.listed and new.types == old.types:
+            if mixture.continuous is None:
+                p = None if mixture.model == TRAIT else Profiles(mixture.weight.to(source.device), levels)
+            elif own := self._converted(continuous_part(source), mixture.continuous, specs):
+                p = from_parts(own, levels)
+        if p is None or (old.names and new.names and old.names != new.names):
+            return self._from_partition(source, specs, options)
+        layout = Layout([ModelSpec(MODELS["VVV"], self.k)], source.device)
+        [result] = e_step(source, options.family, [EStepInput(layout, p, hard=options.hard)])
+        return shared_starts(specs, result.statistics, [self.k])
+
     def partition(self, source: Source) -> Tensor:
         """Each row's component at the start."""
         if self.mixture is None:
             return self.codes
         if source.streamed:
             raise ValueError(
-                "The mixture given as init has other columns or another kind of covariance than these models, and a "
-                "stream cannot be relabelled. Fit the same kind of model with the same options, or drop init."
+                "The mixture given as init has other columns, levels or kinds of covariance than these models, "
+                "and a stream cannot be relabelled. Fit the same kind of model with the same options, or drop init."
             )
         return torch.as_tensor(self.mixture.predict(self.x), device=source.device)
 

@@ -16,16 +16,16 @@ from torchgmm.data.arrays import as_tensor, like_input, listed
 from torchgmm.data.labels import UNKNOWN, Labelled, with_new_classes
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
+from torchgmm.families.discrete.models import beside_items
 from torchgmm.families.gaussian.dims import Dims
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.given import GivenStart
 from torchgmm.search import config
 from torchgmm.search.grid import Refine, Start, Strategy, fit_grid
+from torchgmm.search.items import fit_table_variants, rival_suffixes
 from torchgmm.search.labelled import MANY_CLASSES, all_new, labelled_search, with_labels
 from torchgmm.search.options import Options
-from torchgmm.search.rivals import may_take_logs
 from torchgmm.search.starts import from_partitions
-from torchgmm.search.variants import fit_variants
 
 _NEW_CLASSES = 3  # that are looked for by default, or more where that leaves K within the usual range
 _HELD_LABELS = 2**24  # fits × rows whose labels are in memory at once
@@ -35,12 +35,13 @@ _RIVAL_MODELS = 3
 
 def _rivals(source: Source, cells: list[FitResult], options: Options) -> list[ModelSpec]:
     """The leading models on logs and with heavy tails, with no more new classes than the winner has."""
+    suffixes = rival_suffixes(source, options)
     ranked = sorted(cells, key=partial(options.score, source), reverse=True)
     names = list(dict.fromkeys(cell.spec.model.name for cell in ranked if cell.spec.model.kind != "subspace"))
     ks = sorted({cell.spec.k for cell in cells if cell.spec.k <= ranked[0].spec.k})
     names, ks = source.ranks.agree((names[:_RIVAL_MODELS], ks[-config.RIVAL_KS :]))
-    suffixes = ["+log", "+t"] if may_take_logs(source, options) else ["+t"]
-    return [ModelSpec(get_model(name + suffix), k) for suffix in suffixes for k in ks for name in names]
+    specs = (ModelSpec(get_model(name + suffix), k) for suffix in suffixes for k in ks for name in names)
+    return [beside_items(source.transform, spec) for spec in specs]
 
 
 class KnownLabels:
@@ -108,7 +109,9 @@ class KnownLabels:
         """Cells converge less the further they trail, so those that may yet be dropped come afterwards."""
         source, c = self.rows.source, len(self.owners)
         logs = self.init.log_columns(source) if isinstance(self.init, GivenStart) else None
-        fit = partial(fit_variants, source, options=options, fit=partial(self._fit, refine=refine), log_columns=logs)
+        fit = partial(
+            fit_table_variants, source, options=options, fit=partial(self._fit, refine=refine), log_columns=logs
+        )
         if not self.screened:
             return fit(specs)
         cells, further = fit([spec for spec in specs if spec.k == c]), [spec for spec in specs if spec.k > c]

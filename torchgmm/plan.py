@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch.nn import Module
-
 from torchgmm import request
 from torchgmm.bayes import checks
 from torchgmm.bayes.prior import Prior, checked_prior
@@ -17,6 +15,7 @@ from torchgmm.families.gaussian.floors import checked_reg_covar
 from torchgmm.mixed import Columns
 from torchgmm.mixing.base import Mixing
 from torchgmm.nn import GaussianMixture
+from torchgmm.nn.mixed import MixedTypeMixture
 from torchgmm.search.config import FULL_RANGE
 from torchgmm.search.options import Options
 from torchgmm.search.starts import INITS
@@ -67,7 +66,7 @@ class Plan:
     def outline(self) -> dict[str, Any]:
         """What the ranks of a process group must have in common, to be accepted or refused alike."""
         init, options = self.init, self.options
-        if isinstance(init, GaussianMixture):
+        if isinstance(init, GaussianMixture | MixedTypeMixture):
             init = init.fit_spec, init.transform.width
         elif not isinstance(init, str):
             init = hasattr(init, "__len__")
@@ -113,12 +112,7 @@ def checked_plan(
     max_iter, seed = request.checked_max_iter(tol, max_iter), request.checked_seed(seed)
     ridge, ks = checked_reg_covar(reg_covar), request.checked_components(n_components)
     rule_of(dims)  # refuses an unknown rule
-    gaussian_only = {
-        f"method={method!r}": method in ("map", "vi"),
-        "labels=": labels is not None,
-        "A mixture as init": isinstance(init, Module),
-    }
-    columns = Columns(models, column_types, gaussian_only)
+    columns = Columns(models, column_types, init, {f"method={method!r}": method != "em", "labels=": labels is not None})
 
     asked: list[Model] | None
     if own_family := isinstance(columns.models, Family):

@@ -160,9 +160,10 @@ class Result(RankedFits):
         continuous = None
         if fit.model.continuous is not None:
             transform = Transform(**plain_fields(cell.transform or self.transform))
-            continuous = self._gaussian(replace(cell, spec=plain_spec(fit)), transform, order)
-        parts = p.weight[order], cell.log_probability[order], continuous
-        return cast(GaussianMixture, MixedTypeMixture(fit, self.transform, *parts, self.equal_weights).to(self._device))
+            continuous = self._gaussian(replace(cell, spec=plain_spec(fit), classes=None, guide={}), transform, order)
+        parts = p.weight[order], cell.log_probability[order], continuous, self.equal_weights, cell.classes
+        guide = cell.guide and cell.guide | {"order": order}
+        return cast(GaussianMixture, MixedTypeMixture(fit, self.transform, *parts, guide).to(self._device))
 
     def _gaussian(self, cell: FitResult, transform: Transform, order: torch.Tensor) -> GaussianMixture:
         fit, p = cell.spec, cell.parameters

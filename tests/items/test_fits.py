@@ -167,8 +167,6 @@ def test_other_starts_and_cem_find_the_clusters(model):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "map"}, "method='map' needs every column to be continuous.*plan"),
-        ({"labels": np.arange(60) % 2}, "labels= needs every column"),
         ({"models": "VVV+noise"}, "takes no discrete columns"),
         ({"models": "LCA"}, "these are continuous: age, spend"),
         ({"models": ["LCA", "VVV"]}, "Name it alone"),

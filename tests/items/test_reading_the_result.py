@@ -61,7 +61,15 @@ def test_measures_that_need_only_scores_work_and_the_others_refuse(result):
 def test_compare_scores_held_out_rows():
     found = torchgmm.compare(X[:200], ("em", "cem"), held_out=X[200:], n_components=2, models="VVI")
     assert found.table.held_out[0] == pytest.approx(found.results["em"].best.log_prob(X[200:]).mean())
-    assert "Pass held_out=" in str(torchgmm.compare(X[["plan", "member"]], "em", n_components=1))
+
+
+def test_compare_cross_validates_with_the_same_types_and_piles():
+    x = X.assign(spend=X.spend * (np.arange(len(X)) % 3 > 0), label=np.arange(len(X)) % 2)
+    found = torchgmm.compare(x, "em", n_components=1, init="kmeans++")
+    folds, model = np.random.default_rng(0).permutation(len(x)) % 5, found.table.model[0]
+    refits = (torchgmm.fit_select(x[folds != f], 1, init="kmeans++")[model] for f in range(5))
+    wanted = np.concatenate([gmm.log_prob(x[folds == f]) for f, gmm in enumerate(refits)]).mean()
+    assert found.results["em"].transform.items.piles and found.table.held_out[0] == pytest.approx(wanted)
 
 
 def test_the_profile_plot_draws_the_probabilities(result):

@@ -53,7 +53,9 @@ def test_plain_numbers_are_typed_only_where_the_call_leaves_the_model_open():
     assert types(x) == {key: kind for key, kind in ALL_TYPES.items() if key != "plan"}
     for options in {"models": "all"}, {"column_types": "continuous"}, {"reduce": 2}:
         assert types(x, **options) is None
-    assert fit_select(x.astype({"member": bool}), labels=LABELS, n_components=2).left_out.keys() == {"member"}
+    start = fit_select(x, 2, "VVI").best
+    assert fit_select(x.astype({"member": bool}), init=start).left_out.keys() == {"member"}
+    assert fit_select(x, 2, labels=LABELS).best.column_types["member"] == "nominal"
     assert types(X, models="VVV") == ALL_TYPES | {"rating": "continuous"}
     assert set(types(likert()[0], models="LCA").values()) == {"nominal"}
 

@@ -24,6 +24,24 @@ def log_prior(
     prior: Prior, scale: Tensor, correlated: Tensor | None, parameterisation: Parameterisation, point: Point
 ) -> Tensor:
     """(F,) for F fits, where `scale` is the diagonal of S. It is invariant to the order of components and of axes."""
+    layout, k = parameterisation.layout, parameterisation.k
+    density = _gaussians(prior, scale, correlated, parameterisation, point) if parameterisation.d else 0 * k
+    if not parameterisation.equal_weights:
+        density = density + prior.concentration * layout.total(point.log_weight)
+        density = density + (prior.concentration * k).lgamma() - k * math.lgamma(prior.concentration)
+        if point.noise_log_odds is not None:  # the Dirichlet is for the clusters' shares of what the noise leaves
+            density = density - prior.concentration * k * logsigmoid(-point.noise_log_odds)
+    for log_odds in point.tail_log_odds, point.noise_log_odds:
+        if log_odds is not None:  # 1/ν and the noise's share are uniform on their ranges
+            density = density + logsigmoid(log_odds) + logsigmoid(-log_odds)
+    if parameterisation.levels and point.log_probability is not None:
+        density = density + parameterisation.levels.log_prior(prior.level_concentration, point.log_probability)
+    return density
+
+
+def _gaussians(
+    prior: Prior, scale: Tensor, correlated: Tensor | None, parameterisation: Parameterisation, point: Point
+) -> Tensor:
     layout, d, k = parameterisation.layout, parameterisation.d, parameterisation.k
     along = scale if point.axes is None else (point.axes.square() * scale[:, None]).sum(1)
     trace = (along * (-point.log_variance).exp()).sum(1)  # tr(S Σ⁻¹)
@@ -32,14 +50,6 @@ def log_prior(
     variance = prior.mean_sd**2 * parameterisation.mean_scale
     by_component = parameterisation.shares[0] * (u.log() - u) - (point.mean.square() @ (0.5 / variance))
     constant = -0.5 * k * (2 * math.pi * variance).log().sum()
-    if not parameterisation.equal_weights:
-        by_component = by_component + prior.concentration * point.log_weight
-        constant = constant + (prior.concentration * k).lgamma() - k * math.lgamma(prior.concentration)
-        if point.noise_log_odds is not None:  # the Dirichlet is for the clusters' shares of what the noise leaves
-            constant = constant - prior.concentration * k * logsigmoid(-point.noise_log_odds)
-    for log_odds in point.tail_log_odds, point.noise_log_odds:
-        if log_odds is not None:  # 1/ν and the noise's share are uniform on their ranges
-            constant = constant + logsigmoid(log_odds) + logsigmoid(-log_odds)
     if parameterisation.axes_form == "rotated":
         return layout.total(by_component) + constant + _shapes_and_axes(prior, scale.log(), parameterisation, point)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from torchgmm.bayes import mode, rivals, starts
@@ -15,33 +16,41 @@ from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import ModelSpec
 from torchgmm.data.logs import with_logs
 from torchgmm.data.source import Source
+from torchgmm.data.typed import continuous_part, rejoined
 from torchgmm.em.batch import Status
+from torchgmm.families.discrete.product import parts_of, table_family
 from torchgmm.families.gaussian.degeneracy import column_precision, missing_floor
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.floors import Floors, floor_reasons
 from torchgmm.families.gaussian.handicaps import charges, too_few_rows
-from torchgmm.search.grid import Start, fit_grid
+from torchgmm.search.grid import Start
+from torchgmm.search.items import fit_table_grid, fit_table_variants
 from torchgmm.search.options import Options
 from torchgmm.search.trust import size_handicap
-from torchgmm.search.variants import fit_variants, options_for
+from torchgmm.search.variants import options_for
 
 
 def _set_handicaps(target: Target, results: list[FitResult], criterion: str) -> None:
     """Penalise components with few rows. A prior keeps them from collapsing, but their likelihood still fits noise."""
     source = target.source
     for part in in_batches(target, results):
-        layout, p = joined(target, part)
-        n_k = p.weight * source.n
-        found = charges(source, layout, p, n_k, too_few_rows(layout, n_k, source.d))
+        layout, whole = joined(target, part)
+        p, found = parts_of(whole)[0], np.zeros(len(part))
+        if d := target.measured.d:
+            n_k = p.weight * source.n
+            found = charges(target.measured, layout, p, n_k, too_few_rows(layout, n_k, d))
         for result, charge in zip(part, found.tolist(), strict=True):
             result.handicap = 0.0 if criterion == "elbo" else charge + size_handicap(result.spec, source.n, source.d)
 
 
 def _floor_ties(target: Target, results: list[FitResult]) -> list[FitResult]:
     """The results with a component newly collapsed onto tied values. `target` gets a variance floor for them."""
-    source, found = target.source, []
+    if not (source := target.measured).d:
+        return []
+    found = []
     for part in in_batches(target, [result for result in results if result.spec not in target.tied]):
-        layout, p = joined(target, part)
+        layout, whole = joined(target, part)
+        p = parts_of(whole)[0]
         floor = missing_floor(source, layout, p, column_precision(p), p.column_variance())
         if target.reg_covar is None and floor is not None:
             for result, own in zip(part, floor.split(layout.sizes.tolist()), strict=True):
@@ -82,14 +91,17 @@ def _refit_alike(
 ) -> list[FitResult]:
     """From EM's results for models with the same suffixes, on the logs that EM chose."""
     if (transform := optima[0].transform) is not None:
-        source = with_logs(source, transform.log_columns)
+        source = rejoined(source, with_logs(continuous_part(source), transform.log_columns))
     options = options_for(optima[0].spec.model, source, options)
-    family, earlier = options.family, _for_em(options)
-    assert isinstance(family, Gaussian)
+    gaussian = options.family
+    assert isinstance(gaussian, Gaussian)
+    family = table_family(gaussian, source.transform)
+    options = replace(options, family=family)
+    earlier = _for_em(options)
     distinct = {family.canonical(result.spec): result for result in optima}
     specs, canonical = list(distinct), [replace(result, spec=spec) for spec, result in distinct.items()]
     with torch.inference_mode(False), torch.enable_grad():
-        target = replace(Target.of(source, prior, specs, options.mixing), reg_covar=family.reg_covar)
+        target = replace(Target.of(source, prior, specs, options.mixing), reg_covar=gaussian.reg_covar)
         found = _find_modes(target, canonical, start, earlier, earlier if variational else options)
         if variational:
             find_posteriors(target, found, options)
@@ -123,7 +135,9 @@ def fit_bayes_cells(
     with_rivals: bool,
 ) -> tuple[list[FitResult], list[FitResult]]:
     """A result for each of `grid`, in order, and then for any rivals; and EM's results for the same cells."""
-    optima = fit_variants(source, grid, _for_em(options), lambda rows, specs, own: fit_grid(rows, specs, start, own))
+    optima = fit_table_variants(
+        source, grid, _for_em(options), lambda rows, specs, own: fit_table_grid(rows, specs, start, own)
+    )
     cells, score = _refit(source, optima, start, options, prior, variational), partial(options.score, source)
     if with_rivals:
         proposed = rivals.proposals(source, optima, max(cells, key=score).spec.k, _for_em(options))

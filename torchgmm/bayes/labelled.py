@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torchgmm.core.layout import Layout
 from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
+from torchgmm.families.discrete.product import AnyParameters
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.labelled import labelled_start
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
@@ -27,7 +29,7 @@ _ALTERNATIONS = 50
 _ROBUST_STEPS = 20  # of EM, in which far rows lose their hold on a start
 
 
-def _mode(target: Target, spec: ModelSpec, start: Parameters) -> FitResult:
+def _mode(target: Target, spec: ModelSpec, start: AnyParameters) -> FitResult:
     result = at_start(target, spec, start)
     mode.find_modes(target, [result], Options(Gaussian(), tol=_TOLERANCE))
     if result.parameters is None:
@@ -47,7 +49,8 @@ def _shared_mode(target: Target, spec: ModelSpec, s: Statistics) -> Parameters:
 
     Given the means, the covariance is that of a one-component fit, so one d × d matrix does the work of K.
     """
-    single, within, mean, p = ModelSpec(spec.model, 1), s.scatter.sum(0), s.mean, None
+    single, within, mean = ModelSpec(spec.model, 1), s.scatter.sum(0), s.mean
+    p: Any = None
     for _ in range(_ALTERNATIONS):
         gap = (s.mean - mean) * s.n_k.sqrt()[:, None]
         pooled = Statistics(s.n_k.sum()[None], torch.zeros_like(mean[:1]), (within + gap.T @ gap)[None])
@@ -55,11 +58,9 @@ def _shared_mode(target: Target, spec: ModelSpec, s: Statistics) -> Parameters:
         if p is None:
             [(_, p)] = starts.from_statistics(given, FitBatch.start(Layout([single], mean.device), pooled), steps=1)
         p = _mode(given, single, p).parameters
-        assert p is not None and p.axes is not None
         before, mean = mean, _means(target, s, p.covariance()[0])
         if s.n_k @ ((mean - before) @ p.axes[0]).square().div_(p.variance).sum(1) / 2 < _TOLERANCE:
             break
-    assert p is not None and p.axes is not None
     weight = torch.ones_like(s.n_k) if target.equal_weights else s.n_k + target.prior.concentration
     return Parameters(weight / weight.sum(), mean, p.variance.expand(spec.k, -1), p.axes.expand(spec.k, -1, -1))
 

@@ -22,8 +22,7 @@ def _tolerances(target: Target, results: Sequence[FitResult], options: Options) 
     """As under EM: the caller's own, or else one that is looser for a fit far behind the best."""
     if options.tol is not None:
         return np.full(len(results), float(options.tol))
-    source = target.source
-    scores = np.array([result.score(options.criterion, source.n, source.d, target.equal_weights) for result in results])
+    scores = np.array([options.score(target.source, result) for result in results])
     return LEADER_TOLERANCE + _PER_NAT_BEHIND * (scores.max() - scores)
 
 

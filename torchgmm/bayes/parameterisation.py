@@ -14,10 +14,14 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from torchgmm.bayes import tails
+from torchgmm.bayes.levels import Levels, level_index
 from torchgmm.core.layout import Layout, Segments
 from torchgmm.core.models import Model, ModelSpec
 from torchgmm.core.rotations import n_angles, positive_qr, unit_lower
-from torchgmm.core.tensors import take
+from torchgmm.core.tensors import each, take
+from torchgmm.families.discrete.censoring import with_tails
+from torchgmm.families.discrete.models import ItemModel
+from torchgmm.families.discrete.product import AnyParameters, from_parts, parts_of
 from torchgmm.families.gaussian.parameters import Parameters
 
 _PSEUDO_ROWS = 2  # stand for the prior's curvature, where a component has no rows
@@ -47,13 +51,18 @@ class Point(NamedTuple):
     tail_log_odds: Tensor | None  # (F,) of a +t model; see tails.py
     noise_log_odds: Tensor | None  # (F,) of a +noise model
     dof: Tensor | None  # (C,)
+    log_probability: Tensor | None = None  # (C, L) of any items' levels; see levels.py
 
     @property
     def log_shape(self) -> Tensor:
         return self.log_variance - self.log_variance.mean(1, keepdim=True)
 
-    def parameters(self) -> Parameters:
+    @property
+    def continuous(self) -> Parameters:
         return Parameters(self.log_weight.exp(), self.mean, self.log_variance.exp(), self.axes, dof=self.dof)
+
+    def parameters(self) -> AnyParameters:
+        return from_parts(self.continuous, self.log_probability)
 
 
 def n_coordinates(spec: ModelSpec, d: int, equal_weights: bool) -> int:
@@ -61,21 +70,28 @@ def n_coordinates(spec: ModelSpec, d: int, equal_weights: bool) -> int:
     return spec.n_parameters(d, equal_weights) - spec.model.log - spec.model.noise
 
 
+def _widths(d: int) -> tuple[int, int, int]:
+    """Of a mean, a volume and a shape. Latent classes have d = 0."""
+    return d, min(d, 1), max(d - 1, 0)
+
+
 def _coordinate_index(spec: ModelSpec, d: int, equal_weights: bool) -> np.ndarray:
     """Row k lists the coordinates of component k's logit, mean, volume, shape and angles; -1 for one held at zero.
 
-    Those of ν and of the noise's share come last, where the model has them.
+    Then come those of ν, of the noise's share and of any items, where the model has them.
     """
     model, k = spec.model, spec.k
     blocks = [np.full((k, 1), -1) if equal_weights else np.arange(-1, k - 1)[:, None]]
     used = 0 if equal_weights else k - 1
     angles = 0 if model.orientation == "I" else n_angles(d)
-    for rule, size in zip(("V", model.volume, model.shape, model.orientation), (d, 1, d - 1, angles), strict=True):
+    for rule, size in zip(("V", model.volume, model.shape, model.orientation), (*_widths(d), angles), strict=True):
         copies = {"I": 0, "E": 1, "V": k}[rule]
         block = used + np.arange(copies * size).reshape(copies, size) if copies else np.array(-1)
         blocks.append(np.broadcast_to(block, (k, size)))
         used += copies * size
     blocks.append(np.tile(used + np.arange(model.student + model.noise), (k, 1)))
+    if isinstance(model, ItemModel):
+        blocks.append(level_index(model.table.items, k, used + model.student))
     return np.concatenate(blocks, 1)
 
 
@@ -92,13 +108,20 @@ class Parameterisation:
     All fits have the same suffixes.
     """
 
-    def __init__(self, layout: Layout, origin: Parameters, n: float, mean_scale: Tensor, equal_weights: bool) -> None:
+    def __init__(
+        self, layout: Layout, origin: AnyParameters, n: float, mean_scale: Tensor, equal_weights: bool
+    ) -> None:
         """`n` is the rows' total weight, and the variances `mean_scale` (d,) scale the prior on means."""
-        self.layout, self.origin, self.n = layout, origin, n
+        self.layout, self._whole, self.n = layout, origin, n
+        self.origin, log_probability = parts_of(origin)
         self.mean_scale, self.equal_weights = mean_scale, equal_weights
         model = layout.specs[0].model
         self.d, self.axes_form, self.noise = len(mean_scale), axes_form(model), model.noise
-        self.n_extras = model.student + model.noise
+        self.levels = None
+        if isinstance(model, ItemModel) and log_probability is not None:
+            self.levels = Levels(model.table, layout, origin.weight, log_probability)
+        angles = 0 if self.axes_form == "diagonal" else n_angles(self.d)
+        self._widths = [1, *_widths(self.d), angles, model.student + model.noise]
         distinct = {spec: _coordinate_index(spec, self.d, equal_weights) for spec in set(layout.specs)}
         places = np.concatenate([distinct[spec] for spec in layout.specs])
         self.sizes = np.maximum.reduceat(places.max(1), layout.bounds[:-1]) + 1
@@ -116,7 +139,7 @@ class Parameterisation:
         if np.all(copies == 1):
             return self
         layout, components = self.layout.select(np.arange(len(self.layout)).repeat(copies))
-        return Parameterisation(layout, take(self.origin, components), self.n, self.mean_scale, self.equal_weights)
+        return Parameterisation(layout, take(self._whole, components), self.n, self.mean_scale, self.equal_weights)
 
     @cached_property
     def free(self) -> Tensor:
@@ -145,7 +168,7 @@ class Parameterisation:
         n = p.weight[:, None] * self.n + _PSEUDO_ROWS
         prior_precision = 1 / (4 * self.mean_scale)
         mean = n / p.variance + (prior_precision if p.axes is None else prior_precision @ p.axes.square())
-        parts = [n, mean, n * d / 2, n.expand(-1, d - 1) / 2]
+        parts = [n, mean, n * d / 2, n.expand(-1, d - 1) / 2] if d else [n]
         if p.axes is not None:
             rows, columns = torch.tril_indices(d, d, -1, device=n.device)
             ratio = p.variance[:, rows] / p.variance[:, columns]
@@ -155,13 +178,16 @@ class Parameterisation:
         if self.noise:
             kept = self.layout.pool(p.weight)[:, None]
             parts.append(p.weight[:, None] * (self.n * (1 - kept) + 0.5 / kept))
+        if self.levels:
+            parts.append(self.levels.information(p.weight[:, None] * self.n))
         total = n.new_zeros(len(self.layout) * (self.width + 1))
         total.index_put_((self.index,), torch.cat(parts, 1), accumulate=True)
         return total.view(len(self.layout), -1)[:, :-1].rsqrt().where(self.free, 1.0)
 
     @cached_property
     def _logs(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.origin.weight.log(), self.origin.variance.log(), self.unit.log().sum(1)
+        log_jacobian = self.unit.log().sum(1) + (self.levels.log_jacobian if self.levels else 0)
+        return self.origin.weight.log(), self.origin.variance.log(), log_jacobian
 
     @cached_property
     def _log_odds(self) -> tuple[Tensor | None, Tensor | None]:
@@ -171,11 +197,20 @@ class Parameterisation:
         return tail, -layout.total(p.weight).logit() if self.noise else None
 
     def __call__(self, z: Tensor) -> Point:
+        steps = torch.nn.functional.pad(z * self.unit, (0, 1)).flatten()[self.index]
+        *own, of_levels = steps.split([*self._widths, steps.shape[1] - sum(self._widths)], 1)
+        point = self._continuous(*own)
+        if self.levels is None:
+            return point
+        # The E-step's statistics already hold what a censored tail adds to the gradient.
+        fixed = each(Tensor.detach, point.continuous)
+        return point._replace(log_probability=with_tails(self.levels.table, fixed, self.levels(of_levels)))
+
+    def _continuous(
+        self, logit: Tensor, shift: Tensor, volume: Tensor, shape: Tensor, angles: Tensor, extras: Tensor
+    ) -> Point:
         layout, origin, d = self.layout, self.origin, self.d
         log_weight, log_variance, log_jacobian = self._logs
-        steps = torch.nn.functional.pad(z * self.unit, (0, 1)).flatten()[self.index]
-        widths = [1, d, 1, d - 1, steps.shape[1] - 2 * d - 1 - self.n_extras, self.n_extras]
-        logit, shift, volume, shape, angles, extras = steps.split(widths, 1)
         log_weight = log_weight + logit[:, 0]
         log_weight = log_weight - layout.pool(log_weight.exp()).log()
         log_variance = log_variance + volume + _summing_to_zero(shape)
@@ -189,7 +224,8 @@ class Parameterisation:
         if origin.axes is None:
             return Point(log_weight, origin.mean + shift, log_variance, None, log_jacobian, tail, noise, dof)
 
-        firsts, powers = self.orientations.offsets[:-1], torch.arange(d - 1, -1, -1, dtype=z.dtype, device=z.device)
+        firsts = self.orientations.offsets[:-1]
+        powers = torch.arange(d - 1, -1, -1, dtype=logit.dtype, device=logit.device)
         frame = unit_lower(angles[firsts], d)
         if self.axes_form == "triangular":
             axes_jacobian = log_variance @ (powers.mean() - powers)

@@ -12,8 +12,7 @@ from torchgmm.core.layout import Layout
 from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import each, join
 from torchgmm.em.batch import Status
-from torchgmm.families.gaussian.m_step import orthonormalise
-from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.families.discrete.product import AnyParameters, from_parts, parts_of
 
 
 def fitted(results: Sequence[FitResult]) -> list[FitResult]:
@@ -26,26 +25,33 @@ def in_batches(target: Target, results: Sequence[FitResult], draws: int = 1) -> 
     return [[results[i] for i in batch] for batch in target.batches([result.spec for result in results], draws)]
 
 
-def at_start(target: Target, spec: ModelSpec, p: Parameters) -> FitResult:
-    """A result that is yet to be scored, from parameters whose weights leave any noise its share."""
-    p, background = target.mixing.separated(p)
-    return FitResult(spec, Status.OK.text, p, background=background)
+def _hold(target: Target, result: FitResult, p: AnyParameters) -> None:
+    """From parameters whose weights leave any noise its share."""
+    p, result.background = target.mixing.separated(p)
+    result.parameters, result.log_probability = parts_of(p)
 
 
-def with_noise_share(result: FitResult) -> Parameters:
-    """Its parameters as an E-step takes them, with weights that leave the noise its share."""
+def at_start(target: Target, spec: ModelSpec, p: AnyParameters) -> FitResult:
+    """A result that is yet to be scored."""
+    _hold(target, result := FitResult(spec, Status.OK.text), p)
+    return result
+
+
+def for_e_step(result: FitResult) -> AnyParameters:
+    """Its parameters with any items', and with weights that leave any noise its share."""
     p = result.parameters
     assert p is not None
-    return p if result.background is None else p._replace(weight=p.weight * (1 - result.background.share))
+    p = p if result.background is None else p._replace(weight=p.weight * (1 - result.background.share))
+    return from_parts(p._replace(axes=None) if result.spec.model.kind == "diagonal" else p, result.log_probability)
 
 
-def joined(target: Target, batch: Sequence[FitResult]) -> tuple[Layout, Parameters]:
+def joined(target: Target, batch: Sequence[FitResult]) -> tuple[Layout, AnyParameters]:
     """The components of a batch on one axis."""
-    parameters = [with_noise_share(result) for result in batch]
+    parameters = [for_e_step(result) for result in batch]
     return Layout([result.spec for result in batch], target.source.device), join(parameters)
 
 
-def split(layout: Layout, p: Parameters) -> list[Parameters]:
+def split(layout: Layout, p: AnyParameters) -> list[AnyParameters]:
     """Each fit's own parameters."""
     return [each(lambda field: field[a:b], p) for a, b in zip(layout.bounds, layout.bounds[1:], strict=False)]  # noqa: B023
 
@@ -55,12 +61,12 @@ def fail(result: FitResult, status: str) -> None:
     vars(result).update(vars(FitResult(result.spec, status, n_iter=result.n_iter)))
 
 
-def set_parameters(target: Target, batch: Sequence[FitResult], layout: Layout, p: Parameters) -> None:
+def set_parameters(target: Target, batch: Sequence[FitResult], layout: Layout, p: AnyParameters) -> None:
     """Give each result its share of `p`, and the log-likelihood and entropy there."""
     scores = target.e_step(layout, p, statistics=False)
     figures = zip(scores.log_likelihood.tolist(), scores.classification.tolist(), strict=True)
     for result, own, (log_likelihood, classification) in zip(batch, split(layout, p), figures, strict=True):
-        result.parameters, result.background = target.mixing.separated(own)
+        _hold(target, result, own)
         result.entropy = log_likelihood - classification
         result.log_likelihood = log_likelihood + target.source.log_offset
         if not np.isfinite(log_likelihood):
@@ -70,4 +76,4 @@ def set_parameters(target: Target, batch: Sequence[FitResult], layout: Layout, p
 def move(target: Target, batch: Sequence[FitResult], parameterisation: Parameterisation, z: torch.Tensor) -> None:
     """`set_parameters` from the coordinates z, with principal axes."""
     layout = parameterisation.layout
-    set_parameters(target, batch, layout, orthonormalise(layout, parameterisation(z).parameters()))
+    set_parameters(target, batch, layout, target.family().finished(layout, parameterisation(z).parameters()))

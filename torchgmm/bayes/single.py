@@ -13,9 +13,9 @@ from torchgmm.bayes.parameterisation import Parameterisation
 from torchgmm.bayes.preconditioner import Preconditioner
 from torchgmm.bayes.program import anywhere
 from torchgmm.bayes.target import Target
-from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.families.discrete.product import AnyParameters
 
-Report = Callable[[Parameters], dict[str, Tensor]]
+Report = Callable[[AnyParameters], dict[str, Tensor]]
 
 
 def _model(

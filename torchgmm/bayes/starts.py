@@ -4,22 +4,27 @@ Each is improved by a few steps of EM with a ridge from the prior, and the one o
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchgmm.bayes import tails
-from torchgmm.bayes.results import fitted, split, with_noise_share
+from torchgmm.bayes.results import fitted, for_e_step, split
 from torchgmm.bayes.target import Target
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import MODELS, ModelSpec, for_width, get_model
 from torchgmm.core.tensors import each, join
+from torchgmm.data.typed import TypedTransform
 from torchgmm.em.batch import FitBatch
+from torchgmm.families.discrete.censoring import with_tails
+from torchgmm.families.discrete.family import Profiles
+from torchgmm.families.discrete.m_step import log_probabilities
+from torchgmm.families.discrete.product import AnyParameters, from_parts, parts_of
 from torchgmm.families.gaussian.degeneracy import column_variance
-from torchgmm.families.gaussian.family import Gaussian
-from torchgmm.families.gaussian.m_step import m_step, orthonormalise
+from torchgmm.families.gaussian.m_step import m_step
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
 from torchgmm.families.student.density import FIRST_DOF
 from torchgmm.mixing.base import Mixing
@@ -27,7 +32,7 @@ from torchgmm.search.grid import Start, fit_grid
 from torchgmm.search.options import Options
 from torchgmm.search.starts import from_partitions, single_starts
 
-Candidate = tuple[ModelSpec, Parameters]
+Candidate = tuple[ModelSpec, AnyParameters]
 
 _SAMPLE = 4000  # rows on which a partition is improved
 _PARTITION_STEPS = 20
@@ -36,16 +41,23 @@ _PARTITIONS = 3  # for a model and K with no optimum
 _FIRST_NOISE = 0.05  # the noise's share in a start from a partition
 
 
-def _trainable_copy(result: FitResult) -> Parameters:
-    """A copy that autograd may use, with no axes that the model does not have."""
-    p = with_noise_share(result)
-    return each(torch.clone, p._replace(axes=None) if result.spec.model.kind == "diagonal" else p)
-
-
 def _ridge_step(
-    target: Target, layout: Layout, s: Statistics, old: Parameters | None = None, noise_rows: Tensor | None = None
-) -> Parameters:
+    target: Target, layout: Layout, s: Any, old: AnyParameters | None = None, noise_rows: Tensor | None = None
+) -> AnyParameters:
     """An M-step with one small pseudo-row in each component, and in any noise, so that nothing is singular."""
+    if not isinstance(table := target.source.transform, TypedTransform):
+        return _gaussian_step(target, layout, s, old and parts_of(old)[0], noise_rows)
+    before, previous = (None, None) if old is None else parts_of(old)
+    levels = log_probabilities(table.items, layout, s.counts + target.prior.level_concentration, previous)
+    if not target.measured.d:
+        return Profiles(target.mixing.m_step(layout, s.n_k + 1), levels)
+    p = _gaussian_step(target, layout, s.continuous, before, None)
+    return from_parts(p, with_tails(table, p, levels))
+
+
+def _gaussian_step(
+    target: Target, layout: Layout, s: Statistics, old: Parameters | None, noise_rows: Tensor | None
+) -> Parameters:
     model = layout.specs[0].model
     if model.kind == "diagonal" and s.scatter.ndim == 3:
         s = s._replace(scatter=s.scatter.diagonal(dim1=1, dim2=2))
@@ -63,11 +75,11 @@ def _ridge_step(
     return p._replace(dof=tails.dof_at(tails.log_odds_of(dof, margin=(4 + 4 * target.source.n) ** -0.5)))
 
 
-def _ridge_em(target: Target, layout: Layout, p: Parameters, steps: int) -> list[Candidate]:
+def _ridge_em(target: Target, layout: Layout, p: AnyParameters, steps: int) -> list[Candidate]:
     for _ in range(steps):
         expected = target.e_step(layout, p, True)
         p = _ridge_step(target, layout, expected.statistics, p, expected.unassigned)
-    return list(zip(layout.specs, split(layout, orthonormalise(layout, p)), strict=True))
+    return list(zip(layout.specs, split(layout, target.family().finished(layout, p)), strict=True))
 
 
 def from_statistics(target: Target, starts: FitBatch, steps: int = _PARTITION_STEPS) -> list[Candidate]:
@@ -85,21 +97,21 @@ def _partitions(
     """Candidates from partitions of the rows, of the kind that `start` asks for."""
     source, started, seed = target.source, {spec for spec, _ in optima}, options.seed
     unfitted, sample = [spec for spec in specs if spec not in started], source.sample(_SAMPLE)
-    on_sample, found = replace(target, source=sample), []
+    on_sample, family, found = replace(target, source=sample), target.family(), []
     if start == "search":
         # On few rows the prior matters, and the best mode need not lie near the best likelihood.
         wanted = [specs if sample is source else unfitted, *[unfitted] * (_PARTITIONS - 1)]
         for attempt, chosen in enumerate(filter(None, wanted)):
-            found += from_statistics(on_sample, single_starts(sample, Gaussian(), chosen, "kmeans++", seed + attempt))
+            found += from_statistics(on_sample, single_starts(sample, family, chosen, "kmeans++", seed + attempt))
     elif unfitted and isinstance(start, str):
-        found = from_statistics(on_sample, single_starts(source, Gaussian(), unfitted, start, seed))
+        found = from_statistics(on_sample, single_starts(source, family, unfitted, start, seed))
     elif unfitted and callable(start):
         return from_statistics(target, start(source, unfitted, Options(options.family)))
     started |= {spec for spec, _ in found}
     if unfitted := [spec for spec in unfitted if spec not in started]:  # more components than distinct rows
         ks = sorted({spec.k for spec in unfitted})
         dealt = torch.from_numpy(np.arange(sample.n_rows) % np.array(ks)[:, None])
-        found += from_statistics(on_sample, from_partitions(sample, Gaussian(), unfitted, dealt, ks))
+        found += from_statistics(on_sample, from_partitions(sample, family, unfitted, dealt, ks))
     return found
 
 
@@ -114,7 +126,7 @@ def _from_other_models(target: Target, optima: list[FitResult], options: Options
     full = any(result.spec.model.kind == "full" for result in optima)
     for result in sorted(fitted(optima), key=lambda result: -result.log_likelihood):
         if (k := result.spec.k) in ks and k not in statistics:
-            p = with_noise_share(result)
+            p = parts_of(for_e_step(result))[0]
             if full and p.axes is None:
                 p = p._replace(axes=torch.ones_like(p.mean).diag_embed())
             layout = Layout([ModelSpec(MODELS["VVI" if p.axes is None else "VVV"], k)], source.device)
@@ -125,13 +137,15 @@ def _from_other_models(target: Target, optima: list[FitResult], options: Options
     return from_statistics(target, starts, _OPTIMUM_STEPS)
 
 
-def best_starts(target: Target, optima: list[FitResult], start: Start, options: Options) -> dict[ModelSpec, Parameters]:
+def best_starts(
+    target: Target, optima: list[FitResult], start: Start, options: Options
+) -> dict[ModelSpec, AnyParameters]:
     """For each model and K that has any, the candidate with the highest posterior density."""
-    candidates = [(result.spec, _trainable_copy(result)) for result in fitted(optima)]
+    candidates = [(result.spec, each(torch.clone, for_e_step(result))) for result in fitted(optima)]  # for autograd
     candidates += _partitions(target, [result.spec for result in optima], candidates, start, options)
-    if start == "search" and target.source.n_rows > _SAMPLE:
+    if start == "search" and target.source.n_rows > _SAMPLE and target.measured is target.source:
         candidates += _from_other_models(target, optima, options)
-    best: dict[ModelSpec, tuple[float, Parameters]] = {}
+    best: dict[ModelSpec, tuple[float, AnyParameters]] = {}
     for batch in target.batches([spec for spec, _ in candidates]):
         layout = Layout([candidates[c][0] for c in batch], target.source.device)
         improved = _ridge_em(target, layout, join([candidates[c][1] for c in batch]), _OPTIMUM_STEPS)

@@ -40,6 +40,9 @@ def _divergences(parameterisation: Parameterisation, point: Point, slots: Tensor
     ones = torch.ones_like(constant)
     own = torch.cat([precision.flatten(1), linear, constant, ones], 1)
     other = torch.cat([moment.flatten(1), -2 * origin.mean, ones, -d - origin.log_determinant()[:, None]], 1)
+    if (levels := parameterisation.levels) and point.log_probability is not None:
+        own = torch.cat([own, -point.log_probability, ones], 1)
+        other = torch.cat([other, 2 * levels.probability, 2 * (levels.probability * levels.origin).sum(1, True)], 1)
     return own[slots] @ (other * (parameterisation.n / 2 * origin.weight[:, None]))[slots].mT
 
 

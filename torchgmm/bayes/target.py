@@ -22,8 +22,12 @@ from torchgmm.core.linalg import variances_along
 from torchgmm.core.memory import working_budget
 from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
+from torchgmm.data.typed import continuous_part
 from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.e_step import EStepResult, e_step
+from torchgmm.families.base import Family
+from torchgmm.families.discrete.models import ItemModel
+from torchgmm.families.discrete.product import AnyParameters, parts_of, table_family
 from torchgmm.families.gaussian import reference
 from torchgmm.families.gaussian.degeneracy import tie_floor
 from torchgmm.families.gaussian.family import Gaussian
@@ -53,14 +57,24 @@ class Target:
 
     @classmethod
     def of(cls, source: Source, prior: Prior, specs: Sequence[ModelSpec], mixing: Mixing | None = None) -> "Target":
-        mean_scale, scale = scale_of_means(source), covariance_scale(source)
+        if not (part := continuous_part(source)).d:
+            return cls(source, prior, part.variance, part.variance, None, mixing or Mixing())
+        mean_scale, scale = scale_of_means(part), covariance_scale(part)
         triangular = any(axes_form(spec.model) == "triangular" for spec in specs)
-        correlated = correlated_shape(source, scale) if triangular else None
+        correlated = correlated_shape(part, scale) if triangular else None
         return cls(source, prior, mean_scale, scale, correlated, mixing or Mixing())
 
     @property
     def equal_weights(self) -> bool:
         return self.mixing.equal
+
+    @property
+    def measured(self) -> Source:
+        """The continuous columns, of which there may be none."""
+        return continuous_part(self.source)
+
+    def family(self, continuous: Gaussian | None = None) -> Family:
+        return table_family(continuous or Gaussian(), self.source.transform)
 
     def log_prior(self, parameterisation: Parameterisation, point: Point) -> Tensor:
         """(F,), with a penalty for variances that are below their floor."""
@@ -82,18 +96,20 @@ class Target:
     def floor(self, layout: Layout, mean: Tensor, variance: Tensor) -> Tensor | None:
         """(C, d) the floors of components with these means and variances."""
         if self.reg_covar:
-            return working_ridge(self.source, self.reg_covar).expand_as(mean).clone()
+            return working_ridge(self.measured, self.reg_covar).expand_as(mean).clone()
         tied = np.array([spec in self.tied for spec in layout.specs])
-        if not tied.any() or (floor := tie_floor(self.source, mean, variance)) is None:
+        if not tied.any() or (floor := tie_floor(self.measured, mean, variance)) is None:
             return None
         return floor * layout.tensor(tied[layout.owner, None])
 
-    def around(self, layout: Layout, origin: Parameters) -> Parameterisation:
+    def around(self, layout: Layout, origin: AnyParameters) -> Parameterisation:
         return Parameterisation(layout, origin, self.source.n, self.mean_scale, self.equal_weights)
 
     def memory_share(self, spec: ModelSpec) -> float:
         """The share of the memory budget that one draw for `spec` takes."""
-        numbers = self.source.d * (4 if spec.model.kind == "diagonal" else self.source.d)
+        d = len(self.scale)
+        numbers = d * (4 if spec.model.kind == "diagonal" else d)
+        numbers += len(spec.model.table.items.owner) if isinstance(spec.model, ItemModel) else 0
         return spec.k * (numbers + _E_STEP_ROWS) * _BYTES / working_budget(self.source.device)
 
     def batches(self, specs: Sequence[ModelSpec], copies: int | np.ndarray = 1) -> Iterator[list[int]]:
@@ -109,16 +125,16 @@ class Target:
     def e_step(
         self,
         layout: Layout,
-        p: Parameters,
+        p: AnyParameters,
         statistics: bool,
         dtype: torch.dtype = torch.float64,
         gradient: bool = False,
     ) -> EStepResult:
         """The fits' log-likelihoods, and if asked their statistics: for a step of EM, or for the `gradient`."""
         if self.statistics is not None:
-            return _known_groups_e_step(p, self.statistics)
+            return _known_groups_e_step(parts_of(p)[0], self.statistics)
         labels = None if self.labels is None else self.labels.expand(len(layout), -1)
-        family = Gaussian() if p.dof is None else StudentT(gradient=gradient)
+        family = self.family(None if parts_of(p)[0].dof is None else StudentT(gradient=gradient))
         request = EStepInput(layout, p, dtype, statistics, labels=labels, mixing=self.mixing)
         with torch.inference_mode():
             return e_step(self.source, family, [request])[0]
@@ -142,9 +158,9 @@ class Target:
     def log_likelihood(self, layout: Layout, point: Point, dtype: torch.dtype = torch.float64) -> Tensor:
         with torch.no_grad():
             p = point.parameters()
-        expected = self.e_step(layout, p, point.mean.requires_grad, dtype, gradient=True)
+        expected = self.e_step(layout, p, point.log_weight.requires_grad, dtype, gradient=True)
         log_noise = None if point.noise_log_odds is None else logsigmoid(point.noise_log_odds)
-        return _Fisher.apply(layout, p, expected, *point[:4], point.dof, log_noise)
+        return _Fisher.apply(layout, parts_of(p)[0], expected, *point[:4], point.dof, log_noise, point.log_probability)
 
 
 def _known_groups_e_step(p: Parameters, s: Statistics) -> EStepResult:
@@ -168,15 +184,21 @@ class _Fisher(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         layout, p, s, unassigned = ctx.saved
         scale = layout.spread(upstream)[:, None]
-        gap, precision, rows = s.mean - p.mean, scale / p.variance, scale * s.n_k[:, None]
-        n_k = (s.n_k if p.dof is None else s.weighted_n)[:, None]  # the weight behind the moments
-        if p.axes is None:
-            mean, along, axes = n_k * gap * precision, (s.scatter + n_k * gap.square()) * precision, None
-        else:
-            pull = n_k * (gap[:, :, None] * p.axes).sum(1)
-            axes = -torch.addcmul(s.scatter @ p.axes, gap[:, :, None], pull[:, None]) * precision[:, None]
-            mean, along = (p.axes * (pull * precision)[:, None]).sum(2), -(axes * p.axes).sum(1)
-        dof = None if p.dof is None else scale[:, 0] * s.dof_slope
+        levels = scale * s.counts if ctx.needs_input_grad[-1] else None
+        gaussians = _gaussian_gradients(p, s, scale) if p.mean.shape[1] else (None,) * 4
         noise = None if unassigned is None else upstream * unassigned
-        # After the three constant arguments come log weights, means, log variances, axes, ν and the noise's log share.
-        return None, None, None, rows[:, 0], mean, (along - rows) / 2, axes, dof, noise
+        # After the three constant arguments come log weights, those four, the noise's log share and the levels' logs.
+        return None, None, None, scale[:, 0] * s.n_k, *gaussians, noise, levels
+
+
+def _gaussian_gradients(p: Parameters, s: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    """In the means, the log variances, the axes and ν, times `scale` (C, 1)."""
+    gap, precision = s.mean - p.mean, scale / p.variance
+    n_k = (s.n_k if p.dof is None else s.weighted_n)[:, None]  # the weight behind the moments
+    if p.axes is None:
+        mean, along, axes = n_k * gap * precision, (s.scatter + n_k * gap.square()) * precision, None
+    else:
+        pull = n_k * (gap[:, :, None] * p.axes).sum(1)
+        axes = -torch.addcmul(s.scatter @ p.axes, gap[:, :, None], pull[:, None]) * precision[:, None]
+        mean, along = (p.axes * (pull * precision)[:, None]).sum(2), -(axes * p.axes).sum(1)
+    return mean, (along - scale * s.n_k[:, None]) / 2, axes, None if p.dof is None else scale[:, 0] * s.dof_slope

@@ -18,7 +18,7 @@ from torchgmm.bayes.parameterisation import axes_form, n_coordinates
 from torchgmm.bayes.preconditioner import Preconditioner, inverse_roots
 from torchgmm.bayes.prior import SAVED_SETTINGS
 from torchgmm.bayes.program import Program
-from torchgmm.bayes.results import fail, fitted, in_batches, joined, move, with_noise_share
+from torchgmm.bayes.results import fail, fitted, for_e_step, in_batches, joined, move
 from torchgmm.bayes.target import Target
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import ModelSpec
@@ -172,9 +172,11 @@ def find_posteriors(target: Target, results: Sequence[FitResult], options: Optio
         zeros = mean_scale.new_zeros(n_coordinates(result.spec, d, target.equal_weights))
         result.guide = {"loc": zeros, "log_scale": zeros, "spread": mean_scale, "scale": target.scale}
         result.guide |= {"n": zeros.new_tensor(target.source.n), "prior": zeros.new_tensor(prior)}
+        if result.log_probability is not None:
+            result.guide["level_concentration"] = zeros.new_tensor(target.prior.level_concentration)
         if target.correlated is not None and axes_form(result.spec.model) == "triangular":
             result.guide["correlated"] = target.correlated
-        result.guide |= {name: part for name, part in with_noise_share(result)._asdict().items() if part is not None}
+        result.guide |= {name: part for name, part in for_e_step(result)._asdict().items() if part is not None}
         result.status, result.n_iter, result.history = Status.OK.text, 0, np.empty(0)
     contenders, preconditioned = share_effort(target, results, refine_all=options.tol is not None)
     for result, (triangle, log_determinant) in zip(preconditioned, inverse_roots(target, preconditioned), strict=True):

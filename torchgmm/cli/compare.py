@@ -14,7 +14,7 @@ _TABLE_FILE = "comparison.csv"
 
 def run(settings: Settings) -> None:
     methods = [method.lower() for method in settings.get("methods", ("em", "map", "vi"))]
-    table = read_data(settings | {"methods": methods})
+    table = read_data(settings)
     folder = Path(settings.get("out", ""))
     models = {method: folder / f"{method}.safetensors" for method in methods}
     if "out" in settings:

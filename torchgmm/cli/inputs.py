@@ -15,11 +15,6 @@ from .options import COLUMNS, FILE, METHOD, SWEEP, Settings, given, with_flags
 MODEL_FILE = "model.safetensors"
 
 
-def _needs_continuous(settings: Settings) -> bool:
-    methods = {method.lower() for method in settings.get("methods", [settings.get("method", "em")])}
-    return bool(methods & {"map", "vi"} or settings.get("use_labels"))
-
-
 def read_data(settings: Settings) -> Table:
     options = given(settings, FILE, COLUMNS)
     # One config serves a workbook and the same table saved as text.
@@ -27,8 +22,6 @@ def read_data(settings: Settings) -> Table:
     unused_sheet = "sheet" in settings.get("from_config", ()) and not has_sheets
     if unused_sheet:
         del options["sheet"]
-    if _needs_continuous(settings):
-        options.setdefault("column_types", "continuous")
     table = read_table(settings["data"], **options)
     table.notes = list(map(with_flags, table.notes))
     if unused_sheet:

@@ -11,15 +11,18 @@ import torch
 
 from torchgmm.core.models import WIDE
 from torchgmm.data.arrays import column_label, listed
-from torchgmm.data.frames import as_pandas, column_keys, is_pandas
+from torchgmm.data.frames import as_pandas, column_keys, is_numbering, is_pandas
 from torchgmm.data.items import CONTINUOUS, NOMINAL, ORDINAL, Item, Level, level_values
 from torchgmm.data.levels import FEW_LEVELS, FEW_VALUES, ROWS_PER_LEVEL, has_few_levels
 from torchgmm.data.names import is_class_name, is_id_name
+from torchgmm.data.piles import find_piles
 from torchgmm.data.summary import DataSummary
 from torchgmm.data.text import MOST_LEVELS, Declared, as_number, declared_columns, encoded, leading_number, replaced
+from torchgmm.data.typed import TypedTransform
 
 _LEAST_ITEMS = 3  # that can identify classes with no continuous column beside them
 _CLASS_REASON = "its name suggests known classes; name it in column_types to use it"
+_UNUSED_REASON = "the mixture given as init does not use it"
 
 
 class TextReading(NamedTuple):
@@ -56,12 +59,20 @@ class ColumnTypes:
         by_values: Whether plain numbers with few values are items too. If not, only a dtype or `given` makes one.
         default: The type of every column that has no other, for a model without continuous columns.
         sparing: Whether the fit could not take items, so that numbers and booleans must not be taken for any.
+        like: The coordinates of an earlier fit, whose columns, types and piles are kept.
     """
 
     def __init__(
-        self, given: str | dict[Any, str] | None, by_values: bool, default: str | None = None, sparing: bool = False
+        self,
+        given: str | dict[Any, str] | None,
+        by_values: bool,
+        default: str | None = None,
+        sparing: bool = False,
+        like: TypedTransform | None = None,
     ) -> None:
-        self.given, self.by_values, self.default, self.sparing = given, by_values and not sparing, default, sparing
+        self.given, self.default, self.sparing, self.like = given, default, sparing, like
+        self.by_values = by_values and not (sparing or like)
+        self.own_keys: tuple[Any, ...] = ()  # of the columns of `like`, in this table
         self.declared: dict[Any, Declared] = {}  # by name
         self.text: dict[Any, tuple[Level, ...]] = {}  # the levels of the text columns that are used
         self.left_out: dict[str, str] = {}  # text and dates
@@ -76,6 +87,14 @@ class ColumnTypes:
             self.declared.setdefault(keys[place], Declared(own.kind)).update(own)
         unread = (place for place, own in found.items() if own.is_text or own.kind in ("dates", "text"))
         return replaced(rows, dict.fromkeys(unread, np.zeros(len(rows))))
+
+    def _follow(self, like: TypedTransform, summary: DataSummary) -> None:
+        keys = summary.names or tuple(range(summary.width))
+        self.own_keys = keys if is_numbering(like.names) or is_numbering(summary.names) else like.names or ()
+        if len(self.own_keys) != like.width or not {self.own_keys[column] for column in like.types} <= set(keys):
+            wanted = listed([column_label(like.names, column) for column in range(like.width)], 8)
+            raise ValueError(f"The mixture given as init takes other columns than x has. Pass {wanted}, or drop init.")
+        self.asked = {self.own_keys[column]: kind for column, kind in like.types.items()}
 
     def _resolve_given(self, keys: tuple[Any, ...]) -> None:
         if not isinstance(self.given, dict):
@@ -95,6 +114,8 @@ class ColumnTypes:
             if asked:
                 raise ValueError(f"Column {key!r} holds dates. Turn them into numbers or text, or leave it out.")
             return "dates"
+        if self.like and not asked:
+            return _UNUSED_REASON
         words = [level for level in levels if as_number(level) is None]
         few = has_few_levels(len(levels), own.rows) or (own.kind != "text" and len(levels) <= FEW_VALUES)
         if not asked and not few and is_id_name(str(key)):
@@ -121,6 +142,8 @@ class ColumnTypes:
             self.declared.setdefault(key, Declared(own.kind)).update(own)
         keys = summary.names or tuple(range(summary.width))
         self._resolve_given(keys)
+        if self.like:
+            self._follow(self.like, summary)
         unread = {key: own for key, own in self.declared.items() if own.is_text or own.kind in ("dates", "text")}
         if not unread:
             return None
@@ -133,10 +156,16 @@ class ColumnTypes:
         levels = {place: self.text[key] for place, key in enumerate(names) if key in self.text}
         return TextReading(names, partial(encoded, names=names, levels=levels))
 
-    def unnamed(self, summary: DataSummary, columns: np.ndarray) -> np.ndarray:
-        """Those `columns` whose type the caller has left open."""
-        keys = summary.names or range(summary.width)
-        return columns[[keys[column] not in self.asked for column in columns]] if len(columns) else columns
+    def piles(self, summary: DataSummary, used: np.ndarray, n_items: int, weight_type: str, wanted: bool) -> list[Item]:
+        """Among the `used` continuous columns: those of `like`, or if `wanted`, any whose type was left open."""
+        keys = summary.names or tuple(range(summary.width))
+        if self.like:
+            piles = (pile._replace(column=keys.index(self.own_keys[pile.column])) for pile in self.like.items.piles)
+            return [pile for pile in piles if pile.column in used]
+        if not (wanted and self.by_values):
+            return []
+        unnamed = used[np.array([keys[column] not in self.asked for column in used], bool)]
+        return find_piles(summary, unnamed, len(used), n_items, weight_type)
 
     def _type_by_dtype(self, key: Any) -> str | None:
         if key in self.asked or key not in self.declared:
@@ -204,7 +233,7 @@ class ColumnTypes:
         counts = summary.counts
         rows = counts.weights.total if counts.weights.type(weight_type) == "frequency" else counts.counted_rows
         guessed = {c: kind for c in plain if c in values and (kind := self._type_by_values(values[c], rows))}
-        reasons = {}
+        reasons = {c: _UNUSED_REASON for c, key in enumerate(keys) if self.like and key not in self.asked}
         for column in stated | guessed:
             if len(values[column]) < 2:
                 reasons[column] = "constant" if len(values[column]) else "every cell is missing"

@@ -62,6 +62,7 @@ class Items(Segments):
         self.piles = [item for item in listed if item.type == PILE]
         # By the level of a cell at the limit.
         self.censored = {int(first) + 1: item for first, item in zip(self.bounds, listed, strict=False) if item.side}
+        self.free = np.array([not item.side for item in listed], bool)[self.owner]  # (L,) a tail follows the Gaussian
         # With two levels the ordinal model restricts nothing.
         self.ordinal = np.array([item.type == ORDINAL and item.size > 2 for item in listed], bool)
 

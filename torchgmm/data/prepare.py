@@ -21,7 +21,6 @@ from torchgmm.data.frames import as_pandas
 from torchgmm.data.items import Items
 from torchgmm.data.loaders import sampler_notes
 from torchgmm.data.pca import check_reduce, reduced
-from torchgmm.data.piles import find_piles
 from torchgmm.data.ranks import Ranks
 from torchgmm.data.reader import Reader, TableReader, open_reader
 from torchgmm.data.source import Source
@@ -93,8 +92,8 @@ def make_source(
         keep = reduce is not None or (keep_columns(width) if callable(keep_columns) else keep_columns)
         reasons = unusable_columns(summary, keep, standardize, discrete, reasons)
         used = np.setdiff1d(np.arange(summary.width), [*reasons, *discrete])
-        if types and types.by_values and not keep:
-            items += find_piles(summary, types.unnamed(summary, used), len(used), len(items), weight_type)
+        if types and reduce is None:
+            items += types.piles(summary, used, len(items), weight_type, wanted=not keep)
             summary = _without_piles(summary, transform, Items(items, CPU), seed)
         transform = _centred_and_scaled(transform, summary, used, bool(standardize))
     columns, transform = transform.columns.numpy(), transform.to(summary.device)

@@ -118,6 +118,8 @@ def with_items(source: Source, items: Items) -> Source:
 
 def continuous_part(source: Source) -> Source:
     """The same rows without their items. Rows with nothing else observed keep their weight."""
+    if not isinstance(source.transform, TypedTransform):
+        return source
     if ContinuousPart not in source.cache:
         transform, gaps = typed(source).continuous, source.variance.new_zeros(1)
         if source.has_missing:
@@ -137,4 +139,6 @@ def rejoined(source: Source, part: Source) -> Source:
     """`source` with the coordinates of `part`, which is its `continuous_part` or that with logs."""
     if part is continuous_part(source):
         return source
+    if not isinstance(source.transform, TypedTransform):
+        return part
     return with_items(replace(part, has_missing=source.has_missing, empty_rows=source.empty_rows), items_of(source))

@@ -61,7 +61,8 @@ def _version(header: Header) -> int:
     """The oldest version that can hold the contents, so that as many readers as possible open the file."""
     fits = header.get("cells", [header])
     keys = set(header).union(header.get("preprocessing", ()), *fits)
-    if keys & _VERSION_3_KEYS:
+    labelled_or_variational = keys & {"classes", "posterior"} or header.get("method") == "vi"
+    if keys & _VERSION_3_KEYS or ("items" in keys and labelled_or_variational):
         return 3
     new_model = any("+" in fit["model"] or fit["model"] in _FACTOR_NAMES for fit in fits if "model" in fit)
     return 2 if new_model or keys & {"missing", "items"} else 1

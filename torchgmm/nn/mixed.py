@@ -20,7 +20,7 @@ from torchgmm.data.loaders import in_dataset_order
 from torchgmm.data.streams import batch_items, is_stream
 from torchgmm.data.transform import Transform
 from torchgmm.data.typed import TypedTransform, plain_fields
-from torchgmm.families.discrete.censoring import clipped_moments
+from torchgmm.families.discrete.censoring import pile_shares, with_piles
 from torchgmm.families.discrete.dependence import class_tables
 from torchgmm.families.discrete.family import LatentClasses, Profiles
 from torchgmm.families.discrete.m_step import LEAST_PROBABILITY
@@ -31,8 +31,10 @@ from torchgmm.io import archive
 from torchgmm.io.archive import Header, Tensors
 from torchgmm.io.format_1 import items as saved_items
 from torchgmm.io.format_1 import preprocessing as saved_preprocessing
-from torchgmm.io.format_1.mixture import spec_header
+from torchgmm.io.format_1.mixture import classes_header, read_classes, spec_header
 from torchgmm.nn import conditional, mixed_tables
+from torchgmm.nn.measures import Measures
+from torchgmm.nn.mixed_posterior import MixedPosterior
 from torchgmm.nn.mixture import GaussianMixture
 from torchgmm.nn.parts import ExactBuffers
 from torchgmm.nn.preprocessing import Preprocessing
@@ -54,6 +56,8 @@ class MixedTypeMixture(ExactBuffers):
     Attributes:
         continuous: The `GaussianMixture` of the continuous columns alone, off their piles; None if there are none.
             Its `volume`, `shape`, `orientation`, `locations`, `dof`, `log_columns` and `dims` are also this module's.
+        classes: (K,) each cluster's label after a fit with `labels=`; otherwise None.
+        posterior: After `method="vi"`, the posterior of the parameters; otherwise None.
 
     Example:
         >>> import pandas as pd
@@ -67,7 +71,7 @@ class MixedTypeMixture(ExactBuffers):
     weight: Tensor
     log_probability: Tensor  # (K, L), or for a trait (1, nodes, L)
     description: Tensor  # the header as bytes, so that a `state_dict` with other levels is refused
-    classes = posterior = None
+    posterior: MixedPosterior | None
 
     def __init__(
         self,
@@ -77,9 +81,12 @@ class MixedTypeMixture(ExactBuffers):
         log_probability: Tensor,
         continuous: GaussianMixture | None,
         equal_weights: bool,
+        classes: np.ndarray | None = None,
+        guide: Mapping[str, Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.fit_spec, self.equal_weights, self._items = spec, equal_weights, transform.items
+        self.classes = classes
         self._home = weight.device  # of what it reports; on MPS its buffers stay on the CPU
         self.continuous = continuous and continuous.requires_grad_(False)
         with torch.inference_mode(False):
@@ -87,6 +94,7 @@ class MixedTypeMixture(ExactBuffers):
             self.keep("weight", weight)
             self.keep("log_probability", log_probability)
             self.keep("description", weight.new_tensor(list(json.dumps(self._header()).encode()), dtype=torch.uint8))
+        self.posterior = MixedPosterior(self, guide) if guide else None
         self.eval()
 
     def __getattr__(self, name: str) -> Any:
@@ -146,28 +154,12 @@ class MixedTypeMixture(ExactBuffers):
     @property
     def means(self) -> Tensor:
         """(K, d) over `continuous_columns`, in the data's units and with any piles; under `reduce`, in PCA space."""
-        if self.continuous is None:
-            return self._for_user(self.weight.new_zeros(self.n_components, 0))
-        if not self._items.piles:
-            return self.continuous.means
-        if self._items.censored:
-            return self._for_user(self._clipped_moments(self.continuous)[0])
-        share, value = self._piles()
-        return self._for_user(workable(self.continuous.means).double().lerp(value, share))
+        return self._moments()[0] if self.continuous is None or self._items.piles else self.continuous.means
 
     @property
     def covariances(self) -> Tensor:
         """(K, d, d) in the space of `means`."""
-        if self.continuous is None:
-            return self._for_user(self.weight.new_zeros(self.n_components, 0, 0))
-        if not self._items.piles:
-            return self.continuous.covariances
-        if self._items.censored:
-            return self._for_user(self._clipped_moments(self.continuous)[1][..., None])
-        (share, value), covariances = self._piles(), workable(self.continuous.covariances)
-        spread = covariances.diagonal(0, 1, 2) + (workable(self.continuous.means) - value).square()
-        off_piles = covariances * (1 - share[:, None]) * (1 - share[..., None])
-        return self._for_user(off_piles + (share * (1 - share) * spread).diag_embed())
+        return self._moments()[1] if self.continuous is None or self._items.piles else self.continuous.covariances
 
     @property
     def probabilities(self) -> dict[Any, "pd.DataFrame"]:
@@ -312,8 +304,11 @@ class MixedTypeMixture(ExactBuffers):
         """
         tensors = {"weight": self.weight, "log_probability": self.log_probability}
         tensors |= saved_preprocessing.transform_tensors(self.transform)
+        tensors |= archive.nest("posterior", {} if self.posterior is None else self.posterior._guide)
         measured, header = ({}, None) if self.continuous is None else self.continuous.pack()
-        return tensors | archive.nest("continuous", measured), self._header() | {"continuous": header}
+        return tensors | archive.nest("continuous", measured), self._header() | {"continuous": header} | (
+            {"posterior": True} if self.posterior else {}
+        )
 
     @classmethod
     def unpack(cls, tensors: Mapping[str, Tensor], header: Header) -> Self:
@@ -335,7 +330,8 @@ class MixedTypeMixture(ExactBuffers):
         archive.check_values({"weight": weight.view(spec.k)}, positive=["weight"])
         if len(transform.columns):
             continuous = GaussianMixture.unpack(archive.unnest("continuous", tensors), header["continuous"])
-        return cls(spec, transform, weight, tensors["log_probability"], continuous, header["equal_weights"])
+        parts = weight, tensors["log_probability"], continuous, header["equal_weights"]
+        return cls(spec, transform, *parts, read_classes(header.get("classes")), archive.unnest("posterior", tensors))
 
     def extra_repr(self) -> str:
         return f"n_components={self.n_components}, n_features={self.n_features}, model={self.model!r}"
@@ -349,11 +345,15 @@ class MixedTypeMixture(ExactBuffers):
 
     def _header(self) -> Header:
         preprocessing = saved_preprocessing.transform_header(self.transform)
-        return spec_header(self.fit_spec) | {"equal_weights": self.equal_weights, "preprocessing": preprocessing}
+        header = spec_header(self.fit_spec) | {"equal_weights": self.equal_weights, "preprocessing": preprocessing}
+        return header | ({} if self.classes is None else {"classes": classes_header(self.classes)})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if not torch.equal(state_dict.get(f"{prefix}description", self.description).cpu(), self.description.cpu()):
             raise RuntimeError("The state is of another model, or has other columns or levels. Use save and load.")
+        if f"{prefix}description" in state_dict:
+            guide = archive.unnest(f"{prefix}posterior", state_dict)
+            self.posterior = MixedPosterior(self, guide) if guide else None
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def blocks(self, x: Any) -> Iterator[Tensor]:
@@ -389,7 +389,7 @@ class MixedTypeMixture(ExactBuffers):
         transform, (weight, log_probability) = self.transform, class_tables(self.weight, self.log_probability)
         codes, joint = transform.codes(rows), weight.log()
         if self.continuous is not None:
-            joint = self.continuous.predict_proba(transform.without_piles(rows)).log()
+            joint = self.continuous._evaluate(Measures.log_odds, transform.without_piles(rows), None).log_softmax(1)
         unseen = (codes == UNSEEN).sum(1, keepdim=True).double() * math.log(LEAST_PROBABILITY)
         return joint + unseen + (log_probability @ transform.items.indicators(codes)).T
 
@@ -414,7 +414,8 @@ class MixedTypeMixture(ExactBuffers):
             return self._log_odds(rows)
         measured = self.transform.without_piles(rows)
         nothing = self.continuous.transform.select(measured).isnan().all(1)
-        return self._log_odds(rows) + self.continuous.log_prob(measured).masked_fill(nothing, 0.0)[:, None]
+        density = self.continuous._evaluate(Measures.log_prob, measured, None)
+        return self._log_odds(rows) + density.masked_fill(nothing, 0.0)[:, None]
 
     def _log_prob(self, rows: Tensor) -> Tensor:
         return self._logits(rows).logsumexp(1).masked_fill(self.transform.select(rows).isnan().all(1), -torch.inf)
@@ -424,18 +425,13 @@ class MixedTypeMixture(ExactBuffers):
         weight, log_probability = class_tables(self.weight, self.log_probability)
         return (weight @ log_probability.exp())[None] if self.model == TRAIT else log_probability.exp()
 
-    def _clipped_moments(self, continuous: GaussianMixture) -> tuple[Tensor, Tensor]:
-        return clipped_moments(self.transform, continuous.working_parameters())
-
-    def _piles(self) -> tuple[Tensor, Tensor]:
-        """For each continuous column: each cluster's share (K, d) on its pile, and the pile's value (d,)."""
-        columns, items, probability = self.transform.columns.tolist(), self._items, self._probability()
-        share, value = self.weight.new_zeros(self.n_components, len(columns)), self.weight.new_zeros(len(columns))
-        for item, first in zip(items.listed, items.bounds.tolist(), strict=False):
-            if item.type == PILE:
-                place = columns.index(item.column)
-                share[:, place], value[place] = probability[:, first + 1], float(item.levels[0])
-        return share, value
+    def _moments(self) -> list[Tensor]:
+        """The means and covariances where there are piles, or no continuous column."""
+        found = self.weight.new_zeros(self.n_components, 0), self.weight.new_zeros(self.n_components, 0, 0)
+        if (own := self.continuous) is not None:
+            off_piles = workable(own.means).double(), workable(own.covariances).double()
+            found = with_piles(self.transform, own.working_parameters(), self.log_probability, *off_piles)
+        return list(map(self._for_user, found))
 
     def _imputed(self, rows: Tensor) -> Tensor:
         transform, posterior = self.transform, self.class_joint(rows).softmax(1)
@@ -455,8 +451,9 @@ class MixedTypeMixture(ExactBuffers):
         if own.projection is not None or not working.isnan().any():
             return own.select(rows)
         if self._items.censored:
-            return posterior @ self._clipped_moments(continuous)[0]
-        means, (share, value) = conditional.cluster_means(p, own, working, posterior), self._piles()
+            return posterior @ workable(self.means).double()
+        means = conditional.cluster_means(p, own, working, posterior)
+        share, value = pile_shares(self.transform, self.log_probability)
         for place in share.any(0).nonzero()[:, 0].tolist():
             off_pile = (posterior * (1 - share[:, place])).clamp_min(1e-300)
             total = off_pile.sum(1, keepdim=True)

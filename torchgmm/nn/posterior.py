@@ -20,6 +20,8 @@ from torchgmm.core.tensors import each
 from torchgmm.data.devices import returned
 from torchgmm.data.prepare import source_for
 from torchgmm.data.transform import Transform
+from torchgmm.families.discrete.family import Profiles
+from torchgmm.families.discrete.product import AnyParameters, MixedParameters, parts_of, table_family
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.m_step import orthonormalise
 from torchgmm.families.gaussian.parameters import Parameters
@@ -70,16 +72,14 @@ class Posterior(ExactBuffers):
     `means` and `covariances`. Training the mixture further does not change its posterior.
     """
 
-    def __init__(self, mixture: ScoringState, guide: Mapping[str, Tensor]) -> None:
+    def __init__(self, mixture: Any, guide: Mapping[str, Tensor]) -> None:
         """docs/format.md lists the tensors of `guide`."""
         super().__init__()
-        self.spec, self.equal_weights = Gaussian().canonical(mixture.fit_spec), mixture.equal_weights
-        # In tuples, since they are the mixture's own submodules.
-        self._preprocessing, self._mean_part = (mixture.preprocessing,), (mixture.mean_part,)
-        self._noise_part = (mixture.noise_part,) if self.spec.model.noise else ()
+        self.spec = table_family(Gaussian(), mixture.transform).canonical(mixture.fit_spec)
+        self._mixture = (mixture,)  # in a tuple, since this is its submodule
         with torch.inference_mode(False):
             for name, tensor in guide.items():
-                self.keep(name, tensor.to(mixture.mean_part.base.device))
+                self.keep(name, tensor.to(mixture.description.device))
 
     @property
     def shortfall(self) -> float:
@@ -95,12 +95,13 @@ class Posterior(ExactBuffers):
 
         Returns:
             The tensors "weights" (m, K), "means" (m, K, d) and "covariances" (m, K, d, d). A +log model also has
-            "locations" (m, K, d), a +t model "dof" (m,), and a +noise model "noise_weight" (m,).
+            "locations" (m, K, d), a +t model "dof" (m,), and a +noise model "noise_weight" (m,). Discrete columns
+            have "probabilities" (m, K, L), of their levels in turn.
         """
         rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
         loc = self._guide["loc"]
         noise = torch.as_tensor(rng.standard_normal((whole_number("m", m, 1), len(loc))), device=loc.device)
-        draws, device = self._reported(self._draws(noise)[1]), self._mean_part[0].coordinates.device
+        draws, device = self._reported(self._draws(noise)[1]), self._mixture[0].weights.device
         return {name: returned(values, device) for name, values in draws.items()}
 
     def summary(self, level: float = 0.9, draws: int = 4000, seed: int = 0) -> "pd.DataFrame":
@@ -115,26 +116,29 @@ class Posterior(ExactBuffers):
             A row for each weight, mean and covariance entry, with the columns parameter, component, column,
             other_column, mean, sd, lower and upper. Each pair of columns stands once, and entries that the model holds
             at zero are left out. A +log model also has a "location" for each mean. The rows "dof" of a +t model and
-            "noise_weight" of a +noise model belong to no component.
+            "noise_weight" of a +noise model belong to no component. Each level of a discrete column has a
+            "probability".
         """
         import pandas as pd
 
         p, transform, k = self._paired_draws(draws, seed)[1], self._transform, self.spec.k
         names = np.array(units.coordinate_keys(transform), object)
-        drawn, unnamed = self._reported(p, dense=p.axes is not None), [None] * len(names)
-        if p.axes is None:
+        dense, levels = self.spec.model.kind == "full", self._level_names()
+        drawn, unnamed = self._reported(p, dense), [None] * len(names)
+        if not dense:
             rows = columns = np.arange(transform.d)
         else:
             rows, columns = np.triu_indices(transform.d)
             drawn["covariances"] = drawn["covariances"][..., rows, columns]
         entries: dict[str, tuple[Any, Any]] = {"covariances": (names[rows], names[columns])}
         entries["means"] = entries["locations"] = names, unnamed
+        entries["probabilities"] = levels, [None] * len(levels)
         tables = []
         for name, values in drawn.items():
             column, other = entries.get(name, ([None], [None]))
             components = np.arange(k) if values.ndim > 1 else np.array([None])
             place = {
-                "parameter": name.removesuffix("s"),
+                "parameter": name.replace("ities", "ity").removesuffix("s"),
                 "component": components.repeat(len(column)),
                 "column": pd.Series(list(column) * len(components), dtype=object),
                 "other_column": pd.Series(list(other) * len(components), dtype=object),
@@ -153,7 +157,7 @@ class Posterior(ExactBuffers):
         Returns:
             (n,) a tensor for a tensor, and otherwise an array.
         """
-        return self._pooled(draws, seed)._evaluate(Measures.log_prob, x, trains=False)
+        return self._pooled(*self._paired_draws(draws, seed))._evaluate(Measures.log_prob, x, trains=False)
 
     def predict_proba(self, x: Any, draws: int = 256, seed: int = 0) -> Any:
         """Membership probabilities averaged over the posterior, which are less sure than the mixture's own.
@@ -170,7 +174,7 @@ class Posterior(ExactBuffers):
         def memberships(measures: Measures, rows: Tensor) -> Tensor:
             return measures.log_odds(rows, self.spec.k).T.unflatten(0, (-1, self.spec.k)).softmax(1).mean(0).T
 
-        return self._pooled(draws, seed)._evaluate(memberships, x, trains=False)
+        return self._pooled(*self._paired_draws(draws, seed))._evaluate(memberships, x, trains=False)
 
     @torch.inference_mode(False)
     def to_pyro(
@@ -193,8 +197,9 @@ class Posterior(ExactBuffers):
         from torchgmm.bayes.single import new_guide, new_model
 
         tensors = self._guide
-        source = source_for(x, self._transform, sample_weight, tensors["loc"].device, weight_type)
-        prior = Prior(**dict(zip(SAVED_SETTINGS, tensors["prior"].tolist(), strict=True)))
+        source = source_for(x, self._table, sample_weight, tensors["loc"].device, weight_type)
+        settings = dict(zip(SAVED_SETTINGS, tensors["prior"].tolist(), strict=True))
+        prior = Prior(**settings, level_concentration=float(tensors.get("level_concentration", 1)))
         target = Target(source, prior, tensors["spread"], tensors["scale"], tensors.get("correlated"), self._mixing)
         return (
             new_model(target, *self._maps(), lambda p: self._reported(self._ordered(p))),
@@ -207,61 +212,73 @@ class Posterior(ExactBuffers):
 
     @property
     def _transform(self) -> Transform:
-        return self._preprocessing[0].forward()
+        """That of the continuous columns."""
+        return self._table
+
+    @property
+    def _table(self) -> Transform:
+        return self._mixture[0].transform
 
     @property
     def _mixing(self) -> Mixing:
-        if not self._noise_part:
-            return Mixing(self.equal_weights)
-        return WithNoise(self.equal_weights, low=self._noise_part[0].low, high=self._noise_part[0].high)
+        mixture = self._mixture[0]
+        if not self.spec.model.noise:
+            return Mixing(mixture.equal_weights)
+        return WithNoise(mixture.equal_weights, low=mixture.noise_part.low, high=mixture.noise_part.high)
+
+    def _level_names(self) -> list[str]:
+        return []
 
     def _maps(self) -> tuple[Parameterisation, Preconditioner]:
         """From free coordinates to a mixture, and from the guide's coordinates to those."""
         guide = self._guide
-        mode = Parameters(guide["weight"], guide["mean"], guide["variance"], guide.get("axes"), dof=guide.get("dof"))
-        layout = Layout([self.spec], mode.mean.device)
-        parameterisation = Parameterisation(layout, mode, float(guide["n"]), guide["spread"], self.equal_weights)
+        kind = Profiles if "mean" not in guide else MixedParameters if "log_probability" in guide else Parameters
+        mode, layout = kind._make(map(guide.get, kind._fields)), Layout([self.spec], guide["loc"].device)
+        parameterisation = Parameterisation(layout, mode, float(guide["n"]), guide["spread"], self._mixing.equal)
         return parameterisation, Preconditioner([guide.get("whitener")], parameterisation.sizes, layout.device)
 
-    def _ordered(self, p: Parameters) -> Parameters:
+    def _ordered(self, p: AnyParameters) -> AnyParameters:
         """Draws with their components in the mixture's order, not the mode's."""
         return each(lambda field: field.unflatten(0, (-1, self.spec.k))[:, self._guide["order"]].flatten(0, 1), p)
 
-    def _draws(self, noise: Tensor) -> tuple[Layout, Parameters]:
+    def _draws(self, noise: Tensor) -> tuple[Layout, AnyParameters]:
         """The parameters for standard Normal `noise` (m, p), as m fits whose weights leave out any noise's share."""
         guide, (parameterisation, preconditioner) = self._guide, self._maps()
         z = preconditioner((guide["loc"] + guide["log_scale"].exp() * noise)[None])[0]
         parameterisation = parameterisation.repeat(len(z))
         return parameterisation.layout, self._ordered(parameterisation(z).parameters())
 
-    def _paired_draws(self, draws: int, seed: int) -> tuple[Layout, Parameters]:
+    def _paired_draws(self, draws: int, seed: int) -> tuple[Layout, AnyParameters]:
         loc = self._guide["loc"]
         draws, seed = whole_number("draws", draws, 2), whole_number("seed", seed, 0)
         return self._draws(paired_noise([seed], draws, len(loc), loc.device))
 
-    def _reported(self, p: Parameters, dense: bool = True) -> dict[str, Tensor]:
-        """Draws in the input's units, along a leading axis. Unless `dense`, covariances are only their diagonals."""
+    def _quantities(self, whole: AnyParameters, dense: bool) -> dict[str, Tensor]:
+        """Those that each component has of its own."""
+        p, transform = parts_of(whole)[0], self._transform
         # These axes need not be orthonormal, so the covariance has their inverse.
-        p, transform = p if p.axes is None else p._replace(axes=torch.linalg.inv_ex(p.axes)[0].mT), self._transform
-        model, k = self.spec.model, self.spec.k
+        p = p if p.axes is None else p._replace(axes=torch.linalg.inv_ex(p.axes)[0].mT)
         values = {
             "weights": p.weight,
             "means": moments.means(p, transform),
             "covariances": (moments.covariances if dense else moments.variances)(p, transform),
         }
-        if model.log:
-            values["locations"] = units.means(p, transform)
-        values = {name: value.unflatten(0, (-1, k)) for name, value in values.items()}
-        if p.dof is not None:
-            values["dof"] = p.dof[::k]
+        return values | ({"locations": units.means(p, transform)} if self.spec.model.log else {})
+
+    def _reported(self, p: AnyParameters, dense: bool = True) -> dict[str, Tensor]:
+        """Draws in the input's units, along a leading axis. Unless `dense`, covariances are only their diagonals."""
+        model, k = self.spec.model, self.spec.k
+        values = {name: value.unflatten(0, (-1, k)) for name, value in self._quantities(p, dense).items()}
+        if (dof := parts_of(p)[0].dof) is not None:
+            values["dof"] = dof[::k]
         if model.noise:
             kept = values["weights"].sum(1)
             values |= {"weights": values["weights"] / kept[:, None], "noise_weight": 1 - kept}
         return values
 
-    def _pooled(self, draws: int, seed: int) -> ScoringState:
+    def _pooled(self, layout: Layout, draws: AnyParameters) -> ScoringState:
         """The predictive density is one large mixture, of the components of all draws."""
-        layout, p = self._paired_draws(draws, seed)
+        p = parts_of(draws)[0]
         p, background = self._mixing.separated(orthonormalise(layout, p)._replace(weight=p.weight / len(layout)))
         model = get_model(("VVI" if p.axes is None else "VVV") + self.spec.model.suffix)
         pooled = _Pooled.from_fit(ModelSpec(model, len(p.weight)), p, self._transform, background=background)

@@ -10,38 +10,32 @@ from torch import Tensor
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import Model, ModelSpec, for_width, get_model
-from torchgmm.data.logs import positive_columns
 from torchgmm.data.source import Source
-from torchgmm.data.typed import continuous_part, items_of, rejoined, typed
+from torchgmm.data.typed import TypedTransform, continuous_part, items_of, rejoined, typed
 from torchgmm.em.batch import FitBatch
 from torchgmm.families.base import Family
 from torchgmm.families.discrete import trait
-from torchgmm.families.discrete.family import Counts, LatentClasses
-from torchgmm.families.discrete.models import LCA, TRAIT, ItemModel, plain_spec
-from torchgmm.families.discrete.product import MixedParameters, Product
+from torchgmm.families.discrete.family import Counts, LatentClasses, Profiles
+from torchgmm.families.discrete.models import TRAIT, ItemModel, beside_items, plain_spec
+from torchgmm.families.discrete.product import parts_of, table_family
 from torchgmm.families.discrete.splits import probe_of
 from torchgmm.families.gaussian.family import Gaussian
-from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.search import config
 from torchgmm.search.candidates import Candidates
-from torchgmm.search.grid import Start, Strategy, fit_grid
+from torchgmm.search.grid import Refine, Start, Strategy, fit_grid
 from torchgmm.search.log_columns import best_at_each_k
 from torchgmm.search.options import Options
-from torchgmm.search.rivals import from_gaussians
+from torchgmm.search.rivals import from_gaussians, may_take_logs, rival_results
 from torchgmm.search.starts import search_starts
 from torchgmm.search.strategy import from_starts, search
-from torchgmm.search.variants import fit_variants
+from torchgmm.search.variants import Fitter, fit_variants
 
 
 def _separated(result: FitResult) -> FitResult:
-    """With the items' part in `log_probability`, and the rest as a Gaussian's, on no columns if there are none."""
-    if (p := result.parameters) is None:
+    if result.parameters is None:
         return result
-    if isinstance(p, MixedParameters):
-        return replace(result, parameters=p.continuous, log_probability=p.log_probability)
-    weight, log_probability = p[:2]
-    nothing = weight.new_zeros(len(weight), 0)
-    return replace(result, parameters=Parameters(weight, nothing, nothing), log_probability=log_probability)
+    p, log_probability = parts_of(result.parameters)
+    return replace(result, parameters=p, log_probability=log_probability)
 
 
 def _random_profiles(source: Source, count: int, rng: np.random.Generator) -> Tensor:
@@ -89,17 +83,7 @@ def _thorough_search(source: Source, specs: Sequence[ModelSpec], options: Option
     return candidates
 
 
-def _start_for(specs: Sequence[ModelSpec], start: Start) -> Start:
-    return Strategy(_thorough_search) if start == "search" and len({spec.model for spec in specs}) == 1 else start
-
-
-def fit_classes(source: Source, ks: Sequence[int], start: Start, options: Options) -> list[FitResult]:
-    model, options = ItemModel.of(typed(source), LCA), replace(options, family=LatentClasses(items_of(source)))
-    specs = [ModelSpec(model, k) for k in ks]
-    return list(map(_separated, fit_grid(source, specs, _start_for(specs, start), options)))
-
-
-def fit_trait(source: Source, options: Options) -> FitResult:
+def _fit_trait(source: Source, options: Options) -> FitResult:
     """It is trained with a component for each node, and counts as one."""
     family, model = trait.Trait(items_of(source)), ItemModel.of(typed(source), TRAIT)
 
@@ -111,46 +95,78 @@ def fit_trait(source: Source, options: Options) -> FitResult:
     result = replace(result, spec=ModelSpec(model, 1), entropy=0.0, handicap=0.0)
     if result.parameters is None:
         return result
-    weight, log_probability = result.parameters[:2]
-    return _separated(replace(result, parameters=(weight.new_ones(1), log_probability[None])))  # type: ignore[arg-type]
+    weight, nodes = result.parameters[:2]
+    return replace(result, parameters=Profiles(weight.new_ones(1), nodes[None]))  # type: ignore[arg-type]
 
 
-def fit_products(source: Source, specs: Sequence[ModelSpec], start: Start, options: Options) -> list[FitResult]:
-    """`specs` are those of the continuous columns, and may have suffixes."""
+def fit_table_grid(
+    source: Source, specs: Sequence[ModelSpec], start: Start, options: Options, refine: Refine | None = None
+) -> list[FitResult]:
+    """`fit_grid`, with the searches that suit any items."""
+    if not isinstance(source.transform, TypedTransform):
+        return fit_grid(source, specs, start, options, refine)
+    classes = [spec for spec in specs if spec.model.name != TRAIT]
+    if start == "search" and len({spec.model for spec in classes}) == 1:
+        start = Strategy(_thorough_search)
+    found = iter(fit_grid(source, classes, start, options) if classes else [])
+    return [_fit_trait(source, options) if spec.model.name == TRAIT else next(found) for spec in specs]
 
-    def fit(part: Source, own: Sequence[ModelSpec], how: Options) -> list[FitResult]:
+
+def fit_table_variants(
+    source: Source, specs: Sequence[ModelSpec], options: Options, fit: Fitter, log_columns: Tensor | None = None
+) -> list[FitResult]:
+    """`fit_variants`, where suffixes are about the continuous columns alone. `fit` gets any items too."""
+    if not isinstance(source.transform, TypedTransform):
+        return fit_variants(source, specs, options, fit, log_columns)
+
+    def with_items(part: Source, own: Sequence[ModelSpec], how: Options) -> list[FitResult]:
         assert isinstance(how.family, Gaussian)
-        family, rows = Product(how.family, LatentClasses(items_of(source))), rejoined(source, part)
-        wanted = [spec._replace(model=ItemModel.of(typed(source), spec.model)) for spec in own]
-        return list(map(_separated, fit_grid(rows, wanted, _start_for(own, start), replace(how, family=family))))
+        family = table_family(how.family, source.transform)
+        return list(map(_separated, fit(rejoined(source, part), own, replace(how, family=family))))
 
-    return fit_variants(continuous_part(source), specs, options, fit)
+    return fit_variants(continuous_part(source), specs, options, with_items, log_columns)
 
 
-def product_rivals(source: Source, results: Sequence[FitResult], options: Options) -> list[FitResult]:
+def rival_suffixes(source: Source, options: Options) -> list[str]:
+    """Those of +log and +t that the table's continuous columns can take."""
+    part = continuous_part(source)
+    if not part.d or (part is not source and items_of(source).censored):
+        return []
+    return ["+log", "+t"] if may_take_logs(part, options) else ["+t"]
+
+
+def product_shapes(
+    source: Source, leaders: dict[int, FitResult], winner: FitResult, options: Options
+) -> list[FitResult]:
     """+log and +t fits, in case the winner's clusters only stand in for skew or tails.
 
-    They start from the best fit at each K, and compete at the winner's own K only if one wins below it.
+    They start from the `leaders`, the best fit at each K, and compete at the winner's own K only if one wins below it.
     """
-    part, score = continuous_part(source), partial(options.score, source)
-    if not (leaders := best_at_each_k(source, results, options)):
-        return []
-    winner = max(leaders.values(), key=score)
-    parents = [leaders[k] for k in sorted(leaders) if k <= winner.spec.k]
-    assert isinstance(options.family, Gaussian)
-    logs = part.transform.projection is None and not options.family.reg_covar and bool(positive_columns(part).any())
+    d, score = continuous_part(source).d, partial(options.score, source)
+    parents = [leaders[k] for k in sorted(leaders) if k <= winner.spec.k][-config.RIVAL_KS :]
 
     def models(parent: FitResult) -> list[Model]:
-        simple_and_free = (for_width(get_model(name), part.d) for name in ("EEE", "VVI", "VVV"))
+        simple_and_free = (for_width(get_model(name), d) for name in ("EEE", "VVI", "VVV"))
         return list(dict.fromkeys([plain_spec(parent.spec).model, plain_spec(winner.spec).model, *simple_and_free]))
 
     specs = [
-        ModelSpec(get_model(model.name + suffix), parent.spec.k)
-        for suffix in ["+log"] * logs + ["+t"]
+        beside_items(source.transform, ModelSpec(get_model(model.name + suffix), parent.spec.k))
+        for suffix in rival_suffixes(source, options)
         for parent in parents
         for model in models(parent)
     ]
-    found = fit_products(source, specs, Strategy(partial(from_gaussians, source, parents)), options)
+    start = Strategy(partial(from_gaussians, source, parents))
+    found = fit_table_variants(source, specs, options, lambda rows, own, how: fit_grid(rows, own, start, how))
     found = [result for result in found if result.parameters is not None]
     below = [result for result in found if result.spec.k < winner.spec.k or len(parents) == 1]
     return found if any(score(result) > score(winner) for result in below) else below
+
+
+def table_rivals(source: Source, results: Sequence[FitResult], options: Options) -> list[FitResult]:
+    """`rival_results`, or beside items those rivals that take them."""
+    if not isinstance(source.transform, TypedTransform):
+        return rival_results(source, results, options)
+    if not (leaders := best_at_each_k(source, results, options)):
+        return []
+    winner = max(leaders.values(), key=partial(options.score, source))
+    return product_shapes(source, leaders, winner, options) if winner.spec.k <= config.RIVALS_UP_TO else []

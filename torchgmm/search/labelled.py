@@ -45,6 +45,12 @@ def with_labels(options: Options, rows: Labelled, owners: Sequence[int] | None =
     return replace(options, mixing=WithLabels(inner.equal, inner=inner, codes=codes, owners=owners))
 
 
+def _scorable_rows(source: Source) -> Tensor:
+    """With missing continuous cells at their column's mean. Items take missing cells as they are."""
+    x, d = source.rows().x, source.transform.continuous.d
+    return torch.cat([x[:, :d].nan_to_num(), x[:, d:]], 1)
+
+
 def _log_densities(family: Family, parameters: Any, x: Tensor) -> np.ndarray:
     """(m, C), without holding m × C × d numbers."""
     parts = x.split(max(8 * tile_cells(x.device) // (len(parameters.weight) * x.shape[1]), 1))
@@ -56,7 +62,7 @@ def all_new(sample: Labelled, family: Family, fits: Sequence[Any]) -> list[bool]
 
     One that they do not avoid only mends the shape of a class. A fit without parameters has None, and gets False.
     """
-    x = partitions.filled_rows(sample.source)[0][(sample.codes != UNKNOWN) & sample.counted]
+    x = _scorable_rows(sample.source)[(sample.codes != UNKNOWN) & sample.counted]
 
     def avoided(p: Any) -> bool:
         weight = p.weight.cpu().numpy()
@@ -82,7 +88,7 @@ class _Matched(Candidates):
         codes = self.rows.codes.where(self.rows.counted, UNKNOWN).numpy()
         order = np.random.default_rng(0).permutation(len(codes))
         chosen = np.concatenate([order[codes[order] == c][: max(_PROBES // len(classes), 2)] for c in classes])
-        return partitions.filled_rows(self.source)[0][chosen], (codes[chosen] == classes[:, None]).astype(float)
+        return _scorable_rows(self.source)[chosen], (codes[chosen] == classes[:, None]).astype(float)
 
     def run_starts(self, starts: FitBatch, run: config.ShortRun) -> None:
         self.run_in_order(self.matched(starts), run)

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, fields
 
+from torchgmm.core.layout import Layout
 from torchgmm.core.models import Kind, Model, ModelSpec
 from torchgmm.data.devices import CPU
+from torchgmm.data.transform import Transform
 from torchgmm.data.typed import TypedTransform
 
 LCA, TRAIT = "LCA", "trait"
@@ -52,7 +54,21 @@ class ItemModel(Model):
         return ItemModel.of, (self.table.to(CPU), self.continuous or self.name)
 
 
+def plain_model(model: Model) -> Model:
+    """That of the continuous columns alone, if there are any beside items."""
+    return model.continuous or model if isinstance(model, ItemModel) else model
+
+
 def plain_spec(spec: ModelSpec) -> ModelSpec:
-    """That of the continuous columns alone."""
-    assert isinstance(spec.model, ItemModel) and spec.model.continuous is not None
-    return spec._replace(model=spec.model.continuous)
+    return spec._replace(model=plain_model(spec.model))
+
+
+def plain_layout(layout: Layout) -> Layout:
+    return Layout(list(map(plain_spec, layout.specs)), layout.device)
+
+
+def beside_items(transform: Transform, spec: ModelSpec) -> ModelSpec:
+    """The inverse of `plain_spec`, for a table with those coordinates."""
+    if not isinstance(transform, TypedTransform) or isinstance(spec.model, ItemModel):
+        return spec
+    return spec._replace(model=ItemModel.of(transform, spec.model))

@@ -13,7 +13,8 @@ from torchgmm.core.models import ModelSpec
 from torchgmm.core.tensors import along_components
 from torchgmm.data.devices import block_rows
 from torchgmm.data.source import Chunk, Source
-from torchgmm.data.typed import continuous_part, typed
+from torchgmm.data.transform import Transform
+from torchgmm.data.typed import TypedTransform, continuous_part, typed
 from torchgmm.em.accumulator import Accumulator, EStepInput
 from torchgmm.em.batch import FitBatch
 from torchgmm.em.tiles import Tile
@@ -21,13 +22,14 @@ from torchgmm.families.base import Family, Flooring, Share, Step, SubBatch
 from torchgmm.families.discrete import censoring, splits
 from torchgmm.families.discrete.e_step import ItemChunk, ItemFactor, item_chunks
 from torchgmm.families.discrete.family import Counts, LatentClasses, Profiles
-from torchgmm.families.discrete.models import ItemModel, plain_spec
+from torchgmm.families.discrete.models import ItemModel, plain_layout, plain_spec
 from torchgmm.families.gaussian import scoring
 from torchgmm.families.gaussian.degeneracy import column_variance
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.missing.rows import SortedRows
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
 from torchgmm.families.gaussian.routes.accumulators import row_dtype
+from torchgmm.families.student.accumulators import GradientSums
 
 
 class MixedParameters(NamedTuple):
@@ -77,12 +79,45 @@ class MixedStatistics(NamedTuple):
         return Counts(self.n_k, self.counts)
 
 
-def _plain_layout(layout: Layout) -> Layout:
-    return Layout(list(map(plain_spec, layout.specs)), layout.device)
+class MixedGradientSums(NamedTuple):
+    """The fields of the t family's `GradientSums`, and the items'."""
+
+    n_k: Tensor
+    mean: Tensor
+    scatter: Tensor
+    weighted_n: Tensor
+    dof_slope: Tensor
+    counts: Tensor
+
+
+AnyParameters = Parameters | Profiles | MixedParameters
+
+
+def parts_of(p: AnyParameters) -> tuple[Parameters, Tensor | None]:
+    """The continuous columns' parameters, on no columns if there are none, and any items' log probabilities."""
+    if isinstance(p, Profiles):
+        nothing = p.weight.new_zeros(len(p.weight), 0)
+        return Parameters(p.weight, nothing, nothing), p.log_probability
+    return (p.continuous, p.log_probability) if isinstance(p, MixedParameters) else (p, None)
+
+
+def from_parts(p: Parameters, log_probability: Tensor | None) -> AnyParameters:
+    """The inverse of `parts_of`: as the table's family holds them."""
+    if log_probability is None:
+        return p
+    return MixedParameters.of(p, log_probability) if p.mean.shape[1] else Profiles(p.weight, log_probability)
+
+
+def table_family(continuous: Gaussian, transform: Transform) -> Family:
+    """The family of a table whose continuous columns, if it has any, follow `continuous`."""
+    if not isinstance(transform, TypedTransform):
+        return continuous
+    classes = LatentClasses(transform.items)
+    return Product(continuous, classes) if len(transform.columns) else classes
 
 
 def _continuous(fits: FitBatch) -> FitBatch:
-    p, layout = fits.parameters and fits.parameters.continuous, fits.layout.derived(_plain_layout)
+    p, layout = fits.parameters and fits.parameters.continuous, fits.layout.derived(plain_layout)
     return replace(fits, layout=layout, statistics=fits.statistics.continuous, parameters=p)
 
 
@@ -110,11 +145,13 @@ class _Both(Accumulator):
         self.items.chunk = chunk
         self.inner.add(chunk.rows)
 
-    def finish(self, source: Source) -> tuple[Tensor, MixedStatistics | None]:
+    def finish(self, source: Source) -> tuple[Tensor, Any]:
         logs, s = self.inner.finish(continuous_part(source))
         if s is None:
             return logs, None
         counts = self.items.finish(source, self.request.layout, logs)[1]
+        if isinstance(s, GradientSums):
+            return logs, MixedGradientSums(*s, counts)
         s = censoring.with_tail_moments(typed(source), self.request.parameters, s, counts)
         return logs, MixedStatistics.of(s, counts)
 
@@ -140,7 +177,7 @@ class Product(Family):
         return MixedStatistics.of(measured, self.discrete.accumulate(x, responsibilities).counts)
 
     def m_step(self, layout: Layout, statistics: MixedStatistics, weight: Tensor, previous: Any) -> MixedParameters:
-        plain = layout.derived(_plain_layout)
+        plain = layout.derived(plain_layout)
         p = self.continuous.m_step(plain, statistics.continuous, weight, previous and previous.continuous)
         profiles = self.discrete.m_step(layout, statistics.discrete, weight, previous and previous.discrete)
         return MixedParameters.of(p, profiles.log_probability)
@@ -168,7 +205,7 @@ class Product(Family):
 
     def accumulators(self, source: Source, request: EStepInput) -> list[Share]:
         layout, p = request.layout, request.parameters
-        plain = request._replace(layout=layout.derived(_plain_layout), parameters=p.continuous)
+        plain = request._replace(layout=layout.derived(plain_layout), parameters=p.continuous)
 
         def own(fits: np.ndarray | None) -> Tensor:
             return p.log_probability if fits is None else p.log_probability[layout.tensor(layout.members(fits))]
@@ -216,7 +253,7 @@ class Product(Family):
         return MixedStatistics.of(self.continuous.shortened(_continuous(fits), overshot), fits.statistics.counts)
 
     def finished(self, layout: Layout, parameters: MixedParameters) -> MixedParameters:
-        p = self.continuous.finished(layout.derived(_plain_layout), parameters.continuous)
+        p = self.continuous.finished(layout.derived(plain_layout), parameters.continuous)
         return MixedParameters.of(p, parameters.log_probability)
 
     def floor_reason(self, source: Source, floors: Any) -> str:

@@ -33,6 +33,8 @@ POSTERIOR_NAMES = {
     "correlated": "correlated",
     "importance_gap": "importance_gap",
     "order": "order",
+    "log_probability": "log_probability",
+    "level_concentration": "level_concentration",
 }
 _POSTERIOR_KEYS = {f"posterior.{name}": f"posterior.{key}" for key, name in POSTERIOR_NAMES.items()}
 

@@ -1,0 +1,56 @@
+"""The variational posterior of a mixture with discrete columns."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torchgmm.data.transform import Transform
+from torchgmm.data.typed import TypedTransform, plain_fields
+from torchgmm.families.discrete.censoring import with_piles
+from torchgmm.families.discrete.product import AnyParameters, parts_of
+from torchgmm.nn.posterior import Posterior
+
+
+class MixedPosterior(Posterior):
+    """A `Posterior` that also covers the probabilities of the levels. Its moments include any piles."""
+
+    def log_predictive(self, x: Any, draws: int = 256, seed: int = 0) -> Any:
+        return self._pooled_classes(draws, seed).log_prob(x)
+
+    def predict_proba(self, x: Any, draws: int = 256, seed: int = 0) -> Any:
+        pooled = self._pooled_classes(draws, seed)
+        return pooled._evaluate(
+            lambda rows: pooled.class_joint(rows).unflatten(1, (-1, self.spec.k)).softmax(2).mean(1), x
+        )
+
+    log_predictive.__doc__, predict_proba.__doc__ = Posterior.log_predictive.__doc__, Posterior.predict_proba.__doc__
+
+    @property
+    def _table(self) -> TypedTransform:
+        mixture = self._mixture[0]
+        return TypedTransform.of((mixture.continuous or mixture).transform, mixture.transform.items)
+
+    @property
+    def _transform(self) -> Transform:
+        return Transform(**plain_fields(self._table))
+
+    def _level_names(self) -> list[str]:
+        return [f"{key} = {level}" for key, levels in self._mixture[0].probabilities.items() for level in levels]
+
+    def _quantities(self, whole: AnyParameters, dense: bool) -> dict[str, Tensor]:
+        (p, log_probability), table = parts_of(whole), self._table
+        assert log_probability is not None
+        values = super()._quantities(p, dense) if p.mean.shape[1] else {"weights": p.weight}
+        if table.items.piles:
+            off_piles = values["means"], values["covariances"]
+            values["means"], values["covariances"] = with_piles(table, p, log_probability, *off_piles)
+        free = table.items.tensor(table.items.free)
+        return values | {"probabilities": log_probability[:, free].exp()}
+
+    def _pooled_classes(self, draws: int, seed: int) -> Any:
+        """The classes of all draws as one mixture."""
+        mixture, (layout, whole) = self._mixture[0], self._paired_draws(draws, seed)
+        p, log_probability = parts_of(whole)
+        continuous = mixture.continuous and self._pooled(layout, p)
+        spec = self.spec._replace(k=len(p.weight))
+        return type(mixture)(spec, mixture.transform, p.weight / len(layout), log_probability, continuous, False)
