@@ -146,7 +146,7 @@ def test_a_rank_without_rows_takes_moments_about_the_same_point(name):
     source = source_for(x, Transform.identity(52), None)
     job = EStepInput(Layout([ModelSpec(get_model(name), 2)], source.device), p, torch.float32)
     route = routes.Route(routes.fastest(job.layout, p, True)[0])
-    full, empty = (accumulators.accumulator(source, job, route) for _ in range(2))
+    full, empty = (accumulators.IrregularRows(source, job, route) for _ in range(2))
     for chunk in accumulators.chunks_for(source, [full]):
         full.add(chunk)
     empty.moments.sums = full.moments.sums

@@ -29,7 +29,7 @@ from torchgmm.data.suspects import refuse_codes
 from torchgmm.data.transform import Transform
 from torchgmm.data.typed import ContinuousPart, TypedTransform, with_items
 from torchgmm.data.weights import check_weight_type
-from torchgmm.data.wild import without_wild_rows
+from torchgmm.data.wild import bulk_centre, without_wild_rows
 
 Device = torch.device | str | int | None
 
@@ -96,6 +96,9 @@ def make_source(
             items += types.piles(summary, used, len(items), weight_type, wanted=not keep)
             summary = _without_piles(summary, transform, Items(items, CPU), seed)
         transform = _centred_and_scaled(transform, summary, used, bool(standardize))
+    centre = bulk_centre(summary) if drop_wild_rows and not (raw or items) and reduce is None else None
+    if centre is not None:
+        transform = replace(transform, centre=torch.from_numpy(centre)[transform.columns])
     columns, transform = transform.columns.numpy(), transform.to(summary.device)
     if reasons and summary.counts.has_nan:
         # Without those columns there may be no missing cell left, or more rows with nothing observed.
@@ -113,6 +116,7 @@ def make_source(
             raise ValueError("reduce= is for continuous columns, and every column of x is discrete. Leave it out.")
         transform, variance, log_offset = reduced(summary, transform, reduce)
     source = _source(summary, weight_type, transform, variance, log_offset)
+    source.may_be_wild = centre is not None
     if items:
         source = with_items(source, Items(items, CPU))
         columns = np.setdiff1d(columns, [item.column for item in items])

@@ -47,6 +47,7 @@ class Source:
     empty_rows: int  # those with nothing observed
     keeps_copy: bool  # of this rank's working rows, on the device
     streamed: bool  # on any rank
+    may_be_wild: bool = False  # whether a few rows may have huge cells; `wild.bulk_of` then finds out
     left_out: dict[str, str] = field(default_factory=dict)  # the reason for each column that is not used
     notes: list[str] = field(default_factory=list)  # what a summary should say about the rows
     cache: dict[Any, Any] = field(default_factory=dict, init=False)  # for anything derived from the rows

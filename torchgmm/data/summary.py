@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from torchgmm.data.arrays import cell_label
-from torchgmm.data.codes import ORDINARY
 from torchgmm.data.devices import Block
 from torchgmm.data.frames import Names
 from torchgmm.data.ranks import Ranks
@@ -89,7 +88,7 @@ class DataSummary:
     streamed: bool  # on any rank
     counts: Counts
     moments: Moments
-    extremes: np.ndarray  # (2, width) least and greatest, of blocks that could hold a no-data code; NaN if none could
+    extremes: np.ndarray  # (2, width) least and greatest, with 0 for missing cells and for rows of no weight
     pool: Pool
 
     @cached_property
@@ -129,11 +128,11 @@ def _sums(rows: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def _extremes(rows: Tensor) -> np.ndarray:
-    """(2, d) each column's range; or NaN if no cell is large enough to be a code, which is much quicker to find."""
-    low, high = torch.stack(rows.aminmax()).tolist()
-    if ORDINARY[0] < low and high < ORDINARY[1]:
-        return np.full((2, rows.shape[1]), np.nan)
-    return torch.stack([rows.amin(0), rows.amax(0)]).cpu().numpy()
+    """(2, d) each column's range. With few columns, that is ten times quicker from rows laid side by side."""
+    d, fold = rows.shape[1], 16 if rows.shape[1] < 16 else 1
+    wide = torch.cat([rows, rows[:1].expand(-len(rows) % fold, d)]).reshape(-1, fold * d) if fold > 1 else rows
+    low, high = torch.stack([wide.amin(0), wide.amax(0)]).cpu().numpy().reshape(2, fold, d)
+    return np.stack([low.min(0), high.max(0)])
 
 
 def _moments(rows: Tensor, weight: Tensor | None, observed: Tensor | None, total: float) -> Moments:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import ModelSpec, get_model
 from torchgmm.data.source import Source
+from torchgmm.data.wild import bulk_of
 from torchgmm.em.accumulator import Accumulator, EStepInput
 from torchgmm.em.batch import FitBatch
 from torchgmm.em.tiles import Tile
@@ -55,10 +56,13 @@ class Gaussian(Family):
         return moves.merged(first, second)
 
     def accumulators(self, source: Source, request: EStepInput) -> list[Share]:
-        layout, p = request.layout, request.parameters
-        loss = choice.cancellation(layout, p, source.variance)
-        figures = layout, p, request.dtype, loss, choice.allowed_cancellation(source, request), request.statistics
-        routes = missing.choose(*figures) if source.has_missing else choice.choose(*figures, request.shortcut)
+        layout, p, bulk = request.layout, request.parameters, bulk_of(source)
+        spread = source.variance if bulk is None else bulk.mean_square
+        if missing.is_irregular(source):
+            routes = missing.choose(source, request, spread)
+        else:
+            loss, allowed = choice.cancellation(layout, p, spread), choice.allowed_cancellation(source, request)
+            routes = choice.choose(layout, p, request.dtype, loss, allowed, request.statistics, request.shortcut)
         make = self._accumulator
         return [
             Share(make(source, (request if fits is None else request.select(fits))._replace(dtype=dtype), route), fits)
@@ -66,10 +70,12 @@ class Gaussian(Family):
         ]
 
     def _accumulator(self, source: Source, request: EStepInput, route: choice.Route) -> Accumulator:
-        return (missing.accumulator if source.has_missing else complete.CompleteRows)(source, request, route)
+        return (missing.IrregularRows if missing.is_irregular(source) else complete.CompleteRows)(
+            source, request, route
+        )
 
     def chunks(self, source: Source, accumulators: Sequence[Any]) -> Iterator[Any]:
-        return (missing.chunks_for if source.has_missing else complete.tiles_for)(source, accumulators)
+        return (missing.chunks_for if missing.is_irregular(source) else complete.tiles_for)(source, accumulators)
 
     def likeliest_density(self, source: Source, parameters: Parameters) -> Iterator[tuple[Tile, Tensor]]:
         scorer = Scorer(parameters, source.dtype, source.local_rows)

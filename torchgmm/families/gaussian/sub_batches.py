@@ -12,6 +12,7 @@ from torchgmm.core.models import FactorModel
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
 from torchgmm.families.base import SubBatch
+from torchgmm.families.gaussian.missing.accumulators import is_irregular
 from torchgmm.families.gaussian.routes.choice import Route
 
 
@@ -36,7 +37,7 @@ def shortcuts(source: Source, layout: Layout, among: np.ndarray, full: bool) -> 
     """Masks of the fits `among` a layout that gain from the spherical route, from the linear one, and from neither."""
     work = source.n_rows * source.d * (source.d if full else 2)
     found: list[tuple[np.ndarray, Route | None]] = []
-    if source.d > 3 and not source.has_missing and layout.sizes[among].sum() * work > hardware.SHORTCUT_FROM:
+    if source.d > 3 and not is_irregular(source) and layout.sizes[among].sum() * work > hardware.SHORTCUT_FROM:
         able = {} if full else {Route.SPHERICAL: layout.where(lambda model: model.shape == "I")}
         if source.resident or not source.streamed:  # it counts on the same rows in every E-step
             able[Route.LINEAR] = layout.where(lambda model: not model.varies and model.kind != "subspace")

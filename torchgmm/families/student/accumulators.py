@@ -1,6 +1,5 @@
 """The E-step of t components: the Gaussian routes, with their densities turned back into distances."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,8 @@ from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.softmax import Softmax
 from torchgmm.em.tiles import Tile
 from torchgmm.families.gaussian import reference
-from torchgmm.families.gaussian.missing.accumulators import CentredRows, CorrectedRows
+from torchgmm.families.gaussian.missing.accumulators import IrregularRows, is_irregular
+from torchgmm.families.gaussian.missing.methods import Method
 from torchgmm.families.gaussian.missing.rows import Piece
 from torchgmm.families.gaussian.parameters import Statistics
 from torchgmm.families.gaussian.routes.accumulators import CompleteRows, GaussianAccumulator
@@ -77,9 +77,6 @@ class HeavyTails(GaussianAccumulator):
             self.responsibilities = joint[:, -len(missing) :].clone()
         joint.mul_(most_weight).div_(scaled.add_(1))
 
-    def _unscaled(self, r: Tensor) -> Tensor:
-        return self.responsibilities
-
     def _statistics(self, source: Source, logs: Tensor) -> Any:
         weighted, layout, dof = super()._statistics(source, logs), self.request.layout, self.request.parameters.dof
         n_k, partial = source.total(self.sums)
@@ -99,20 +96,16 @@ class _Complete(HeavyTails, CompleteRows):
     pass
 
 
-class _Corrected(HeavyTails, CorrectedRows):
-    def _densities(self, piece: Piece, tile: Tile, joint: Tensor) -> None:
-        super()._densities(piece, tile, joint)
+class _Irregular(HeavyTails, IrregularRows):
+    def _densities(self, method: Method, piece: Piece, tile: Tile, joint: Tensor) -> None:
+        super()._densities(method, piece, tile, joint)
         if len(piece.missing):
-            self.log_volumes = self.correction.log_volumes(piece)
+            self.log_volumes = method.log_volumes(piece)
 
-
-class _Centred(HeavyTails, CentredRows):
-    def _marginals(self, x: Tensor, missing: Tensor, joint: Tensor) -> None:
-        super()._marginals(x, missing, joint)
-        self.log_volumes = self.completion.log_volume / math.log(2)
+    def _covariance_weight(self, piece: Piece) -> Tensor | None:
+        return self.responsibilities if len(piece.missing) else None
 
 
 def accumulator(source: Source, request: EStepInput, route: Route, gradient: bool) -> GaussianAccumulator:
     """With `gradient` it gives `GradientSums`, and otherwise the `Statistics` for EM's next step."""
-    kind = _Complete if not source.has_missing else _Centred if route == Route.CENTRED else _Corrected
-    return kind(source, request, route, gradient)
+    return (_Irregular if is_irregular(source) else _Complete)(source, request, route, gradient)

@@ -1,167 +1,116 @@
-"""The E-step of Gaussians on rows with missing cells, and which fits take which accumulator."""
+"""The E-step of Gaussians on irregular rows: those with missing cells, and a few with wild ones.
 
-from abc import abstractmethod
+A typo soon has a tight component of its own, so far out that every fast route would lose its digits. But of the other
+rows, that component can take only those that lack the typo's column, and their densities do not depend on its mean
+there. So the fast route sees that mean at zero, and the wild rows alone take the centred formula.
+"""
+
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.layout import Layout
+from torchgmm.core.products import product
 from torchgmm.data.source import Source
+from torchgmm.data.wild import Bulk, bulk_of
 from torchgmm.em.accumulator import EStepInput
-from torchgmm.em.tiles import Tile, tile_cells
-from torchgmm.families.gaussian.missing.completed import CompletedMoments, SubspaceMarginals
-from torchgmm.families.gaussian.missing.conditional import cells_per_row, complete
-from torchgmm.families.gaussian.missing.corrections import Correction, DiagonalCorrection, FullCorrection, corrected
+from torchgmm.em.tiles import Tile
+from torchgmm.families.gaussian.missing.methods import Centred, Corrected, Method, Subspace
 from torchgmm.families.gaussian.missing.rows import Piece, SortedRows, sorted_chunks
+from torchgmm.families.gaussian.moves import merged
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
 from torchgmm.families.gaussian.routes import choice
 from torchgmm.families.gaussian.routes.accumulators import GaussianAccumulator, row_dtype
 from torchgmm.families.gaussian.routes.choice import Route
-from torchgmm.families.gaussian.routes.densities import LOG2_E
-from torchgmm.families.gaussian.routes.moments import FeatureMoments, ListedMoments
 
 _DOUBLE_AS_SINGLE = 1e11  # up to here, float64 is left with more digits than a float32 request asks for
+_FAR = 300  # of a component's own standard deviations, beyond the last ordinary row
+_IMPOSSIBLE = -1e30  # a log density
+_METHODS: dict[Route, type[Method]] = {Route.SUBSPACE: Subspace, Route.CENTRED: Centred}
 
 
-def choose(
-    layout: Layout, p: Parameters, dtype: torch.dtype, loss: np.ndarray, allowed: float, statistics: bool
-) -> choice.Shares:
+def is_irregular(source: Source) -> bool:
+    return source.has_missing or _beside_wild_rows(source) is not None
+
+
+def _beside_wild_rows(source: Source) -> Bulk | None:
+    """The ordinary rows, if there are others."""
+    return bulk if (bulk := bulk_of(source)) and bulk.wild_rows else None
+
+
+def _far_means(p: Parameters, bulk: Bulk) -> Tensor:
+    """(C, d) the means that no ordinary row comes near, and 0 for the rest."""
+    gap = p.mean.abs().sub_(bulk.reach).clamp_min_(0)
+    variance = p.variance
+    if p.noise is not None:
+        variance = torch.maximum(p.noise, variance.amax(1))[:, None]
+    elif p.axes is not None:
+        outside = gap.amax(1).nonzero()[:, 0]
+        factor = torch.linalg.inv_ex(p.axes[outside])[0]
+        variance = variance.index_copy(0, outside, torch.bmm(variance[outside, None], factor.square_())[:, 0])
+    return p.mean.where(gap.square_() > _FAR**2 * variance, 0.0)
+
+
+def choose(source: Source, request: EStepInput, spread: Tensor) -> choice.Shares:
     """As `choice.choose`, but a zero in a missing cell is as far from a component on one route as on another."""
-    fastest = choice.fastest(layout, p, statistics)
+    layout, p, dtype = request.layout, request.parameters, request.dtype
+    if bulk := _beside_wild_rows(source):
+        far = _far_means(p, bulk)
+        p, spread = p._replace(mean=p.mean - far), spread * (far == 0)
+    loss, fastest = choice.cancellation(layout, p, spread), choice.fastest(layout, p, request.statistics)
     # With missing cells a doomed component collapses slowly, and would hold its fit on the slow route all the while.
-    allowed = _DOUBLE_AS_SINGLE if dtype == torch.float32 else allowed
+    allowed = _DOUBLE_AS_SINGLE if dtype == torch.float32 else choice.allowed_cancellation(source, request)
     # Only the features route can take back the rounding of its coefficients.
     in_single = loss * np.where(fastest == Route.WHITENED, choice.FLOAT32_UP_TO**0.5, 1)
     unsafe = choice.exceeds(layout, p, loss, allowed)
     return choice.share_out(np.where(unsafe, Route.CENTRED, fastest), dtype, in_single)
 
 
-class IncompleteRows(GaussianAccumulator):
+class IrregularRows(GaussianAccumulator):
     def __init__(self, source: Source, request: EStepInput, route: Route) -> None:
         super().__init__(source, request, route)
-        self.density = choice.density(route, request.layout, request.parameters, request.dtype, source.local_rows)
-        self.rows, self.squares = max(2 * tile_cells(source.device) // len(request.layout.owner), 256), np.inf
+        p, self.for_wild_rows = request.parameters, None
+        if bulk := _beside_wild_rows(source):
+            self.for_wild_rows = Centred(source, request._replace(dtype=torch.float64), Route.CENTRED)
+            self.far = _far_means(p, bulk)
+            request = request._replace(parameters=p._replace(mean=p.mean - self.far))
+        self.method = _METHODS.get(route, Corrected)(source, request, route)
+        self.density, self.moments = self.method.density, self.method.moments
 
-    @abstractmethod
-    def _densities(self, piece: Piece, tile: Tile, joint: Tensor) -> None: ...
+    def _densities(self, method: Method, piece: Piece, tile: Tile, joint: Tensor) -> None:
+        method.densities(piece, tile, joint)
+        if self.for_wild_rows and method is self.method:
+            far = (self.far != 0).to(joint.dtype)
+            joint[:, : piece.whole].add_(far.sum(1, keepdim=True), alpha=_IMPOSSIBLE)
+            joint[:, piece.whole :].add_(product(far, (~piece.missing).to(joint.dtype).T), alpha=_IMPOSSIBLE)
 
-    @abstractmethod
-    def _add_moments(self, piece: Piece, tile: Tile, r: Tensor) -> None: ...
-
-    def _unscaled(self, r: Tensor) -> Tensor:
-        """What weighs the missing cells' conditional covariances, for the last rows of the tile, whose means have r."""
-        return r
+    def _covariance_weight(self, piece: Piece) -> Tensor | None:
+        """What weighs the conditional covariances of the piece's incomplete rows, if not their means' weights."""
+        return None
 
     def add(self, rows: SortedRows) -> None:
         request = self.request
-        for piece in rows.pieces(self.rows, self.squares):
-            tile = piece.tile(request.dtype)
-            softmax = self.workspace.softmax(request.layout, tile.x)
-            self._densities(piece, tile, softmax.joint)
-            self._assign(softmax, tile, piece.of, piece.missing if len(piece.missing) else None)
-            if request.statistics:
-                self._add_moments(piece, tile, softmax.joint)
-
-
-class CorrectedRows(IncompleteRows):
-    """An ordinary route on all rows, corrected for the incomplete ones."""
-
-    def __init__(self, source: Source, request: EStepInput, route: Route) -> None:
-        super().__init__(source, request, route)
-        p, full = request.parameters, request.parameters.axes is not None
-        listed = route != Route.FEATURES
-        self.moments = ListedMoments(p.mean, full, dtype=request.dtype) if listed else FeatureMoments(p.mean, full)
-        self.correction: Correction = (FullCorrection if full else DiagonalCorrection)(p, request.dtype)
-        if full:
-            self.squares = 4 * self.rows
-
-    def _densities(self, piece: Piece, tile: Tile, joint: Tensor) -> None:
-        self.density(tile, joint)
-        if len(piece.missing):
-            self.correction.density(piece, tile.x[piece.whole :], joint[:, piece.whole :])
-
-    def _add_moments(self, piece: Piece, tile: Tile, r: Tensor) -> None:
-        self.moments.add(tile, r, tile.weight)
-        if len(piece.missing):
-            r = r[:, piece.whole :]
-            self.correction.add(piece, r, self._unscaled(r))
+        for method in filter(None, [self.method, self.for_wild_rows]):
+            for piece in rows.pieces(method.rows, method.squares, wild=method is self.for_wild_rows):
+                tile = piece.tile(method.dtype)
+                softmax = self.workspace.softmax(request.layout, tile.x)
+                self._densities(method, piece, tile, softmax.joint)
+                self._assign(softmax, tile, piece.of, piece.missing if len(piece.missing) else None)
+                if request.statistics:
+                    method.add(piece, tile, softmax.joint, self._covariance_weight(piece))
 
     def _statistics(self, source: Source, logs: Tensor) -> Statistics:
-        rounding, first, second = self.correction.finish(source)
-        if self.request.dtype == torch.float32:
-            logs += self.request.layout.total(rounding)
-        return corrected(super()._statistics(source, logs), first, second)
+        s = self.method.finished(source, super()._statistics(source, logs), logs)
+        if self.for_wild_rows is None:
+            return s
+        wild = self.for_wild_rows.moments
+        wild.sums = source.total(wild.sums)
+        # The mean of no rows at all must stay finite.
+        return merged(s._replace(n_k=s.n_k.clamp_min(1e-300), mean=s.mean + self.far), wild.statistics())
 
 
-class _CompletedRows(IncompleteRows):
-    """An ordinary route on the complete rows, and one of its own on the others."""
-
-    moments: CompletedMoments
-
-    def __init__(self, source: Source, request: EStepInput, route: Route) -> None:
-        super().__init__(source, request, route)
-        self.moments = CompletedMoments(request.parameters, request.dtype)
-
-    @abstractmethod
-    def _marginals(self, x: Tensor, missing: Tensor, joint: Tensor) -> None: ...
-
-    @abstractmethod
-    def _add_incomplete(self, x: Tensor, missing: Tensor, r: Tensor, weight: Tensor | None) -> None: ...
-
-    def _densities(self, piece: Piece, tile: Tile, joint: Tensor) -> None:
-        if piece.whole:
-            self.density(Tile(tile.x[: piece.whole]), joint[:, : piece.whole])
-        if len(piece.missing):
-            self._marginals(tile.x[piece.whole :], piece.missing, joint[:, piece.whole :])
-
-    def _add_moments(self, piece: Piece, tile: Tile, r: Tensor) -> None:
-        sizes = [piece.whole, len(piece.missing)]
-        (x, rest), (own, share) = tile.x.split(sizes), r.split(sizes, 1)
-        weights = (None, None) if tile.weight is None else tile.weight.split(sizes)
-        if len(x):
-            self.moments.add(Tile(x), own.contiguous(), weights[0])
-        if len(rest):
-            self._add_incomplete(rest, piece.missing, share.contiguous(), weights[1])
-
-
-class _SubspaceRows(_CompletedRows):
-    def __init__(self, source: Source, request: EStepInput, route: Route) -> None:
-        super().__init__(source, request, route)
-        self.marginals = SubspaceMarginals(request.parameters, request.dtype)
-
-    def _marginals(self, x: Tensor, missing: Tensor, joint: Tensor) -> None:
-        self.marginals(x, missing, joint)
-
-    def _add_incomplete(self, x: Tensor, missing: Tensor, r: Tensor, weight: Tensor | None) -> None:
-        self.moments.add_listed(x, missing, r, weight)
-
-
-class CentredRows(_CompletedRows):
-    """The reference formula: nothing cancels, however tight and distant a component is."""
-
-    def __init__(self, source: Source, request: EStepInput, route: Route) -> None:
-        super().__init__(source, request, route)
-        p = request.parameters
-        self.rows = max(tile_cells(source.device) // cells_per_row(p, 1), 16)
-        if p.axes is not None and p.noise is None:
-            self.squares = 16 * self.rows
-
-    def _marginals(self, x: Tensor, missing: Tensor, joint: Tensor) -> None:
-        self.completion = complete(self.request.parameters, x, missing)
-        torch.mul(self.completion.log_joint(self.request.parameters).T, LOG2_E, out=joint)
-
-    def _add_incomplete(self, x: Tensor, missing: Tensor, r: Tensor, weight: Tensor | None) -> None:
-        self.moments.add_completed(self.completion, r, self._unscaled(r))
-
-
-_BY_ROUTE: dict[Route, type[IncompleteRows]] = {Route.SUBSPACE: _SubspaceRows, Route.CENTRED: CentredRows}
-
-
-def chunks_for(source: Source, accumulators: Sequence[IncompleteRows]) -> Iterator[SortedRows]:
-    return sorted_chunks(source, max(accumulator.width for accumulator in accumulators), row_dtype(accumulators))
-
-
-def accumulator(source: Source, request: EStepInput, route: Route) -> IncompleteRows:
-    return _BY_ROUTE.get(route, CorrectedRows)(source, request, route)
+def chunks_for(source: Source, accumulators: Sequence[IrregularRows]) -> Iterator[SortedRows]:
+    bulk = _beside_wild_rows(source)
+    dtype = torch.float64 if bulk else row_dtype(accumulators)  # float32 would move a wild row off its component
+    return sorted_chunks(source, max(accumulator.width for accumulator in accumulators), dtype, bulk)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.data.source import Chunk, Source
+from torchgmm.data.wild import Bulk
 from torchgmm.em.tiles import Tile, tile_cells
 from torchgmm.families.gaussian.missing.patterns import Patterns
 
@@ -37,28 +38,37 @@ class Piece:
 
 
 class SortedRows:
-    def __init__(self, chunk: Chunk, empty_rows_count: bool = False) -> None:
+    """With `bulk`, the rows outside it come last, and are sorted among themselves."""
+
+    def __init__(self, chunk: Chunk, empty_rows_count: bool = False, bulk: Bulk | None = None) -> None:
         missing = chunk.x.isnan()
         if not empty_rows_count:  # a row with nothing observed then weighs 0, so any values will do
             missing &= ~missing.all(1, keepdim=True)
-        counts, order = missing.sum(1).sort(stable=True)
-        self.counts, self.missing, self.places = counts.cpu().numpy(), missing[order], order + chunk.start
-        self.tile = Tile(chunk.x[order].nan_to_num_(), None if chunk.weight is None else chunk.weight[order])
+        keys, kinds = missing.sum(1), missing.shape[1] + 1
+        if bulk is not None:
+            keys += kinds * bulk.excludes(chunk.x)
+        host = keys.cpu().numpy()
+        places = host.astype(np.min_scalar_type(2 * kinds)).argsort(kind="stable")  # a radix sort, for short integers
+        order = torch.from_numpy(places).to(keys.device)
+        self.counts, self.ordinary = host[places] % kinds, int((host < kinds).sum())
+        self.missing, self.places = missing.index_select(0, order), order + chunk.start
+        weight = None if chunk.weight is None else chunk.weight[order]
+        self.tile = Tile(chunk.x.index_select(0, order).nan_to_num_(), weight)
         self.squares = np.concatenate([[0], np.square(self.counts).cumsum()])
         self._pieces: dict[tuple[int, int], Piece] = {}
         self._indices = 0  # about how many the kept pieces' patterns hold
 
-    def pieces(self, rows: int, squares: float) -> Iterator[Piece]:
+    def pieces(self, rows: int, squares: float, wild: bool = False) -> Iterator[Piece]:
         """Pieces of at most `rows` rows, whose counts of missing cells have squares that add up to at most `squares`.
 
         Halving gives few distinct pieces, so their patterns and buffers serve again as a batch of fits shrinks.
         """
-        spans = [(0, len(self.counts))]
+        spans = [(self.ordinary, len(self.counts)) if wild else (0, self.ordinary)]
         while spans:
             start, stop = span = spans.pop()
             if stop - start > (1 if self.squares[stop] - self.squares[start] > squares else rows):
                 spans += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
-            else:
+            elif stop > start:
                 yield self._pieces.get(span) or self._new_piece(start, stop)
 
     def _new_piece(self, start: int, stop: int) -> Piece:
@@ -68,12 +78,13 @@ class SortedRows:
         return self._pieces.setdefault((start, stop), Piece(self, start, stop))
 
 
-def sorted_chunks(source: Source, width: int, dtype: torch.dtype) -> Iterator[SortedRows]:
+def sorted_chunks(source: Source, width: int, dtype: torch.dtype, bulk: Bulk | None) -> Iterator[SortedRows]:
     """One pass, for routes that make up to `width` numbers of each row."""
     rows = max(_KEPT_TILES * tile_cells(source.device) // width, 256)
     if not (source.resident and source.local_rows <= rows):
-        yield from map(SortedRows, source.chunks(max(rows // 8, 256), dtype))  # sorting holds several copies
+        for chunk in source.chunks(max(rows // 8, 256), dtype):  # sorting holds several copies
+            yield SortedRows(chunk, bulk=bulk)
         return
     if (SortedRows, dtype) not in source.cache:
-        source.cache[SortedRows, dtype] = SortedRows(next(source.chunks(rows, dtype)))
+        source.cache[SortedRows, dtype] = SortedRows(next(source.chunks(rows, dtype)), bulk=bulk)
     yield source.cache[SortedRows, dtype]
