@@ -95,6 +95,7 @@ def fit_cells(x: Any, source: Source, plan: Plan, options: Options) -> Fitted:
         )
         # K finds itself unless it was given in some way, or the search is mclust's.
         growing = plan.ks is None and grid[0].k < grid[-1].k and set(plan.models or ()) != set(FAMILIES["all"])
+        growing &= not options.mixing.by_row  # each cluster would add to the coefficients, and to their cost
         if wide_default:
             notes += fill_wide(table, grid, growing, checked=dims is None)
         else:

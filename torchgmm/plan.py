@@ -95,6 +95,7 @@ def checked_plan(
     criterion: str | None,
     init: Any,
     labels: Any,
+    covariates: Any,
     column_types: Any,
     dims: Dims | None,
     equal_weights: bool,
@@ -112,7 +113,8 @@ def checked_plan(
     max_iter, seed = request.checked_max_iter(tol, max_iter), request.checked_seed(seed)
     ridge, ks = checked_reg_covar(reg_covar), request.checked_components(n_components)
     rule_of(dims)  # refuses an unknown rule
-    columns = Columns(models, column_types, init, {f"method={method!r}": method != "em", "labels=": labels is not None})
+    given = {f"method={method!r}": method != "em", "labels=": labels is not None, "covariates=": covariates is not None}
+    columns = Columns(models, column_types, init, given)
 
     asked: list[Model] | None
     if own_family := isinstance(columns.models, Family):
@@ -122,6 +124,8 @@ def checked_plan(
         family, asked = Gaussian(ridge), named_models(columns.models)
     if labels is not None:
         request.check_labels(method, own_family)
+    if covariates is not None:
+        request.check_covariates(method, labels, equal_weights, own_family)
     if isinstance(init, str):
         init = request.one_of("init", init, INITS)
 

@@ -123,6 +123,25 @@ def check_labels(method: str, own_family: bool) -> None:
         raise ValueError("labels= is for the built-in models, whose modules hold classes. Pass them as init= instead.")
 
 
+def check_covariates(method: str, labels: Any, equal_weights: bool, own_family: bool) -> None:
+    """Refuse what cannot go with covariates."""
+    three_steps = "fit without covariates= and relate them to the clusters afterwards, with metrics.class_predictors"
+    if method != "em":
+        why = "hard assignments would drive the odds to infinity" if method == "cem" else "the prior has none"
+        raise ValueError(f'covariates= cannot go with method={method!r}: {why}. Use method="em", or {three_steps}.')
+    if labels is not None:
+        raise ValueError(
+            "covariates= predicts classes that are unknown, and labels= gives them. Drop one of the two; with every "
+            "label known, an ordinary logistic regression does this."
+        )
+    if equal_weights:
+        raise ValueError(
+            "covariates= lets the mixing proportions vary, and equal_weights fixes them. Drop one of them."
+        )
+    if own_family:
+        raise ValueError("covariates= is for the built-in models, whose modules hold coefficients. Leave it out.")
+
+
 def check_own_family(
     family: Family, method: str, init: Any, standardize: bool, reduce: Any, dims: Any, reg_covar: float | None
 ) -> None:

@@ -153,7 +153,13 @@ class Result(RankedFits):
         if isinstance(fit.model, OwnModel):
             p = take(p, p.weight.argsort(descending=True, stable=True))
             return cast(GaussianMixture, FamilyMixture(fit.model.family, p, self.transform).to(self._device))
-        order = p.order() if cell.classes is None else torch.arange(fit.k, device=p.weight.device)
+        mixture = self._built_in(cell, order := cell.order())
+        mixture._regress(cell.regression and cell.regression.reordered(order))
+        return mixture
+
+    def _built_in(self, cell: FitResult, order: torch.Tensor) -> GaussianMixture:
+        fit, p = cell.spec, cell.parameters
+        assert p is not None
         if not isinstance(fit.model, ItemModel):
             return self._gaussian(cell, cell.transform or self.transform, order).to(self._device)
         assert isinstance(self.transform, TypedTransform) and cell.log_probability is not None

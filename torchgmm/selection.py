@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from torchgmm import request, summary
 from torchgmm.bayes.prior import Prior
+from torchgmm.covariates import Covariates, add_errors
 from torchgmm.data.prepare import make_source
 from torchgmm.data.ranks import Ranks
 from torchgmm.families.base import Family
@@ -28,6 +30,7 @@ def fit_select(
     criterion: str | None = None,
     init: Any = "search",
     labels: Any = None,
+    covariates: Any = None,
     column_types: str | Mapping[Any, str] | None = None,
     sample_weight: Any = None,
     weight_type: str = "auto",
@@ -51,7 +54,7 @@ def fit_select(
         x: Rows (n, d) or one column (n,): a tensor, array, memmap, DataFrame or Series, or a re-iterable of batches.
             NaN is a missing cell.
         n_components: One K or several. The default is 1 to 9, and then up to 2,000 for as long as the further clusters
-            are distinct. With models="all", "map" or "vi" it stops at 9.
+            are distinct. With models="all", `covariates`, "map" or "vi" it stops at 9.
         models: Names such as "VVV", or families: "spherical", "diagonal", "ellipsoidal", "subspace", "all".
             Suffixes, as in "VVV+t", take logs of skewed columns (+log), allow heavy tails (+t) or scattered outliers
             (+noise); "log", "t" and "noise" are the 14 models with that suffix. "all" is mclust's search.
@@ -67,6 +70,9 @@ def fit_select(
         labels: The class of some or all rows; None, NaN, and -1 among whole numbers from 0 mean unknown. For a stream,
             they may be the index or key of each batch's labels. Components follow the sorted classes, and any more
             are new classes, which by default are kept only where labelled rows avoid them (see docs/labels.md).
+        covariates: Predictors of the clusters, fitted with them in one step: a table or vector with a row for each row
+            of x. A multinomial logit then gives each row its own mixing proportions; see the mixture's `coefficients`.
+            Text, booleans and categories are compared with their first level. A row that lacks one is not fitted.
         column_types: "continuous", "nominal" or "ordinal" for all columns, or a dict for some. Of the rest, text,
             booleans and categories are discrete, and under models="auto" so are numbers with two values, or whole
             numbers with at most 10 (see docs/columns.md).
@@ -114,6 +120,7 @@ def fit_select(
             criterion=criterion,
             init=init,
             labels=labels,
+            covariates=covariates,
             column_types=column_types,
             dims=dims,
             equal_weights=equal_weights,
@@ -125,11 +132,11 @@ def fit_select(
             max_iter=max_iter,
             seed=seed,
         )
-    ranks.check_same(**plan.outline())
+    ranks.check_same(**plan.outline(), covariates=covariates is None)
 
-    source = make_source(
+    read = partial(
+        make_source,
         x,
-        sample_weight=sample_weight,
         weight_type=weight_type,
         missing=missing,
         standardize=standardize,
@@ -143,8 +150,12 @@ def fit_select(
         process_group=process_group,
         work=plan.work,
     )
+    source = read(sample_weight=sample_weight)
+    if predictors := covariates is not None and Covariates(covariates, source, read):
+        source, plan = predictors.source, replace(plan, options=replace(plan.options, mixing=predictors.mixing))
     with progress_bar(progress) as tick:
-        source, cells, notes, labeller, optima = fit_cells(x, source, plan, replace(plan.options, tick=tick))
+        fitted = fit_cells(x, source, plan, replace(plan.options, tick=tick))
+    source, cells, notes, labeller, optima = predictors.completed(fitted) if predictors else fitted
 
     criterion = plan.options.criterion
     grant_trust(cells, criterion, source.n, source.d, equal_weights)
@@ -152,4 +163,6 @@ def fit_select(
     result.weight_type = weight_type
     if optima:
         result.notes += summary.pull_of_prior(result, optima)
+    if predictors:
+        add_errors(result, source, plan)
     return result

@@ -1,5 +1,6 @@
 """A result in plain words."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from html import escape
@@ -19,6 +20,7 @@ _RUNNERS_UP = 3
 _FITTED = (Status.OK.text, Status.MAX_ITER.text, REGULARIZED)
 _LIGHT_TAILS = 50  # degrees of freedom
 _MOST_COLUMNS = 40  # of one type, that are named
+_ODDS = "Log odds of each cluster against cluster 0, with 95% limits of the odds ratio:"
 _TINY = 3  # rows: a cluster of so few is more often a typing error than a group
 _POOR_SHORTFALL = 1.0  # nats between the ELBO and the log evidence that importance sampling estimates
 
@@ -141,6 +143,17 @@ def _approximation(result: RankedFits) -> list[str]:
     ]
 
 
+def _regression(result: RankedFits) -> list[str]:
+    if result.winner.regression and result.winner.spec.k == 1:
+        return ["With one cluster, the covariates have nothing to predict."]
+    if (odds := _coefficients(result)) is None or not len(open_ended := odds["covariate"][odds["se"] == math.inf]):
+        return []
+    return [
+        f"The data set no limit to some odds for {listed(open_ended.unique().tolist())}, as when a level never occurs "
+        "in a cluster, so those coefficients say only which way. Merge rare levels, or try fewer components."
+    ]
+
+
 def _runners_up(result: RankedFits) -> list[dict[str, Any]]:
     """Cells after the winner, without those that are the same fit under another name."""
     distinct: dict[tuple[Any, ...], dict[str, Any]] = {}
@@ -193,7 +206,7 @@ def remarks(result: RankedFits) -> list[str]:
     if refused := Counter(row["status"] for row in result.rows if row["status"] not in _FITTED):
         notes.append(f"{refused.total()} of {len(result.rows)} cells have no fit: {_counted(refused)}.")
     notes += _unconfirmed(result) + _passed_over(result) + _approximation(result) + _unused_clusters(result)
-    return notes + _tiny_clusters(result) + result.notes
+    return notes + _regression(result) + _tiny_clusters(result) + result.notes
 
 
 def _column_types(result: RankedFits) -> list[str]:
@@ -242,17 +255,29 @@ def _lines(result: RankedFits) -> list[str]:
     lines += _column_types(result)
     if (classes := result.winner.classes) is not None:
         lines.append(f"Classes: {', '.join(map(str, classes))}")
+    if regression := result.winner.regression:
+        lines.append(f"Covariates: {listed(regression.design.names, _MOST_COLUMNS)}")
     if runners := [f"{_name(row)} ({row[criterion] - best[criterion]:+,.2f})" for row in _runners_up(result)]:
         lines.append(f"Runners-up: {', '.join(runners)}")
     return lines
 
 
+def _coefficients(result: RankedFits) -> Any:
+    winner = result.winner
+    return winner.regression.reordered(winner.order()).table() if winner.regression and winner.spec.k > 1 else None
+
+
 def as_text(result: RankedFits) -> str:
-    return "\n".join([*_lines(result), *(f"- {note}" for note in remarks(result))])
+    lines = [*_lines(result), *(f"- {note}" for note in remarks(result))]
+    if (odds := _coefficients(result)) is not None:
+        lines += ["", _ODDS, odds.to_string(index=False, float_format="{:.4g}".format)]
+    return "\n".join(lines)
 
 
 def as_html(result: RankedFits) -> str:
     headline, *lines = map(escape, _lines(result))
     notes = "".join(f"<li>{escape(note)}</li>" for note in remarks(result))
     table = result.table.head(5).to_html(index=False, float_format="{:,.2f}".format)
+    if (odds := _coefficients(result)) is not None:
+        table += f"<p>{_ODDS}</p>{odds.to_html(index=False, float_format='{:.4g}'.format)}"
     return f"<div><p><strong>{headline}</strong><br>{'<br>'.join(lines)}</p><ul>{notes}</ul>{table}</div>"

@@ -250,6 +250,16 @@ def other_variables(put, folder):
     )
 
 
+def covariates(put, folder):
+    x, z = put(X), put(HOLES[:, :1] + 9 * np.random.default_rng(0).normal(size=(len(X), 1)).astype(np.float32))
+    result = fit_select(x, [1, 2], ["EII", "EII+noise"], covariates=z, sample_weight=put(COUNTS), max_iter=3)
+    result.save(folder / "result")
+    gmm, noisy = result.best.sorted_by(0), result["EII+noise", 2]
+    scores = [own(x, z) for own in (gmm, gmm.predict_proba, gmm.uncertainty, noisy.log_prob, noisy.noise_probability)]
+    tables = gmm.coefficients.coefficient.to_numpy(), metrics.fit_table(result, x, covariates=z).entropy.to_numpy()
+    return outcome(result), scores, tables, len(gmm.covariates), metrics.stability(result, x, 2, covariates=z).jaccard
+
+
 def plots(put, folder):
     x = put(X)
     result = fit_select(x, 2, "VVV", init=put(LABELS), max_iter=2)
@@ -286,4 +296,4 @@ def other_estimators(put, folder):
 PROGRAMS = [search, starts, known_labels, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
 PROGRAMS += [bayes_with_suffixes]
 PROGRAMS += [module, suffixes, online, training, assessment, other_variables, plots, estimator, other_estimators]
-PROGRAMS += [discrete_columns]
+PROGRAMS += [covariates, discrete_columns]

@@ -1,34 +1,34 @@
 """Refitting a mixture to resamples of its rows: one batch of fits that differ only in their row weights."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.rows import Fitted, generator, weight_type_of
+from torchgmm.assess.rows import Fitted, generator, weight_type_of, with_covariates
 from torchgmm.assess.trainable import (
     AnyParameters,
     as_trainable,
+    copies,
     family_for,
     joint_parameters,
     mixing_for,
+    refitted,
     scorer_of,
     transform_of,
 )
-from torchgmm.core.layout import Layout
 from torchgmm.core.memory import working_budget
-from torchgmm.core.models import ModelSpec
-from torchgmm.core.tensors import each, take
+from torchgmm.core.tensors import take
 from torchgmm.data.prepare import source_for
 from torchgmm.data.source import Source
 from torchgmm.data.streams import is_stream
-from torchgmm.em.accumulator import EStepInput
 from torchgmm.em.batch import FitBatch, concatenate
-from torchgmm.em.e_step import e_step
 from torchgmm.em.loop import Settings, run_em
 from torchgmm.em.stopping import HARD_TOLERANCE
+from torchgmm.mixing.covariates import WithCovariates
 from torchgmm.request import one_of
 from torchgmm.result import Result
 from torchgmm.search.partitions import filled_rows, kmeans
@@ -49,14 +49,9 @@ class Refits(NamedTuple):
     jaccard: np.ndarray  # (refits, K); NaN where a resample has no row of the cluster
 
 
-def _own_weights(source: Source) -> Tensor:
-    chunks = source.chunks(2**16, torch.float64)
-    return torch.cat([x.new_ones(len(x)) if weight is None else weight for x, weight, _ in chunks])
-
-
 def _resamples(source: Source, count: int, at_once: int, seed: int) -> Iterator[Tensor]:
     """Slices (F, rows) of what each resample multiplies the rows' own weights by."""
-    own = _own_weights(source).cpu().numpy()
+    own = source.row_weights().cpu().numpy()
     rng, n, counted = generator(seed), len(own), own > 0
     for start in range(0, count, at_once):
         factors = np.zeros((min(at_once, count - start), n))
@@ -69,18 +64,6 @@ def _resamples(source: Source, count: int, at_once: int, seed: int) -> Iterator[
             times = rng.multinomial(round(source.n), own[counted] / own.sum(), len(factors))
             factors[:, counted] = times / own[counted]
         yield torch.as_tensor(factors, device=source.device)
-
-
-def _refitted(source: Source, fit: ModelSpec, p: AnyParameters, weights: Tensor, settings: Settings) -> FitBatch:
-    layout = Layout([fit] * len(weights), source.device)
-    start = each(lambda field: field.repeat(len(weights), *[1] * (field.ndim - 1)), p)
-    request = EStepInput(layout, start, settings.dtype, hard=settings.hard, weights=weights, mixing=settings.mixing)
-    [result] = e_step(source, settings.family, [request])
-    fits = FitBatch.start(layout, result.statistics, start)
-    fits.weights = weights
-    if result.unassigned is not None:
-        fits.records["noise_odds"] = (result.unassigned / layout.total(result.statistics.n_k)).cpu().numpy()
-    return run_em(source, fits, settings)
 
 
 def _challenged(source: Source, fits: FitBatch, settings: Settings, rng: np.random.Generator) -> FitBatch:
@@ -115,7 +98,13 @@ class Bootstrap:
     """
 
     def __init__(
-        self, gmm: Fitted, x: Any, sample_weight: Any, weight_type: str | None, method: str | None = None
+        self,
+        gmm: Fitted,
+        x: Any,
+        sample_weight: Any,
+        weight_type: str | None,
+        method: str | None = None,
+        covariates: Any = None,
     ) -> None:
         weight_type = weight_type_of(gmm, weight_type)
         self.hard = (one_of("method", method, ("em", "cem")) if method else getattr(gmm, "method", None)) == "cem"
@@ -125,11 +114,19 @@ class Bootstrap:
             raise ValueError(
                 "Resampling needs rows that keep their places, and x is a stream. Pass a table or a memmap."
             )
-        transform = transform_of(mixture)
+        if covariates is not None:
+            matrix, sample_weight = with_covariates(mixture, x, covariates, sample_weight)
+        elif mixture.covariates:
+            raise ValueError(
+                "The mixture was fitted with covariates, and its refits need them. Pass them as covariates=."
+            )
+        transform, self.mixing = transform_of(mixture), mixing_for(mixture)
         self.source = source = source_for(x, transform, sample_weight, transform.centre.device, weight_type)
         if source.n < 2:
             raise ValueError(f"x has {source.n:g} rows by weight, too few to resample. Pass the rows that were fitted.")
-        self.labels, self.weight = torch.as_tensor(mixture.predict(x), device=source.device), _own_weights(source)
+        if regression := mixture._regression:
+            self.mixing = WithCovariates.of(regression.design, matrix, source).over(self.mixing)
+        self.labels, self.weight = torch.as_tensor(mixture.predict(x), device=source.device), source.row_weights()
         if mixture.fit_spec.model.noise:
             self.weight = self.weight * (1 - torch.as_tensor(mixture.noise_probability(x), device=source.device))
 
@@ -140,7 +137,7 @@ class Bootstrap:
         # A rare collapse is left out and counted. If most collapse, the mixture itself needs floors, and so do they.
         for reg_covar, floor_share in [(0.0, 0.0), (None, 1.0)][self.floored :]:
             family, kept, done = family_for(gmm, reg_covar), [], 0
-            settings = Settings(family, tolerance, mixing_for(gmm), dtype=dtype, hard=hard, floor_share=floor_share)
+            settings = Settings(family, tolerance, self.mixing, dtype=dtype, hard=hard, floor_share=floor_share)
             for refits in self._slices(count, restarts, settings, seed):
                 kept.append(keep(refits))
                 done += len(refits.weights)
@@ -160,7 +157,8 @@ class Bootstrap:
         at_once = max(working_budget(source.device) // (8 * _COPIES * numbers), 1)
         [rng] = generator(seed).spawn(1)
         for weights in _resamples(source, count, at_once, seed):
-            fits = _refitted(source, fit, p, weights, settings)
+            starts = copies(self.gmm, source, self.mixing, len(weights))
+            fits = refitted(source, replace(starts, weights=weights), settings)
             for _ in range(restarts if fit.k > 1 else 0):
                 fits = _challenged(source, fits, settings, rng)
             if fits.usable.any():

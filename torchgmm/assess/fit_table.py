@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from torchgmm.assess.rows import Scores
-from torchgmm.nn import GaussianMixture
 from torchgmm.result import Result
 
 if TYPE_CHECKING:
@@ -17,10 +16,10 @@ _COLUMNS = ["n_components", "log_likelihood", "n_parameters", "aic", "bic", "sab
 _COLUMNS += ["entropy", "smallest_class", "lowest_posterior", "n_best_starts"]
 
 
-def _classification(gmm: GaussianMixture, x: Any, sample_weight: Any, weight_type: str) -> dict[str, float]:
+def _classification(scores: Scores) -> dict[str, float]:
     """The figures that depend on the rows' posterior probabilities."""
-    (sizes, sure), entropy = np.zeros((2, gmm.n_components)), 0.0
-    for block in Scores(gmm, x, sample_weight, weight_type):
+    (sizes, sure), entropy = np.zeros((2, scores.gmm.n_components)), 0.0
+    for block in scores:
         log_largest, labels, weight = (t.numpy(force=True) for t in (*block.log_posterior.max(0), block.clustered))
         sizes += np.bincount(labels, weight, len(sizes))
         sure += np.bincount(labels, weight * np.exp(log_largest), len(sizes))
@@ -33,7 +32,9 @@ def _classification(gmm: GaussianMixture, x: Any, sample_weight: Any, weight_typ
 
 
 @torch.no_grad()
-def fit_table(result: Result, x: Any, model: str | None = None, *, sample_weight: Any = None) -> "pd.DataFrame":
+def fit_table(
+    result: Result, x: Any, model: str | None = None, *, sample_weight: Any = None, covariates: Any = None
+) -> "pd.DataFrame":
     """One model's criteria and quality of classification, for each number of clusters.
 
     Args:
@@ -41,6 +42,7 @@ def fit_table(result: Result, x: Any, model: str | None = None, *, sample_weight
         x: The rows (n, n_features) that it was fitted to, in any form that its mixtures score.
         model: One of the models in `result.table`. The default is the winner's.
         sample_weight: (n,) the row weights that it was fitted with.
+        covariates: Likewise. Without them, the entropy and the next two are those of the rows' own columns alone.
 
     Returns:
         A DataFrame with a row for each K that was tried, and NaN where there is no fit. It has `n_components`,
@@ -73,6 +75,8 @@ def fit_table(result: Result, x: Any, model: str | None = None, *, sample_weight
         cell, deviance, size = cells[row["n_components"]], -2 * row["log_likelihood"], row["n_parameters"]
         figures = {"sabic": deviance + size * math.log((result.n + 2) / 24), "caic": row["bic"] + size}
         if cell.parameters is not None:
-            figures |= _classification(result[name, cell.spec.k], x, sample_weight, result.weight_type)
+            figures |= _classification(
+                Scores(result[name, cell.spec.k], x, sample_weight, result.weight_type, covariates)
+            )
         rows.append(row | figures | {"n_best_starts": cell.n_best_starts or None})
     return pd.DataFrame(rows, columns=_COLUMNS).astype({"n_best_starts": "Int64"})

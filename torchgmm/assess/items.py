@@ -31,7 +31,7 @@ def as_mixed(gmm: Any) -> MixedTypeMixture:
 def _coded(scores: Scores) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Blocks of rows, their items' codes with NaN for a level that the fit never saw, and their weights."""
     transform = as_mixed(scores.gmm).transform
-    for rows, weight, _ in scores.rows():
+    for rows, weight, *_ in scores.rows():
         codes = transform.codes(rows)
         yield rows, codes.masked_fill(codes == UNSEEN, torch.nan), weight
 
@@ -80,6 +80,8 @@ def goodness_of_fit(gmm: Any, x: Any, *, sample_weight: Any = None, weight_type:
     mixture, scores = as_mixed(gmm), Scores(gmm, x, sample_weight, weight_type)
     if mixture.continuous is not None:
         raise ValueError("With continuous columns there is no table of patterns. Use metrics.bivariate_residuals.")
+    if mixture.covariates:
+        raise ValueError("With covariates, a pattern has no one probability to test. Use metrics.bivariate_residuals.")
     blocks = [torch.cat([codes, mixture.log_prob(rows)[:, None], w[:, None]], 1) for rows, codes, w in _coded(scores)]
     table = torch.cat(blocks).cpu().numpy()
     if not len(table := table[~np.isnan(table).any(1)]):

@@ -12,9 +12,12 @@ from torchgmm.core.tensors import each
 from torchgmm.data.arrays import column_label
 from torchgmm.data.devices import CPU
 from torchgmm.data.reader import Reader, Table, joined, open_reader
+from torchgmm.data.streams import is_stream
+from torchgmm.data.variables import complete_weights, named_columns
 from torchgmm.data.weights import WeightSums, check_weight_type, check_weights
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import GaussianMixture
+from torchgmm.nn.covariates import regression_of
 from torchgmm.nn.mixed import MixedTypeMixture
 from torchgmm.nn.units import coordinate_keys
 from torchgmm.result import Result
@@ -60,6 +63,14 @@ def weight_type_of(gmm: Fitted, weight_type: str | None) -> str:
     return weight_type
 
 
+def with_covariates(gmm: Any, x: Any, covariates: Any, sample_weight: Any) -> tuple[np.ndarray, Any]:
+    """The design matrix of the table x, and its row weights with 0 for the rows that lack a covariate."""
+    if is_stream(x):
+        raise ValueError("covariates= is matched to the rows by position, and x is a stream. Pass a table or a memmap.")
+    matrix = regression_of(gmm).design.matrix(covariates, len(x), gmm.transform.missing)
+    return matrix, complete_weights(matrix, sample_weight)
+
+
 class Block(NamedTuple):
     """What a mixture makes of m rows, in float64."""
 
@@ -87,36 +98,43 @@ class Scores:
     The weights are as given: after the last block, `scale` is the factor that makes them sum to the sample size n.
     """
 
-    def __init__(self, gmm: Fitted, x: Any, sample_weight: Any, weight_type: str | None) -> None:
+    def __init__(
+        self, gmm: Fitted, x: Any, sample_weight: Any, weight_type: str | None, covariates: Any = None
+    ) -> None:
         self.gmm, self.weight_type, self.scale = any_mixture(gmm), weight_type_of(gmm, weight_type), 1.0
+        self.covariates = {}
+        if covariates is not None:
+            sample_weight = with_covariates(self.gmm, x, covariates, sample_weight)[1]
+            self.covariates = named_columns(covariates, len(x), "covariates")
         self.reader = _reader(self.gmm, x, sample_weight)
 
     def __iter__(self) -> Iterator[Block]:
         return (self._block(*part) for part in self.rows())
 
-    def rows(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Each block's rows in float64, their weights, and which are complete."""
+    def rows(self) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """Each block's rows in float64, their weights, which are complete, and their places in x."""
         transform, sums, start = self.gmm.transform, WeightSums(), 0
         device = transform.centre.device
         size = max(_BLOCK_CELLS // max(self.gmm.n_components, transform.width), 1024)
         for rows, given in self.reader.blocks(device, size if device.type == "cpu" else 64 * size):
             weight = rows.new_ones(len(rows), dtype=torch.float64) if given is None else given
             check_weights(weight, start)
-            start += len(rows)
+            places = torch.arange(start, start := start + len(rows), device=device)
             missing = transform.select(rows).isnan()
             if (empty := missing.all(1) | (weight == 0)).any():
-                rows, weight, missing = rows[~empty], weight[~empty], missing[~empty]
+                rows, weight, missing, places = rows[~empty], weight[~empty], missing[~empty], places[~empty]
             if len(rows):
                 sums += WeightSums.of(weight, given is not None)
-                yield rows.double(), weight, ~missing.any(1)
+                yield rows.double(), weight, ~missing.any(1), places
         if not sums.total:
             raise ValueError(_NO_ROWS)
         self.scale = sums.scale(self.weight_type)
 
-    def _block(self, rows: Tensor, weight: Tensor, complete: Tensor) -> Block:
-        gmm, model, joint = self.gmm, self.gmm.fit_spec.model, self.gmm(rows).T
-        log_density = gmm.log_prob(rows) if model.log or model.noise else joint.logsumexp(0)
-        noise = gmm.noise_probability(rows) if model.noise else torch.zeros_like(weight)
+    def _block(self, rows: Tensor, weight: Tensor, complete: Tensor, places: Tensor) -> Block:
+        given = {name: own.array[places.cpu().numpy()] for name, own in self.covariates.items()} or None
+        gmm, model, joint = self.gmm, self.gmm.fit_spec.model, self.gmm(rows, given).T
+        log_density = gmm.log_prob(rows, given) if model.log or model.noise else joint.logsumexp(0)
+        noise = gmm.noise_probability(rows, given) if model.noise else torch.zeros_like(weight)
         height = log_density - gmm.transform.log_offset(rows) if model.log else log_density
         log_posterior = joint.log_softmax(0).clamp_(min=_LEAST_LOG_POSTERIOR)
         return Block(log_density, log_posterior, noise, weight, height.where(complete, torch.nan))

@@ -172,6 +172,7 @@ def stability(
     restarts: int | None = None,
     sample_weight: Any = None,
     weight_type: str | None = None,
+    covariates: Any = None,
     seed: int = 0,
 ) -> Stability:
     """Bootstrap a mixture, for the stability of its clusters and the standard errors of its parameters.
@@ -189,6 +190,7 @@ def stability(
         sample_weight: (n,) row weights. Under frequencies a resample draws n observations. Under sampling weights it
             draws rows, which keep their weights.
         weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
+        covariates: Those that the mixture was fitted with, if any, for the refits.
         seed: The same seed gives the same resamples.
 
     Returns:
@@ -204,7 +206,7 @@ def stability(
         (True, (3, 4))
     """
     n_refits, seed = whole_number("n_refits", n_refits, 2), whole_number("seed", seed, 0)
-    bootstrap = Bootstrap(gmm, x, sample_weight, weight_type, method)
+    bootstrap = Bootstrap(gmm, x, sample_weight, weight_type, method, covariates)
     if restarts is None:
         # Under CEM and on wide data the posteriors are 0 or 1, so a refit stays near its start and looks stable.
         restarts = _RESTARTS if bootstrap.hard or bootstrap.gmm.transform.continuous.d > WIDE else 0

@@ -14,6 +14,7 @@ import torch
 
 from torchgmm.assess.bootstrap import Bootstrap, Refits
 from torchgmm.assess.rows import Fitted
+from torchgmm.assess.trainable import as_trainable
 from torchgmm.assess.true_classes import Logit, bch_means, error_rates
 from torchgmm.core.counts import is_count, whole_number
 from torchgmm.core.logit import odds_table
@@ -30,8 +31,10 @@ Estimator = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of row weights (n,
 class _Assignments:
     """Step 2: the rows' `labels` and `weight`, and `errors`, the chance of each label (across) in each true cluster."""
 
-    def __init__(self, gmm: Fitted, x: Any, sample_weight: Any, weight_type: str | None) -> None:
-        self.bootstrap = bootstrap = Bootstrap(gmm, x, sample_weight, weight_type)
+    def __init__(
+        self, gmm: Fitted, x: Any, sample_weight: Any, weight_type: str | None, covariates: Any = None
+    ) -> None:
+        self.bootstrap = bootstrap = Bootstrap(gmm, x, sample_weight, weight_type, covariates=covariates)
         self.labels, self.weight = bootstrap.labels.numpy(force=True), bootstrap.weight.numpy(force=True)
         self.k = k = bootstrap.gmm.n_components
         if k == 1:
@@ -102,6 +105,7 @@ def class_means(
     n_refits: int = 200,
     sample_weight: Any = None,
     weight_type: str | None = None,
+    covariates: Any = None,
     seed: int = 0,
 ) -> "pd.DataFrame":
     """The mean of other variables in each cluster, corrected for misclassification by the BCH method.
@@ -115,6 +119,7 @@ def class_means(
         n_refits: The number of bootstrap resamples behind the standard errors. Each refits the mixture.
         sample_weight: (n,) row weights, as in `fit_select`.
         weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
+        covariates: Those that the mixture was fitted with, if any, for the refits.
         seed: The same seed gives the same resamples.
 
     Returns:
@@ -133,7 +138,7 @@ def class_means(
     """
     import pandas as pd
 
-    level, assigned = checked_level(level), _Assignments(gmm, x, sample_weight, weight_type)
+    level, assigned = checked_level(level), _Assignments(gmm, x, sample_weight, weight_type, covariates)
     columns = named_columns(outcomes, len(assigned.labels), "outcomes")
     outcomes = [Variable.of(*own) for own in columns.items()]
     values = [own.values(columns[own.name]) for own in outcomes]
@@ -187,6 +192,11 @@ def class_predictors(
         0         intercept        -15.7
         1  sepal width (cm)          4.8
     """
+    if as_trainable(gmm).covariates:
+        raise ValueError(
+            "The mixture already has covariates, and three steps start from a fit without any. Read its coefficients, "
+            "or add these to covariates= in the fit."
+        )
     level, assigned = checked_level(level), _Assignments(gmm, x, sample_weight, weight_type)
     if not is_count(reference, 0) or reference >= assigned.k:
         raise ValueError(f"reference={reference!r} is no cluster. Give a whole number from 0 to {assigned.k - 1}.")

@@ -1,16 +1,24 @@
 """A fitted mixture in the form that EM takes, whether or not it has discrete columns."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchgmm.assess.rows import as_mixture, parameters_of
+from torchgmm.core.layout import Layout
+from torchgmm.core.tensors import each
 from torchgmm.data.devices import block_rows
 from torchgmm.data.source import Source
 from torchgmm.data.transform import Transform
 from torchgmm.data.typed import TypedTransform, items_of
+from torchgmm.em.accumulator import EStepInput
+from torchgmm.em.batch import FitBatch
+from torchgmm.em.e_step import e_step
+from torchgmm.em.loop import Settings, run_em
 from torchgmm.families.base import Family
 from torchgmm.families.discrete.family import LatentClasses, Profiles
 from torchgmm.families.discrete.models import TRAIT
@@ -20,6 +28,7 @@ from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.scoring import Scorer
 from torchgmm.families.gaussian.starts import subspace_width
 from torchgmm.mixing.base import Mixing
+from torchgmm.mixing.covariates import WithCovariates
 from torchgmm.mixing.noise import WithNoise
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.measures import Measures
@@ -82,6 +91,28 @@ def mixing_for(gmm: Mixture) -> Mixing:
     if isinstance(gmm, MixedTypeMixture) or (noise := gmm.working_background()) is None:
         return Mixing(gmm.equal_weights)
     return WithNoise(gmm.equal_weights, low=noise.low, high=noise.high)
+
+
+def copies(gmm: Mixture, source: Source, mixing: Mixing, count: int) -> FitBatch:
+    """A batch of fits that all have the mixture's parameters, and no statistics yet."""
+    p = each(lambda field: field.to(source.device), joint_parameters(gmm))
+    fit = FitBatch.start(Layout([gmm.fit_spec], source.device), None, p)
+    if isinstance(mixing, WithCovariates) and gmm._regression:
+        fit.mixing = mixing.slopes(p.weight, gmm._regression)
+    return fit.select(np.zeros(count, int))
+
+
+def refitted(source: Source, fits: FitBatch, settings: Settings) -> FitBatch:
+    """EM from the parameters of `fits`."""
+    layout, mixing = fits.layout, settings.mixing.at(source, fits)
+    request = EStepInput(
+        layout, fits.parameters, settings.dtype, hard=settings.hard, weights=fits.weights, mixing=mixing
+    )
+    [result] = e_step(source, settings.family, [request])
+    fits = replace(fits, statistics=result.statistics).restarted()
+    if result.unassigned is not None:
+        fits.records["noise_odds"] = (result.unassigned / layout.total(result.statistics.n_k)).cpu().numpy()
+    return run_em(source, fits, settings)
 
 
 def scorer_of(source: Source, p: AnyParameters) -> tuple[Callable[[Tensor], Tensor], int]:

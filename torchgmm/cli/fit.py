@@ -28,12 +28,15 @@ def run(settings: Settings) -> None:
 
 
 def fit_and_show(table: Table, source: str, settings: Settings, others: dict[str, pd.DataFrame]) -> None:
-    """`others` has the columns of --outcomes and of --predictors, under those names."""
-    files = [*_FILES, *(f"{name}.csv" for name in others)]
+    """`others` has the columns of --covariates, --outcomes and --predictors, under those names."""
+    covariates = others.get("covariates")
+    files = [*_FILES, *(f"{'coefficients' if name == 'covariates' else name}.csv" for name in others)]
     paths = [Path(settings["out"], name) for name in files] if "out" in settings else []
     check_targets(paths, settings)
+    if covariates is not None and settings.get("merge"):
+        raise ValueError("--merge joins components, whose odds --covariates are about. Drop one of them.")
     scorer = Scorer.of(table, settings)
-    result = torchgmm.fit_select(table.features, **fit_options(settings, table))
+    result = torchgmm.fit_select(table.features, covariates=covariates, **fit_options(settings, table))
 
     text = [describe(table, source), with_flags(result.summary())]
     content = {
@@ -45,14 +48,18 @@ def fit_and_show(table: Table, source: str, settings: Settings, others: dict[str
         "table": result.table,
     }
     if scorer:
-        content["by_model"] = by_model(result, table, scorer)
+        content["by_model"] = by_model(result, table, scorer, covariates)
         text.append(show_by_model(content["by_model"], scorer))
     if settings.get("fit_table"):
-        content["fit_table"] = by_k = torchgmm.metrics.fit_table(result, table.features, sample_weight=table.weights)
+        content["fit_table"] = by_k = torchgmm.metrics.fit_table(
+            result, table.features, sample_weight=table.weights, covariates=covariates
+        )
         text.append(f"{result.best.model} for each K:\n{_show_fits(by_k)}")
     related = variables.relate(result, table, others, settings)
-    content |= related
     text += variables.show(related)
+    if covariates is not None:  # the summary has shown them
+        related = {"coefficients": result.best.coefficients} | related
+    content |= related
     merged = None
     if settings.get("merge"):
         merged, content["merge"] = _merge(result, table, settings["merge"], scorer)
@@ -61,9 +68,9 @@ def fit_and_show(table: Table, source: str, settings: Settings, others: dict[str
     if paths:
         writers: tuple[Callable[[Path], object], ...] = (
             result.save,
-            partial(write_csv, assignments(result.best, table.features, table, merged)),
+            partial(write_csv, assignments(result.best, table.features, table, covariates, merged)),
             partial(write_csv, result.table),
-            partial(_write_report, result, table, related, settings.get("refits")),
+            partial(_write_report, result, table, covariates, related, settings.get("refits")),
             *(partial(write_csv, frame) for frame in related.values()),
         )
         write_files(dict(zip(paths, writers, strict=True)))
@@ -79,12 +86,15 @@ def _show_fits(by_k: pd.DataFrame) -> str:
     return by_k.to_string(index=False, na_rep="-", float_format="{:,.2f}".format, formatters=finer)
 
 
-def _write_report(result: Any, table: Table, related: dict[str, Any], n_refits: int | None, path: Path) -> None:
+def _write_report(
+    result: Any, table: Table, covariates: Any, related: dict[str, Any], n_refits: int | None, path: Path
+) -> None:
     page = torchgmm.plot.report(
         result,
         table.features,
         table.labels,
         sample_weight=table.weights,
+        covariates=covariates,
         n_refits=n_refits,
         class_means=related.get("outcomes"),
         class_predictors=related.get("predictors"),

@@ -35,6 +35,7 @@ COLUMNS = {
     "weights": Option(to.text, "COL", "a column of row weights: counts, or sampling weights"),
 }
 VARIABLES = {
+    "covariates": Option(to.names, "A,B", "columns that predict the clusters, fitted with them by a multinomial logit"),
     "outcomes": Option(to.names, "A,B", "columns whose means or shares to compare across the clusters; not fitted"),
     "predictors": Option(to.names, "C,D", "columns on which to regress the clusters after the fit; not fitted"),
 }
@@ -107,7 +108,10 @@ COMMANDS = {
         "assign the rows of a table to a saved model's clusters",
         ("model", "data"),
         {
-            "columns": {"columns": Option(to.names, "A,B", "the file's columns in the model's order, if names differ")},
+            "columns": {
+                "columns": Option(to.names, "A,B", "the file's columns in the model's order, if names differ"),
+                "covariates": Option(to.names, "C,D", "likewise its covariates; '' to do without them"),
+            },
             "output": {"out": Option(to.path, "FILE.csv", "write here (default: standard output)")},
             "reading the file": FILE,
         },
@@ -140,6 +144,8 @@ _FLAGS |= {argument: flag(name) for argument, name in LIBRARY_NAMES.items()}
 # What the rule in `with_flags` does not cover.
 _PHRASES = {
     "missing=()": "--missing ''",
+    "labels= gives": "--use-labels gives",
+    "with metrics.class_predictors": "with --predictors",
     "labels= works": "--use-labels works",
     "best.noise_probability(x)": "noise_probability in assignments.csv",
     "standardize=True": "--standardize",

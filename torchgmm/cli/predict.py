@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from torchgmm.data.arrays import listed
 from torchgmm.data.frames import is_numbering
 from torchgmm.data.items import UNSEEN
 from torchgmm.io.tables.roles import NoColumnError
 from torchgmm.io.tables.table import refuse_codes
+from torchgmm.nn.covariates import regression_of
 from torchgmm.nn.mixed import MixedTypeMixture
 
 from .assignments import assignments
@@ -45,6 +47,23 @@ def _unseen_levels(mixture: Any, x: Any) -> list[str]:
     )
 
 
+def _covariates(mixture: Any, settings: Settings) -> pd.DataFrame | None:
+    """The model's, from the file's columns of their names, or from those that --covariates lists."""
+    if not (names := settings.get("covariates", mixture.covariates)):
+        return None
+    if len(names) != len(mixture.covariates):
+        raise ValueError(
+            f"--covariates names {len(names)}, and the model has {listed(mixture.covariates) or 'none'}. "
+            "List the file's column for each of the model's, or leave the flag out."
+        )
+    kinds = ["nominal" if own.levels else "continuous" for own in regression_of(mixture).design.variables]
+    try:
+        found = read_data(settings | {"columns": names, "column_types": dict(zip(names, kinds, strict=True))}).features
+    except NoColumnError as error:
+        raise ValueError(f"{error} List the covariates with --covariates, or do without: --covariates ''.") from error
+    return found.set_axis(mixture.covariates, axis=1)
+
+
 def run(settings: Settings) -> None:
     out = Path(settings["out"]) if "out" in settings else None
     check_targets([out] if out else [], settings | {"model": model_path(settings["model"])})
@@ -53,6 +72,8 @@ def run(settings: Settings) -> None:
     declared = "missing" in settings
     if codes := mixture.transform.missing:
         settings = settings | {"missing": [*settings.get("missing", ()), *codes]}
+    if (covariates := _covariates(mixture, settings)) is not None:
+        settings = settings | {"exclude": settings.get("covariates", mixture.covariates)}
     # A model fitted on a bare array has no names, and takes the file's features in their order.
     try:
         settings = settings if names is None else {"columns": list(map(str, mixture.columns))} | settings
@@ -73,7 +94,7 @@ def run(settings: Settings) -> None:
     if names is not None:
         x = x.reindex(columns=names, fill_value=0.0)  # columns that the fit left out need not be in the file
     table.notes += _unseen_levels(mixture, x)
-    frame = assignments(mixture, x, table)
+    frame = assignments(mixture, x, table, covariates)
     say(describe(table, settings["data"]), sys.stderr)
     if out:
         write_files({out: partial(write_csv, frame)})

@@ -36,7 +36,7 @@ class Scorer:
         return torchgmm.metrics.mismatch(clusters[known], self.labels[known], self.matching, sample_weight=weights)
 
 
-def by_model(result: Any, table: Table, scorer: Scorer) -> pd.DataFrame:
+def by_model(result: Any, table: Table, scorer: Scorer, covariates: Any) -> pd.DataFrame:
     """A row for each model that has a fit, simplest first."""
     rows = result.table.dropna(subset="bic").drop_duplicates("model")
     order = list(dict.fromkeys(cell.spec.model.name for cell in result.cells))
@@ -46,7 +46,7 @@ def by_model(result: Any, table: Table, scorer: Scorer) -> pd.DataFrame:
         rows = rows[(kinds == kinds.iloc[0]) | rows.index.isin(kinds.sort_index().drop_duplicates().index)]
     mixtures = (result[model, k] for model, k in zip(rows["model"], rows["n_components"], strict=True))
     shown = ["model", "n_components", "bic", *({result.criterion} - {"bic"})]
-    return rows[shown].assign(mismatch=[scorer(mixture.predict(table.features)) for mixture in mixtures])
+    return rows[shown].assign(mismatch=[scorer(mixture.predict(table.features, covariates)) for mixture in mixtures])
 
 
 def show_by_model(rows: pd.DataFrame, scorer: Scorer) -> str:

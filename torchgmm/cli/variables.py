@@ -1,4 +1,4 @@
-"""--outcomes and --predictors: columns that are not fitted, and are related to the clusters afterwards."""
+"""--covariates, --outcomes and --predictors: columns that are not clustered, but are related to the clusters."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import pandas as pd
 import torchgmm
 from torchgmm.io.tables import Table
 from torchgmm.io.tables.numbers import MISSING
-from torchgmm.io.tables.roles import find_columns
+from torchgmm.io.tables.roles import find_columns, loose
 
 from .inputs import read_data
 from .options import COLUMNS, VARIABLES, Settings, flag, given
@@ -20,14 +20,17 @@ _TITLES = {
 
 
 def read(settings: Settings) -> tuple[Table, dict[str, pd.DataFrame]]:
-    """The table to fit, and the columns of each of the two options that was given."""
+    """The table to fit, and the columns of each of the three options that was given."""
     if not (wanted := {option: names for option, names in given(settings, VARIABLES).items() if names}):
         return read_data(settings), {}
-    if settings.get("refits", 2) < 2:
-        raise ValueError(
-            f"{flag(next(iter(wanted)))} takes its standard errors from refits. Raise --refits, or drop it."
-        )
-    names = [name for own in wanted.values() for name in own]
+    if settings.get("refits", 2) < 2 and (refitted := [option for option in wanted if option in _TITLES]):
+        raise ValueError(f"{flag(refitted[0])} takes its standard errors from refits. Raise --refits, or drop it.")
+    if "covariates" in wanted and "predictors" in wanted:
+        raise ValueError("--covariates and --predictors are two ways to predict the clusters. List the columns in one.")
+    names, declared = [name for own in wanted.values() for name in own], {}
+    if isinstance(types := settings.get("column_types"), dict):
+        declared = {name: kind for name, kind in types.items() if loose(name) in map(loose, names)}
+        settings = settings | {"column_types": {name: types[name] for name in types if name not in declared} or None}
     table = read_data(settings | {"exclude": [*settings.get("exclude", ()), *names]})
     # Excluded columns are kept as they were written. A second reading tells the numbers from the categories.
     roles = [column.name for column in (table.labels, table.weights) if column is not None]
@@ -36,12 +39,17 @@ def read(settings: Settings) -> tuple[Table, dict[str, pd.DataFrame]]:
     kept = {table.features.columns[0], *(name for own in found.values() for name in own)}
     whole = {key: value for key, value in settings.items() if key not in COLUMNS}
     first = table.features.iloc[:, 0]
-    first_type = "continuous" if first.dtype.kind in "iuf" else {first.name: "nominal"}
-    again = read_data(whole | {"exclude": [name for name in present if name not in kept], "column_types": first_type})
+    kind, declared = (
+        "continuous" if first.dtype.kind in "iuf" else "nominal",
+        {find_columns(name, present)[0]: own for name, own in declared.items()},
+    )
+    types = kind if kind == "continuous" and not declared else {first.name: kind} | declared
+    again = read_data(whole | {"exclude": [name for name in present if name not in kept], "column_types": types})
     blank = MISSING | {code.lower() for code in settings.get("missing", ()) if isinstance(code, str)}
     words = again.ids.reindex(columns=[name for name in kept if name not in again.features]).astype("string")
     words = words.apply(lambda column: column.str.strip().mask(column.str.strip().str.lower().isin(blank)))
-    columns = pd.concat([again.features, words], axis=1)
+    categories = {name: "category" for name, own in declared.items() if own != "continuous"}
+    columns = pd.concat([again.features.astype(categories), words], axis=1)
     return table, {option: columns[own] for option, own in found.items()}
 
 
@@ -51,7 +59,9 @@ def relate(result: Any, table: Table, others: dict[str, pd.DataFrame], settings:
     options: dict[str, Any] = {"sample_weight": table.weights, "seed": settings.get("seed", 0)}
     if "refits" in settings:
         options["n_refits"] = settings["refits"]
-    return {name: calls[name](result, table.features, columns, **options) for name, columns in others.items()}
+    if "covariates" in others:
+        options["covariates"] = others["covariates"]
+    return {name: calls[name](result, table.features, others[name], **options) for name in calls if name in others}
 
 
 def show(related: dict[str, pd.DataFrame]) -> list[str]:

@@ -47,6 +47,12 @@ class FitResult:
     def n_parameters(self, d: int, equal_weights: bool) -> int:
         return self.spec.n_parameters(d, equal_weights) + (self.regression.n_slopes if self.regression else 0)
 
+    def order(self) -> Tensor:
+        """(K,) the components as users see them: those of classes as they stand, and others by falling weight."""
+        p = self.parameters
+        assert p is not None
+        return p.order() if self.classes is None else torch.arange(self.spec.k, device=p.weight.device)
+
     def score(self, criterion: str, n: float, d: int, equal_weights: bool) -> float:
         """The criterion in nats; higher is better. `handicap` is taken off the log-likelihood, or off the ELBO."""
         if criterion == "elbo":

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchgmm.data.codes import Codes
 from torchgmm.data.variables import Design
 
 if TYPE_CHECKING:
@@ -22,11 +23,7 @@ class Regression(NamedTuple):
 
     design: Design
     coefficients: Tensor  # (K, 1 + q) in the covariates' units; only their differences between clusters matter
-    errors: Tensor  # (K, K, 1 + q) the standard errors of those differences; NaN if they were not estimated
-
-    @classmethod
-    def of(cls, design: Design, coefficients: Tensor) -> "Regression":
-        return cls(design, coefficients, coefficients.new_full((len(coefficients), *coefficients.shape), torch.nan))
+    errors: Tensor | None = None  # (K, K, 1 + q) the standard errors of those differences
 
     @property
     def n_slopes(self) -> int:
@@ -34,15 +31,25 @@ class Regression(NamedTuple):
         return self.coefficients[1:, 1:].numel()
 
     def reordered(self, order: Tensor) -> "Regression":
-        return Regression(self.design, self.coefficients[order], self.errors[order][:, order])
+        return Regression(
+            self.design, self.coefficients[order], None if self.errors is None else self.errors[order][:, order]
+        )
 
     def to(self, device: torch.device) -> "Regression":
-        return Regression(self.design, self.coefficients.to(device), self.errors.to(device))
+        return Regression(
+            self.design, self.coefficients.to(device), None if self.errors is None else self.errors.to(device)
+        )
+
+    def log_weights(self, covariates: Any, n_rows: int, codes: Codes) -> Tensor:
+        """(n, K), with NaN for a row that lacks a covariate."""
+        matrix = torch.from_numpy(self.design.matrix(covariates, n_rows, codes)).to(self.coefficients)
+        return torch.addmm(self.coefficients[:, 0], matrix, self.coefficients[:, 1:].T).log_softmax(1)
 
     def table(self) -> "pd.DataFrame":
         """Against cluster 0, with 95% Wald intervals."""
-        odds, errors = (self.coefficients - self.coefficients[0]).numpy(force=True), self.errors.numpy(force=True)
-        return odds_table(range(1, len(odds)), self.design.terms, odds[1:], errors[0, 1:], np.inf, 0.95)
+        odds = (self.coefficients[1:] - self.coefficients[0]).numpy(force=True)
+        se = odds * np.nan if self.errors is None else self.errors[0, 1:].numpy(force=True)
+        return odds_table(range(1, len(odds) + 1), self.design.terms, odds, se, np.inf, 0.95)
 
 
 def odds_table(

@@ -145,6 +145,11 @@ class Source:
         assert self.resident
         return Chunk(*self._copy(torch.float64), 0)
 
+    def row_weights(self) -> Tensor:
+        """(local_rows,) in float64."""
+        chunks = self.chunks(2**16, torch.float64)
+        return torch.cat([x.new_ones(len(x)) if weight is None else weight for x, weight, _ in chunks])
+
     def input_rows(self) -> Tensor:
         """All rows of a resident source as they were given, with every input column."""
         return torch.cat([rows for rows, _ in self.reader.blocks(self.device)])

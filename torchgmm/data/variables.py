@@ -6,7 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from torchgmm.data.arrays import as_numbers, column_label, like_input, listed
+from torchgmm.data.codes import Codes
 from torchgmm.data.frames import as_pandas, column_keys
+from torchgmm.data.reader import TableReader
 
 _MOST_LEVELS = 50
 
@@ -49,8 +51,8 @@ def _text(level: Any) -> str:
     return str(int(level) if isinstance(level, float) and level.is_integer() else level)
 
 
-def named_columns(table: Any, n_rows: int, argument: str) -> dict[str, Any]:
-    """The columns of a table, or one vector, as pandas Series."""
+def named_columns(table: Any, n_rows: int, argument: str, codes: Codes = ()) -> dict[str, Any]:
+    """The columns of a table, or one vector, as pandas Series. Those `codes` are missing cells."""
     import pandas as pd
 
     table = like_input(table, None) if isinstance(table, Tensor) else as_pandas(table)
@@ -60,11 +62,21 @@ def named_columns(table: Any, n_rows: int, argument: str) -> dict[str, Any]:
             f"{argument} has {len(frame)} rows and {frame.shape[1]} columns, and x has {n_rows} rows. "
             "Give a table or a vector with a row for each, in the same order."
         )
-    names, columns = column_keys(frame), frame.infer_objects().items()
+    names, columns = column_keys(frame), (frame.mask(frame.isin(codes)) if codes else frame).infer_objects().items()
     found = {column_label(names, place): column for place, (_, column) in enumerate(columns)}
     if len(found) < frame.shape[1]:
         raise ValueError(f"{argument} has several columns of one name. Rename them, or give each once.")
     return found
+
+
+def complete_weights(matrix: np.ndarray, sample_weight: Any) -> Any:
+    """The rows' weights, but 0 for those with NaN in a design matrix."""
+    if (complete := ~np.isnan(matrix).any(1)).all():
+        return sample_weight
+    if not complete.any():
+        raise ValueError("No row has every covariate. Leave out those that are mostly missing.")
+    weight = TableReader(matrix, sample_weight).weights
+    return complete * (1.0 if weight is None else weight.cpu().numpy())
 
 
 class Design(NamedTuple):
@@ -73,8 +85,8 @@ class Design(NamedTuple):
     variables: tuple[Variable, ...]
 
     @classmethod
-    def of(cls, covariates: Any, n_rows: int) -> "Design":
-        found = [Variable.of(*own) for own in named_columns(covariates, n_rows, "covariates").items()]
+    def of(cls, covariates: Any, n_rows: int, codes: Codes = ()) -> "Design":
+        found = [Variable.of(*own) for own in named_columns(covariates, n_rows, "covariates", codes).items()]
         if constant := [own.name for own in found if len(own.levels) == 1]:
             raise ValueError(f"{constant[0]!r} has one value, so it predicts nothing. Leave it out.")
         return cls(tuple(Variable(name, list(map(_text, levels))) for name, levels in found))
@@ -88,9 +100,9 @@ class Design(NamedTuple):
         """The names of the columns of `matrix`."""
         return [f"{name} = {own}" if levels else name for name, levels in self.variables for own in levels[1:] or [0]]
 
-    def matrix(self, covariates: Any, n_rows: int) -> np.ndarray:
+    def matrix(self, covariates: Any, n_rows: int, codes: Codes = ()) -> np.ndarray:
         """(n, terms), with NaN for a missing cell. Columns go by name, or by position if either side has none."""
-        columns, names = named_columns(covariates, n_rows, "covariates"), self.names
+        columns, names = named_columns(covariates, n_rows, "covariates", codes), self.names
         if absent := [repr(name) for name in names if name not in columns]:
             unnamed = [column_label(None, place) for place in range(len(columns))]
             if len(columns) != len(names) or unnamed not in (names, list(columns)):

@@ -20,6 +20,7 @@ from torch import Tensor
 from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import identity
 from torchgmm.core.logit import Regression, standardised
+from torchgmm.core.products import product
 from torchgmm.core.tensors import each
 from torchgmm.data.source import Source
 from torchgmm.data.variables import Design
@@ -53,15 +54,16 @@ class WithCovariates(Around):
     by_row = True
 
     @classmethod
-    def of(cls, design: Design, matrix: np.ndarray, table: Source, fitted: np.ndarray) -> "WithCovariates":
-        """`matrix` is the design's, and `fitted` says which of its rows have any weight in the table."""
+    def of(cls, design: Design, matrix: np.ndarray, table: Source) -> "WithCovariates":
+        """`matrix` is the design's. Its rows with NaN must have no weight in the table."""
+        fitted = table.row_weights().cpu().numpy() > 0
         scores, unscale = standardised(matrix[fitted], design.terms)
         root = np.transpose(np.linalg.qr(scores, "r")) / len(scores) ** 0.5
         whitener = np.linalg.inv(root * np.sign(root.diagonal()))
         z = np.zeros((scores.shape[1], len(matrix)))
         z[:, fitted] = whitener @ scores.T
         radius = float(np.linalg.norm(z, axis=0).max())
-        rows, units = (torch.from_numpy(own).to(table.device) for own in (z, whitener.T @ unscale))
+        rows, units = (torch.from_numpy(own).to(table.device) for own in (z, whitener @ unscale))
         return cls(inner=Mixing(), design=design, table=table, z=rows, unscale=units, radius=radius)
 
     def over(self, inner: Mixing) -> "WithCovariates":
@@ -88,7 +90,12 @@ class WithCovariates(Around):
 
     def regression(self, weight: Tensor, slopes: Slopes | None) -> Regression:
         own = self.z.new_zeros(len(weight), len(self.z)) if slopes is None else slopes.current
-        return Regression.of(self.design, self.coefficients(weight, own) @ self.unscale)
+        return Regression(self.design, self.coefficients(weight, own) @ self.unscale)
+
+    def slopes(self, weight: Tensor, regression: Regression) -> Slopes:
+        """The inverse of `regression`."""
+        on_z = torch.linalg.solve(self.unscale, regression.coefficients.to(weight.device), left=False)
+        return Slopes(*[_with_intercepts(on_z, -weight.log())] * 3)
 
     def _z_of(self, source: Source) -> Tensor:
         if source.n_rows == self.table.n_rows:
@@ -133,7 +140,7 @@ class Regressions(Around):
     ) -> tuple[Tensor, Tensor | None]:
         joint = softmax.joint
         z, share = rows.columns(self.z).to(joint.dtype), weight / layout.pool(weight)
-        prior = self.of.coefficients(share, self.slopes.current[self.places]).to(z.dtype) @ z
+        prior = product(self.of.coefficients(share, self.slopes.current[self.places]).to(z.dtype), z)
         for part in _by_k(layout, prior):
             part.copy_(part.log_softmax(-2))
         joint.add_(prior, alpha=1 / math.log(2)).sub_(share.log2().to(z.dtype)[:, None])
@@ -148,13 +155,12 @@ class Regressions(Around):
         for part, own in zip(_by_k(layout, expected), _by_k(layout, responsibilities), strict=True):
             part.mul_(own.sum(-2, keepdim=True))
         variance = prior.neg_().add_(1 + 4 * torch.finfo(z.dtype).eps).mul_(expected)  # not to be understated near 1
-        gradient = -over_slabs(expected.sub_(responsibilities) @ z.mT)
-        step = max(8 * tile_cells(z.device) // (z[..., 0].numel() * len(self.z)), 64)
-        curvature = sum(
-            over_slabs(own @ (some.unsqueeze(-2) * some.unsqueeze(-3)).flatten(-3, -2).mT)
-            for own, some in zip(variance.split(step, -1), z.split(step, -1), strict=True)
-        )
-        self.sums[self.places] += torch.cat([gradient, torch.as_tensor(curvature)], 1)
+        size, sums = len(self.z), self.sums[self.places]
+        sums[:, :size] -= over_slabs(product(expected.sub_(responsibilities), z.mT))
+        step = max(8 * tile_cells(z.device) // (z[..., 0].numel() * size), 64)
+        for own, some in zip(variance.split(step, -1), z.split(step, -1), strict=True):
+            sums[:, size:] += over_slabs(product(own, (some.unsqueeze(-2) * some.unsqueeze(-3)).flatten(-3, -2).mT))
+        self.sums[self.places] = sums
 
     def kept(self, fits: FitBatch, accepted: np.ndarray) -> Slopes:
         if self.of.held:

@@ -31,12 +31,13 @@ from torchgmm.io import archive
 from torchgmm.io.archive import Header, Tensors
 from torchgmm.io.format_1 import items as saved_items
 from torchgmm.io.format_1 import preprocessing as saved_preprocessing
+from torchgmm.io.format_1.covariates import read_regression, with_regression
 from torchgmm.io.format_1.mixture import classes_header, read_classes, spec_header
 from torchgmm.nn import conditional, mixed_tables
+from torchgmm.nn.covariates import Given, RegressionState
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.mixed_posterior import MixedPosterior
 from torchgmm.nn.mixture import GaussianMixture
-from torchgmm.nn.parts import ExactBuffers
 from torchgmm.nn.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ KIND = "mixed"  # of its files
 _OF_CONTINUOUS = ("volume", "shape", "orientation", "locations", "dof", "log_columns", "dims")
 
 
-class MixedTypeMixture(ExactBuffers):
+class MixedTypeMixture(RegressionState):
     """Clusters within which each discrete column is independent of all others. `fit_select` and `load` give one.
 
     It scores, samples and imputes as a `GaussianMixture` does, but has no gradients. Rows come in any form that
@@ -128,7 +129,7 @@ class MixedTypeMixture(ExactBuffers):
     @property
     def n_parameters(self) -> int:
         """The number of free parameters, as BIC counts them."""
-        return self.fit_spec.n_parameters(self.transform.d, self.equal_weights)
+        return self.fit_spec.n_parameters(self.transform.d, self.equal_weights) + self._n_slopes
 
     @property
     def column_types(self) -> dict[Any, str]:
@@ -177,59 +178,75 @@ class MixedTypeMixture(ExactBuffers):
             if not item.side
         }
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Any, covariates: Any = None) -> Any:
         """The logits.
 
         Args:
             x: Rows (n, n_features).
+            covariates: As in `predict_proba`.
 
         Returns:
             (n, K) log π_k + log f_k(x).
         """
+        if covariates is not None:
+            return Given(self, x, covariates).logits()
         return self._evaluate(self._logits, x)
 
-    def log_prob(self, x: Any) -> Any:
+    def log_prob(self, x: Any, covariates: Any = None) -> Any:
         """The log of the discrete cells' probability times the continuous cells' density.
 
         Args:
             x: Rows (n, n_features).
+            covariates: As in `predict_proba`.
 
         Returns:
             (n,), with -inf for a row that has nothing observed.
         """
+        if covariates is not None:
+            return Given(self, x, covariates).log_prob()
         return self._evaluate(self._log_prob, x)
 
-    def predict(self, x: Any) -> Any:
+    def predict(self, x: Any, covariates: Any = None) -> Any:
         """Each row's most probable cluster.
 
         Args:
             x: Rows (n, n_features).
+            covariates: As in `predict_proba`.
 
         Returns:
             (n,) whole numbers from 0 to K - 1.
         """
+        if covariates is not None:
+            return Given(self, x, covariates).labels()
         return self._evaluate(lambda rows: self._log_odds(rows).argmax(1), x)
 
-    def predict_proba(self, x: Any) -> Any:
+    def predict_proba(self, x: Any, covariates: Any = None) -> Any:
         """The posterior probabilities of the clusters.
 
         Args:
             x: Rows (n, n_features).
+            covariates: After a fit with `covariates=`, those of these rows. Without them, or where a row lacks one, the
+                clusters have their overall `weights`, which are the average over the fitted rows' covariates.
 
         Returns:
             (n, K), with rows that sum to 1.
         """
+        if covariates is not None:
+            return Given(self, x, covariates).posterior()
         return self._evaluate(lambda rows: self._log_odds(rows).softmax(1), x)
 
-    def uncertainty(self, x: Any) -> Any:
+    def uncertainty(self, x: Any, covariates: Any = None) -> Any:
         """One minus the largest posterior probability.
 
         Args:
             x: Rows (n, n_features).
+            covariates: As in `predict_proba`.
 
         Returns:
             (n,) from 0 to 1 - 1/K.
         """
+        if covariates is not None:
+            return Given(self, x, covariates).uncertainty()
         return self._evaluate(lambda rows: 1 - self._log_odds(rows).softmax(1).amax(1), x)
 
     def trait_scores(self, x: Any) -> Any:
@@ -306,9 +323,8 @@ class MixedTypeMixture(ExactBuffers):
         tensors |= saved_preprocessing.transform_tensors(self.transform)
         tensors |= archive.nest("posterior", {} if self.posterior is None else self.posterior._guide)
         measured, header = ({}, None) if self.continuous is None else self.continuous.pack()
-        return tensors | archive.nest("continuous", measured), self._header() | {"continuous": header} | (
-            {"posterior": True} if self.posterior else {}
-        )
+        header = self._header() | {"continuous": header} | ({"posterior": True} if self.posterior else {})
+        return with_regression(tensors | archive.nest("continuous", measured), header, self._regression)
 
     @classmethod
     def unpack(cls, tensors: Mapping[str, Tensor], header: Header) -> Self:
@@ -331,7 +347,9 @@ class MixedTypeMixture(ExactBuffers):
         if len(transform.columns):
             continuous = GaussianMixture.unpack(archive.unnest("continuous", tensors), header["continuous"])
         parts = weight, tensors["log_probability"], continuous, header["equal_weights"]
-        return cls(spec, transform, *parts, read_classes(header.get("classes")), archive.unnest("posterior", tensors))
+        module = cls(spec, transform, *parts, read_classes(header.get("classes")), archive.unnest("posterior", tensors))
+        module._regress(read_regression(tensors, header, spec.k))
+        return module
 
     def extra_repr(self) -> str:
         return f"n_components={self.n_components}, n_features={self.n_features}, model={self.model!r}"

@@ -28,6 +28,7 @@ from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.io.archive import unnest
 from torchgmm.io.format_1.mixture import Structure
 from torchgmm.nn import given, moments, sampling, units
+from torchgmm.nn.covariates import Given
 from torchgmm.nn.distribution import as_distribution
 from torchgmm.nn.evaluation import is_traced
 from torchgmm.nn.imputed import shaped_like
@@ -257,7 +258,7 @@ class GaussianMixture(UpdatingState):
     @property
     def n_parameters(self) -> int:
         """The number of free parameters, as BIC counts them."""
-        return self.fit_spec.n_parameters(self.transform.d, self.equal_weights)
+        return self.fit_spec.n_parameters(self.transform.d, self.equal_weights) + self._n_slopes
 
     @property
     def columns(self) -> list[str] | list[int]:
@@ -348,70 +349,89 @@ class GaussianMixture(UpdatingState):
         corners = torch.stack([background.low, background.high])
         return self._reported(lambda p, transform: units.means(p._replace(mean=corners), transform))
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Any, covariates: Any = None) -> Any:
         """The logits, for a loss such as cross-entropy.
 
         Args:
             x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            covariates: As in `predict_proba`.
 
         Returns:
             (n, K) log π_k + log f_k(x), differentiable in x and in the parameters.
         """
+        if covariates is not None:
+            return Given(self, x, covariates, train=True).logits()
         return self._evaluate(Measures.logits, x, trains=True)
 
-    def log_prob(self, x: Any) -> Any:
+    def log_prob(self, x: Any, covariates: Any = None) -> Any:
         """The log density of the mixture.
 
         Args:
             x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            covariates: As in `predict_proba`.
 
         Returns:
             (n,) in the data's units, differentiable in x and in the parameters.
         """
+        if covariates is not None:
+            return Given(self, x, covariates, train=True).log_prob()
         return self._evaluate(Measures.log_prob, x, trains=True)
 
-    def predict(self, x: Any) -> Any:
+    def predict(self, x: Any, covariates: Any = None) -> Any:
         """Each row's most probable component.
 
         Args:
             x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            covariates: As in `predict_proba`.
 
         Returns:
             (n,) whole numbers from 0 to K - 1. After `from_labels`, index `classes` with them to get the labels.
         """
+        if covariates is not None:
+            return Given(self, x, covariates).labels()
         return self._evaluate(Measures.labels, x, trains=None)
 
-    def predict_proba(self, x: Any) -> Any:
+    def predict_proba(self, x: Any, covariates: Any = None) -> Any:
         """The posterior probabilities of the components.
 
         Args:
             x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            covariates: After a fit with `covariates=`, those of these rows. Without them, or where a row lacks one, the
+                clusters have their overall `weights`, which are the average over the fitted rows' covariates.
 
         Returns:
             (n, K), with rows that sum to 1.
         """
+        if covariates is not None:
+            return Given(self, x, covariates).posterior()
         return self._evaluate(Measures.posterior, x, trains=False)
 
-    def noise_probability(self, x: Any) -> Any:
+    def noise_probability(self, x: Any, covariates: Any = None) -> Any:
         """Each row's posterior probability of being noise. `predict_proba` shares out the rest.
 
         Args:
             x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            covariates: As in `predict_proba`.
 
         Returns:
             (n,) from 0 to 1; all 0 unless the model has +noise.
         """
+        if covariates is not None:
+            return Given(self, x, covariates).noise_probability()
         return self._evaluate(Measures.noise_probability, x, trains=False)
 
-    def uncertainty(self, x: Any) -> Any:
+    def uncertainty(self, x: Any, covariates: Any = None) -> Any:
         """One minus the largest posterior probability.
 
         Args:
             x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
+            covariates: As in `predict_proba`.
 
         Returns:
             (n,) from 0 to 1 - 1/K.
         """
+        if covariates is not None:
+            return Given(self, x, covariates).uncertainty()
         return self._evaluate(Measures.uncertainty, x, trains=False)
 
     def mahalanobis(self, x: Any, relative: bool = False) -> Any:
@@ -501,7 +521,7 @@ class GaussianMixture(UpdatingState):
             column: One of `columns`, or its position in the input. Where it has no mean, `locations` decide.
 
         Returns:
-            The same mixture, with its `classes`, `dims` and any posterior in the new order.
+            The same mixture, with its `classes`, `dims`, `coefficients` and any posterior in the new order.
         """
         snapshot, twin = self._current(), copy.deepcopy(self)
         order = moments.column_means(snapshot.parameters, snapshot.transform, column).argsort(stable=True)
@@ -510,6 +530,7 @@ class GaussianMixture(UpdatingState):
         guide = None if self.posterior is None else dict(self.posterior.named_buffers())
         twin._rebuild(twin._structure._replace(spec=fit, classes=classes), self._values().reordered(order))
         twin._online = twin._warm_up = None
+        twin._regress(self._regression and self._regression.reordered(order))
         if guide is not None:
             twin.posterior = Posterior(twin, guide | {"order": guide["order"][order]})
         return twin

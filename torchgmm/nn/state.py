@@ -17,13 +17,15 @@ from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.io import archive
 from torchgmm.io.archive import Header, Tensors
 from torchgmm.io.format_1 import mixture as format_1
+from torchgmm.io.format_1.covariates import read_regression, with_regression
 from torchgmm.io.format_1.values import Values
 from torchgmm.nn import parts, units
+from torchgmm.nn.covariates import Logit, RegressionState
 from torchgmm.nn.preprocessing import Preprocessing
 from torchgmm.nn.starting import untrained, untrained_background
 
 
-class MixtureState(parts.ExactBuffers):
+class MixtureState(RegressionState):
     """The parts of one mixture, in working coordinates."""
 
     description: Tensor  # JSON as bytes, so that `state_dict` is complete and holds nothing but tensors
@@ -186,10 +188,11 @@ class MixtureState(parts.ExactBuffers):
         Returns:
             The tensors and the header that docs/format.md describes.
         """
-        own = {name for name, module in self.named_children() if isinstance(module, parts.Part | Preprocessing)}
+        own = {name for name, module in self.named_children() if isinstance(module, parts.Part | Preprocessing | Logit)}
         state = self.state_dict()
         others = {name: tensor for name, tensor in state.items() if name.split(".")[0] not in (*own, "description")}
-        return format_1.pack_mixture(self._structure, self._values(), self.mean_part.coordinates.dtype, others)
+        packed = format_1.pack_mixture(self._structure, self._values(), self.mean_part.coordinates.dtype, others)
+        return with_regression(*packed, self._regression)
 
     @classmethod
     def unpack(cls, tensors: Mapping[str, Tensor], header: Header) -> Self:
@@ -204,7 +207,8 @@ class MixtureState(parts.ExactBuffers):
         """
         structure, values, dtype, others = format_1.read_mixture(tensors, header)
         module = cls._of(structure, values).to(dtype)
-        if others:
+        module._regress(read_regression(tensors, header, structure.spec.k))
+        if others := {name: tensor for name, tensor in others.items() if not name.startswith("covariates.")}:
             module.load_state_dict(module.state_dict() | others)
         return module
 

@@ -39,6 +39,11 @@ class UpdatingState(ScoringState):
         """
         if step is not None and (isinstance(step, bool) or not isinstance(step, Real) or not 0 < step <= 1):
             raise ValueError(f"step={step!r} is not a share. Give a number above 0 and up to 1, or leave it out.")
+        if self.covariates:
+            raise ValueError(
+                "update cannot learn the coefficients of covariates, which would go stale. Refit with "
+                "fit_select(x, covariates=..., init=mixture)."
+            )
         if is_stream(batch):
             raise ValueError("update takes the rows of one batch, and was given several. Call it on each in turn.")
         snapshot = self._current()

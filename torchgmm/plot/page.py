@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from torchgmm.assess import external, internal
 from torchgmm.assess.merging import merge_components
-from torchgmm.assess.rows import row_weights
+from torchgmm.assess.rows import row_weights, with_covariates
 from torchgmm.assess.stability import Stability, stability
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
@@ -53,7 +53,7 @@ def _cell(value: Any) -> str:
 
 def _choice(result: Result, reword: Callable[[str], str]) -> list[str]:
     best, name, notes = result.rows[0], result.criterion.upper(), map(reword, remarks(result))
-    facts = takewhile(lambda line: not line.startswith("- "), result.summary().splitlines()[1:])
+    facts = takewhile(lambda line: line and not line.startswith("- "), result.summary().splitlines()[1:])
     why = "It is the only fit that was asked for."
     if several := len(result.rows) > 1:
         why = (
@@ -76,7 +76,9 @@ def _choice(result: Result, reword: Callable[[str], str]) -> list[str]:
     return parts
 
 
-def _intervals(result: Result, x: Any, sample_weight: Any, n_refits: int | None) -> tuple[Stability | bool, str]:
+def _intervals(
+    result: Result, x: Any, sample_weight: Any, covariates: Any, n_refits: int | None
+) -> tuple[Stability | bool, str]:
     """Where the estimates' intervals come from, and that in words."""
     gmm = result.best
     if gmm.posterior is not None:
@@ -91,7 +93,7 @@ def _intervals(result: Result, x: Any, sample_weight: Any, n_refits: int | None)
     elif not whole_number("n_refits", n_refits, 0):
         return False, ""
     try:
-        refits = stability(result, x, n_refits or _REFITS, sample_weight=sample_weight)
+        refits = stability(result, x, n_refits or _REFITS, sample_weight=sample_weight, covariates=covariates)
     except ValueError as error:
         if n_refits is not None:
             raise
@@ -171,6 +173,7 @@ def report(
     labels: Any = None,
     *,
     sample_weight: Any = None,
+    covariates: Any = None,
     n_refits: int | None = None,
     class_means: Any = None,
     class_predictors: Any = None,
@@ -185,6 +188,7 @@ def report(
         x: Rows (n, n_features), in any form that the mixture scores.
         labels: (n,) known classes to compare the clusters with. Rows without one are left out of that comparison.
         sample_weight: (n,) row weights, of the `weight_type` that the result was fitted with.
+        covariates: Those that the result was fitted with, if any, for the rows' clusters and the bootstrap.
         n_refits: The bootstrap refits behind the parameters' standard errors, or 0 for none. By default there are 200,
             unless the fit is large. After VI the page has credible intervals instead.
         class_means: A table from `metrics.class_means`, to include.
@@ -207,17 +211,19 @@ def report(
     if not isinstance(result, Result):
         raise ValueError(f"A report compares fits, and was given a {type(result).__name__}. Pass fit_select's result.")
     gmm = result.best
-    found, weight = torch.as_tensor(gmm.predict(x), device="cpu").numpy(), None
+    found, weight = torch.as_tensor(gmm.predict(x, covariates), device="cpu").numpy(), None
+    if covariates is not None:
+        sample_weight = with_covariates(gmm, x, covariates, sample_weight)[1]
     if (given := row_weights(gmm, x, sample_weight)) is not None:
         weight = given.numpy(force=True) * WeightSums.of(given).scale(result.weight_type)
     sizes = np.bincount(found, weight, gmm.n_components)
     reasons = {name: "not in x" for name in column_keys(as_pandas(others)) or ()} | dict(left_out or {})
-    intervals, source = _intervals(result, x, sample_weight, n_refits)
+    intervals, source = _intervals(result, x, sample_weight, covariates, n_refits)
     # Text stays text in the pictures, so the browser's fonts draw what matplotlib's lack.
     settings = {"svg.fonttype": "none", "svg.hashsalt": "torchgmm"}
     with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        parts = [*_choice(result, reword), *tables.fits_by_k(result, x, sample_weight)]
+        parts = [*_choice(result, reword), *tables.fits_by_k(result, x, sample_weight, covariates)]
         if isinstance(gmm, MixedTypeMixture):
             parts += items.clusters(gmm, sizes, intervals, reword(source))
             parts += items.fit_to_items(result, x, sample_weight)
@@ -225,6 +231,7 @@ def report(
             parts += _clusters(gmm, x, sample_weight, intervals)
             parts += tables.parameters(gmm, sizes, intervals, reword(source))
             parts += _separation(gmm, x, sample_weight, result.weight_type)
+    parts += tables.coefficients(gmm)
     parts += items.left_out(result, x, others, {str(name): why for name, why in reasons.items()}, found, weight)
     parts += tables.other_variables(class_means, class_predictors)
     parts += [] if labels is None else _agreement(found, labels, weight)

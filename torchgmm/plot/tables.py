@@ -36,12 +36,12 @@ _FIT_LEGEND = (
 _SHARED = {"dof": "degrees of freedom", "noise_weight": "share of noise"}
 
 
-def fits_by_k(result: Result, x: Any, sample_weight: Any) -> list[str]:
+def fits_by_k(result: Result, x: Any, sample_weight: Any, covariates: Any) -> list[str]:
     """For the winner's model; and for the best that has every K, since a rival is tried at only a few."""
     counts, parts = Counter(row["model"] for row in result.rows), []
     fullest = max((row["model"] for row in result.rows if not math.isnan(row["bic"])), key=counts.__getitem__)
     for model in dict.fromkeys([result.best.model, fullest]):
-        rows = fit_table(result, x, model, sample_weight=sample_weight)
+        rows = fit_table(result, x, model, sample_weight=sample_weight, covariates=covariates)
         cells = rows.astype(object).where(rows.notna(), None).to_dict("records")
         lines = [
             ["" if row[key] is None else format(row[key], form) for key, (_, form) in _FIT_COLUMNS.items()]
@@ -114,20 +114,31 @@ def _outcomes(means: Any) -> str:
     return table("Means and shares by cluster, with standard errors, and a test that they are equal (BCH).", lines)
 
 
-def _predictors(odds: Any) -> str:
+def _odds(odds: Any, how: str) -> str:
     lines = [["covariate", "cluster", "log odds ratio", "standard error", "odds ratio", "interval", "p"]]
-    for name, rows in odds[odds["covariate"] != "intercept"].groupby("covariate", sort=False):
+    for name, rows in odds.groupby("covariate", sort=False):
         for place, row in enumerate(rows.itertuples()):
-            form = number_form(10 * row.se)
+            form = number_form(10 * row.se if row.se < math.inf else 1.0)
             figures = [format(row.coefficient, form), format(row.se, form), f"{row.odds_ratio:#.4g}"]
             interval = f"{row.lower:#.4g} to {row.upper:#.4g}"
             lines.append(["" if place else name, str(row.cluster), *figures, interval, _p_value(row.p_value)])
     reference = min(set(range(odds["cluster"].nunique() + 1)) - set(odds["cluster"]))
-    return table(f"The odds of each cluster against cluster {reference}, by a multinomial logit in three steps.", lines)
+    return table(f"The odds of each cluster against cluster {reference}, by a multinomial logit in {how}.", lines)
+
+
+def coefficients(gmm: GaussianMixture) -> list[str]:
+    if (odds := gmm.coefficients) is None or odds.empty:
+        return []
+    text = (
+        "These were fitted together with the clusters, and their standard errors and 95% intervals allow for the "
+        "clusters being uncertain. The pictures and residuals above place each row by its other columns alone."
+    )
+    return [tag("h2", "Covariates"), tag("p", text), _odds(odds, "one step")]
 
 
 def other_variables(means: Any, odds: Any) -> list[str]:
     """From what `class_means` and `class_predictors` returned, either of which may be None."""
-    parts = [write(own) for write, own in ((_outcomes, means), (_predictors, odds)) if own is not None]
+    parts = [] if means is None else [_outcomes(means)]
+    parts += [] if odds is None else [_odds(odds[odds["covariate"] != "intercept"], "three steps")]
     text = "These were not clustered. The estimates are corrected for the rows that are assigned to a wrong cluster."
     return [tag("h2", "Other variables"), tag("p", text), *parts] if parts else []

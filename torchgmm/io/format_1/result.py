@@ -15,6 +15,7 @@ from torchgmm.data.transform import Transform
 from torchgmm.data.typed import TypedTransform
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.io.archive import Header, Tensors, check_values, nest, unnest
+from torchgmm.io.format_1.covariates import read_regression, regression_header, regression_tensors
 from torchgmm.io.format_1.items import check_log_probability, read_item_spec
 from torchgmm.io.format_1.mixture import (
     POSTERIOR_NAMES,
@@ -49,6 +50,7 @@ def pack_result(fits: RankedFits, trained: Trained) -> tuple[Tensors, Header]:
         "cells": cell_headers,
         "preprocessing": transform_header(fits.transform),
         "tensor_labels": isinstance(fits.labels, Tensor),
+        **regression_header(fits.winner.regression),
     }
     for index, (mixture_tensors, mixture_header) in trained.items():
         tensors |= nest(f"trained.{index}", mixture_tensors)
@@ -59,7 +61,7 @@ def pack_result(fits: RankedFits, trained: Trained) -> tuple[Tensors, Header]:
 def read_result(cls: type[Fits], tensors: Tensors, header: Header) -> tuple[Fits, Trained]:
     labels, transform = tensors["labels"].long(), read_transform(tensors, header["preprocessing"])
     fits = cls(
-        cells=list(_read_cells(unnest("cells", tensors), header["cells"], transform)),
+        cells=list(_read_cells(unnest("cells", tensors), header, transform)),
         transform=transform,
         n=header["n"],
         method=header["method"],
@@ -106,6 +108,7 @@ def _read_logs(arrays: Tensors, shared: Transform) -> Transform | None:
 def _cell_arrays(cell: FitResult) -> Tensors:
     arrays = {"history": torch.tensor(cell.history, dtype=torch.float64, device="cpu")}
     arrays |= nest("guide", {_POSTERIOR_KEYS[name]: tensor for name, tensor in cell.guide.items()})
+    arrays |= regression_tensors(cell.regression)
     if (p := cell.parameters) is None:
         return arrays
     arrays |= nest("items", {"log_probability": cell.log_probability})
@@ -148,7 +151,8 @@ def _pack_cells(cells: Sequence[FitResult]) -> tuple[Tensors, list[Header]]:
     return tensors | {key: torch.cat(parts) for key, parts in pieces.items()}, headers
 
 
-def _read_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header], transform: Transform) -> Iterator[FitResult]:
+def _read_cells(tensors: Mapping[str, Tensor], whole: Header, transform: Transform) -> Iterator[FitResult]:
+    headers = whole["cells"]
     scalars = {key: tensors[key].tolist() for key in ("log_likelihood", "entropy", "elbo", "elbo_se")}
     pieces = {
         key: iter(tensor.split([math.prod(h["shapes"][key]) for h in headers if key in h["shapes"]]))
@@ -178,6 +182,7 @@ def _read_cells(tensors: Mapping[str, Tensor], headers: Sequence[Header], transf
             background=_read_background(unnest("background", arrays)),
             transform=_read_logs(unnest("preprocessing", arrays), transform),
             log_probability=arrays.get("items.log_probability"),
+            regression=read_regression(arrays, whole, spec.k),
         )
 
 
