@@ -127,4 +127,8 @@ def item_notes(source: Source, cells: list[FitResult], options: Options) -> list
     """On the best of the cells, if the table has items."""
     if not isinstance(source.transform, TypedTransform):
         return []
-    return source.ranks.agree(dependence_notes(source, max(cells, key=partial(options.score, source))))
+    notes = source.ranks.agree(dependence_notes(source, max(cells, key=partial(options.score, source))))
+    # Not an error: the caller may not know that a table of ratings is discrete.
+    given = {"standardize=True": source.transform.standardized, "reg_covar=": getattr(options.family, "reg_covar", 0)}
+    idle = [] if source.transform.continuous.d else filter(given.get, given)
+    return notes + [f"{option} has no effect, since every column is discrete." for option in idle]

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import chi2_contingency
 
 import torchgmm
-from tests.items.cases import customers, likert
+from tests.items.cases import TYPES, customers, likert
 from torchgmm import fit_select, metrics, plot
 from torchgmm.cli import main
 
@@ -104,3 +104,11 @@ def test_the_command_fits_reports_and_predicts_a_raw_file(tmp_path, capsys):
     best = torchgmm.load(tmp_path / "out/model.safetensors").best
     assert_allclose(pd.read_csv(tmp_path / "new_out.csv").log_density, best.log_prob(new))
     assert (best.predict(X) == pd.read_csv(tmp_path / "out/assignments.csv").cluster).all()
+
+
+@pytest.mark.parametrize("option", [{"standardize": True}, {"reg_covar": 0.1}])
+def test_an_option_for_continuous_columns_is_named_where_there_are_none(option):
+    x = customers(60)[0]
+    [note] = [note for note in fit_select(x[list(TYPES)], 1, **option).notes if "no effect" in note]
+    assert note.startswith(*option)
+    assert "no effect" not in str(fit_select(x, 1, "VVI", **option)) + str(fit_select(x[list(TYPES)], 1))
