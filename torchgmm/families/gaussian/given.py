@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from torchgmm.core.layout import Layout
-from torchgmm.core.linalg import random_probes
+from torchgmm.core.linalg import orthonormal, random_probes
 from torchgmm.core.models import MODELS, ModelSpec
 from torchgmm.core.tensors import all_alike
 from torchgmm.data.source import Source
@@ -29,7 +29,7 @@ def with_probes(p: Parameters, width: int, towards: torch.Tensor | None = None) 
         towards = random_probes(p.mean, width)
     own = p.axes[..., :q]
     spare = factor_spectrum(towards - own @ (own.mT @ towards))[1][..., : width - q]
-    return p._replace(axes=torch.linalg.qr(torch.cat([own, spare], 2))[0])
+    return p._replace(axes=orthonormal(torch.cat([own, spare], 2)))
 
 
 def _without_axes(p: Parameters) -> Parameters:

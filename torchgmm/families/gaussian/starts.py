@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Segments
-from torchgmm.core.linalg import finite, random_probes
+from torchgmm.core.linalg import orthonormal, random_probes
 from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
 from torchgmm.em.tiles import Tile, tile_cells
@@ -45,6 +45,6 @@ def partition_statistics(source: Source, labels: Tensor, ks: list[int], full: bo
         return one_pass(ListedMoments(mean, full))
     factor = random_probes(mean, width)
     for _ in range(1 if width == d else _POWER_STEPS):
-        statistics = one_pass(ListedMoments(mean, full, torch.linalg.qr(finite(factor))[0]))
+        statistics = one_pass(ListedMoments(mean, full, orthonormal(factor)))
         mean, factor = statistics.mean, statistics.scatter
     return statistics

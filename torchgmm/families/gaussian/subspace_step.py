@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
-from torchgmm.core.linalg import finite, low_rank_factor
+from torchgmm.core.linalg import eigh, low_rank_factor, orthonormal
 from torchgmm.core.models import SubspaceModel
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
 
@@ -29,14 +29,14 @@ class _Rules:
 
 def factor_spectrum(factor: Tensor) -> tuple[Tensor, Tensor]:
     """Falling eigenvalues (C, r) of FF', and F with its columns turned along the eigenvectors."""
-    values, vectors = torch.linalg.eigh(finite(factor.mT @ factor))
+    values, vectors = eigh(factor.mT @ factor)
     return values.flip(1), factor @ vectors.flip(2)
 
 
 def _pool_factors(fits: Layout, factor: Tensor, probes: Tensor | None) -> Tensor:
     """A factor of each fit's summed scatter."""
     if probes is None:
-        probes = fits.spread(torch.linalg.qr(finite(fits.total(factor)))[0])
+        probes = fits.spread(orthonormal(fits.total(factor)))
     product = fits.total(factor @ (factor.mT @ probes))
     return fits.spread(low_rank_factor(product, probes[fits.offsets[:-1]]))
 
@@ -93,5 +93,4 @@ def subspace_step(
         # The weakest axis may lie in flat noise, where power steps crawl. With its last position among the probes,
         # the next step can carry on along its change.
         turned = torch.cat([turned[..., :-1], old.axes.take_along_dim(rules.dims[:, None] - 1, 2)], 2)
-    axes = torch.linalg.qr(finite(turned))[0].contiguous()
-    return Parameters(weight, s.mean, signal, axes, noise[:, 0])
+    return Parameters(weight, s.mean, signal, orthonormal(turned), noise[:, 0])
