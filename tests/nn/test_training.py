@@ -189,16 +189,15 @@ def test_grad_mode_inside_inference_mode_only_scores(training):
         assert_close(gmm.log_prob(x), expected)
 
 
-def test_eval_mode_builds_no_graph_until_the_backward_pass(monkeypatch):
-    gmm, x = shaken(blank("VVV")), random_rows(9, 4)
+def test_eval_mode_builds_no_graph_until_the_backward_pass():
+    gmm, x, saved = shaken(blank("VVV")), random_rows(9, 4), []
     with torch.no_grad():
         expected = gmm.log_prob(x)
-    calls, derive = [], GaussianMixture._values
-    monkeypatch.setattr(GaussianMixture, "_values", lambda self, **how: calls.append(self) or derive(self, **how))
-    values = gmm.log_prob(x)
-    assert torch.equal(values, expected) and not calls
-    values.sum().backward()
-    assert len(calls) == 1 and all(step.grad.any() for step in gmm.parameters())
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        values = gmm.log_prob(x)
+        assert torch.equal(values, expected) and not any(len(x) in tensor.shape for tensor in saved)
+        values.sum().backward()
+    assert any(len(x) in tensor.shape for tensor in saved) and all(step.grad.any() for step in gmm.parameters())
 
 
 @pytest.mark.parametrize("name", FORMS)

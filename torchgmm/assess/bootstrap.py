@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.rows import Fitted, generator, weight_type_of, with_covariates
+from torchgmm.assess.fitted import Fitted, weight_type_of
+from torchgmm.assess.rows import generator, with_covariates
 from torchgmm.assess.trainable import (
     AnyParameters,
     as_trainable,
@@ -78,13 +79,14 @@ def _challenged(source: Source, fits: FitBatch, settings: Settings, rng: np.rand
 
 
 def _matched(p: AnyParameters, weights: Tensor, shared: np.ndarray) -> Refits:
+    """With each refit's components in the order that best matches the original clusters, by their `shared` rows."""
+    from scipy.optimize import linear_sum_assignment
+
     (count, k, _), sizes = shared.shape, shared.sum(2, keepdims=True)
     similarity = shared / np.maximum(sizes + shared.sum(1, keepdims=True) - shared, 1)
-    best, order = similarity.max(2), np.arange(count * k).reshape(count, k)
-    for refit in np.flatnonzero((similarity.diagonal(0, 1, 2) < best).any(1)):
-        from scipy.optimize import linear_sum_assignment
-
-        order[refit] = order[refit, linear_sum_assignment(similarity[refit] + 1e-9 * np.eye(k), maximize=True)[1]]
+    best, preferred = similarity.max(2), similarity + 1e-9 * np.eye(k)  # on a tie, a component keeps its place
+    order = np.stack([linear_sum_assignment(own, maximize=True)[1] for own in preferred])
+    order += k * np.arange(count)[:, None]
     ordered = take(p, torch.as_tensor(order.ravel(), device=p.weight.device))
     return Refits(ordered, weights, np.where(sizes[:, :, 0] > 0, best, np.nan))
 

@@ -6,25 +6,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.marginals import covariances_along, mixture_mean_and_sd
-from torchgmm.assess.rows import Fitted, as_mixture, generator, imputed_rows, parameters_of, sample_rows
+from torchgmm.assess.fitted import Fitted, as_mixture, parameters_of
+from torchgmm.assess.rows import generator, imputed_rows, reader_for, sample_rows
 from torchgmm.core.counts import whole_number
 from torchgmm.data.arrays import like_input
-from torchgmm.data.reader import open_reader
 from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.nn.moments import covariances_along, mixture_mean_and_sd
 
-_PROBES = 48  # wide data is projected within the span of the means and about this many principal axes
-_PROBE_ROWS = 3000  # from which those axes are found
+_PRINCIPAL_AXES = 48  # wide data is projected within the span of the means and about this many principal axes
+_SAMPLE_ROWS = 3000  # from which those axes are found
 
 
 def separating_directions(p: Parameters, rows: Tensor, count: int) -> Tensor:
     """(d, count) Fisher's discriminant directions of the mixture; where those run out, those of most variance."""
     centre, sd = mixture_mean_and_sd(p)
     offsets, z = (p.mean - centre) / sd, (rows - centre) / sd
-    probes = z.new_tensor(generator(0).standard_normal((len(sd), _PROBES)))
+    principal = z.new_tensor(generator(0).standard_normal((len(sd), _PRINCIPAL_AXES)))
     for _ in range(2):  # power iteration
-        probes = z.T @ (z @ probes) / len(z) + 1e-3 * probes
-    basis = torch.linalg.qr(torch.cat([offsets.T, probes], 1))[0]
+        principal = z.T @ (z @ principal) / len(z) + 1e-3 * principal
+    basis = torch.linalg.qr(torch.cat([offsets.T, principal], 1))[0]
     between = (offsets @ basis).T * p.weight @ (offsets @ basis)
     within = torch.tensordot(p.weight, covariances_along(p, basis / sd[:, None]), 1)
     within = within if p.dof is None else within * p.dof[0] / (p.dof[0] - 2)
@@ -78,14 +78,14 @@ def discriminant_directions(gmm: Fitted, x: Any, n_directions: int | None = None
 
     gmm = as_mixture(gmm)
     p, transform = parameters_of(gmm), gmm.transform
-    most = min(transform.d, gmm.n_components + _PROBES)
+    most = min(transform.d, gmm.n_components + _PRINCIPAL_AXES)
     count = min(max(gmm.n_components - 1, 1), most) if n_directions is None else n_directions
     if whole_number("n_directions", count, 1) > most:
         raise ValueError(f"n_directions={count} is more than the {most} that this mixture has. Ask for fewer.")
-    axes = separating_directions(p, imputed_rows(gmm, sample_rows(gmm, x, _PROBE_ROWS).rows), count)
+    axes = separating_directions(p, imputed_rows(gmm, sample_rows(gmm, x, _SAMPLE_ROWS).rows), count)
     centre = p.weight @ p.mean
     between = p.weight @ ((p.mean - centre) @ axes).square()
-    blocks = open_reader(x, None, transform.names, transform.width, transform.missing).blocks(centre.device)
+    blocks = reader_for(gmm, x, None).blocks(centre.device)
     scores = torch.cat([(imputed_rows(gmm, rows.double()) - centre) @ axes for rows, _ in blocks])
     if transform.projection is not None:
         axes, centre = transform.projection @ axes, transform.projection @ centre

@@ -3,10 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from torchgmm.assess.marginals import variances_in_units
-from torchgmm.assess.rows import parameters_of
+from torchgmm.assess.fitted import parameters_of
 from torchgmm.assess.stability import Stability
-from torchgmm.nn import GaussianMixture, units
+from torchgmm.nn import GaussianMixture, moments, units
 
 _POSTERIOR_DRAWS = 1000
 
@@ -14,7 +13,7 @@ _POSTERIOR_DRAWS = 1000
 def _points(gmm: GaussianMixture) -> dict[str, Tensor]:
     p, noise, transform = parameters_of(gmm), gmm.working_background(), gmm.transform
     found = {"weight": p.weight[:, None], "location": units.means(p, transform)}
-    found["variance"] = variances_in_units(p, transform)
+    found["variance"] = moments.variances(p, transform)
     if p.dof is not None:
         found["dof"] = p.dof[:1, None]
     if noise is not None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchgmm.data.labels import label_codes
-from torchgmm.data.reader import Table
+from torchgmm.data.reader import TableReader
 from torchgmm.data.weights import WeightSums, check_weight_type, check_weights
 from torchgmm.request import one_of
 
@@ -40,7 +40,7 @@ def confusion(labels: Any, truth: Any, *, sample_weight: Any = None, weight_type
     (cluster, clusters), (known, classes) = (label_codes(values, len(labels)) for values in (labels, truth))
     check_weight_type(weight_type)
     frequency = None
-    if (weight := Table(cluster, sample_weight).weights) is not None:
+    if (weight := TableReader(cluster, sample_weight).weights) is not None:
         check_weights(weight)
         frequency = weight.numpy(force=True) * WeightSums.of(weight).scale(weight_type)
     counts = np.bincount((cluster * len(classes) + known).numpy(), frequency, len(clusters) * len(classes))

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchgmm.assess.rows import Fitted, Scores, as_mixture, imputed_rows, is_noise, sample_rows, weight_type_of
+from torchgmm.assess.fitted import Fitted, as_mixture, weight_type_of
+from torchgmm.assess.rows import Scores, imputed_rows, is_noise, sample_rows
 from torchgmm.core.counts import whole_number
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import WIDE

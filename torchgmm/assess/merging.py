@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.rows import Fitted, Scores
+from torchgmm.assess.fitted import Fitted
+from torchgmm.assess.rows import Scores
 from torchgmm.core.counts import is_count
 from torchgmm.data.arrays import as_tensor, like_input
 from torchgmm.nn import GaussianMixture

@@ -1,66 +1,25 @@
-"""What the measures and plots start from: a fitted mixture, and its view of the user's rows, whole or sampled."""
+"""The user's rows as a fitted mixture sees them: all of them in blocks, or a sample."""
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.core.tensors import each
-from torchgmm.data.arrays import column_label
+from torchgmm.assess.fitted import Fitted, any_mixture, weight_type_of
 from torchgmm.data.devices import CPU
-from torchgmm.data.reader import Reader, Table, joined, open_reader
+from torchgmm.data.reader import Reader, TableReader, joined, open_reader
 from torchgmm.data.streams import is_stream
 from torchgmm.data.variables import complete_weights, named_columns
-from torchgmm.data.weights import WeightSums, check_weight_type, check_weights
-from torchgmm.families.gaussian.parameters import Parameters
+from torchgmm.data.weights import WeightSums, check_weights
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.covariates import regression_of
-from torchgmm.nn.mixed import MixedTypeMixture
-from torchgmm.nn.units import coordinate_keys
-from torchgmm.result import Result
-
-Fitted = GaussianMixture | Result
 
 _BLOCK_CELLS = 2**17  # rows × columns that are scored at once, so that they stay in a CPU's cache
 _LEAST_LOG_POSTERIOR = -230.0  # keeps logs finite, and products clear of denormal numbers, which are very slow
 _NO_ROWS = "x has no row with values and a positive weight. Pass the rows that were fitted, or others like them."
-
-
-def as_mixture(gmm: Fitted) -> GaussianMixture:
-    """A mixture itself, or the best one of a result."""
-    mixture = getattr(gmm, "best", gmm)
-    if isinstance(mixture, MixedTypeMixture):
-        raise ValueError(
-            "This needs every column to be continuous, and the mixture has discrete ones. For those there are "
-            "plot.item_profiles and metrics.bivariate_residuals; its other columns are in its .continuous."
-        )
-    if not isinstance(mixture, GaussianMixture):
-        raise ValueError(
-            f"The first argument is a {type(gmm).__name__}. Pass a GaussianMixture or a result of fit_select, "
-            "and then the rows."
-        )
-    return mixture
-
-
-def any_mixture(gmm: Fitted) -> GaussianMixture:
-    """`as_mixture`, for callers that use only its scores, which a mixture with discrete columns has too."""
-    mixture: Any = getattr(gmm, "best", gmm)
-    return cast(GaussianMixture, mixture) if isinstance(mixture, MixedTypeMixture) else as_mixture(gmm)
-
-
-def parameters_of(gmm: GaussianMixture) -> Parameters:
-    """The parameters in working coordinates (the centred and scaled columns of the fit), without gradients."""
-    return each(Tensor.detach, gmm.working_parameters())
-
-
-def weight_type_of(gmm: Fitted, weight_type: str | None) -> str:
-    """As given; or else as it was given for the fit, which a result remembers."""
-    weight_type = getattr(gmm, "weight_type", "auto") if weight_type is None else weight_type
-    check_weight_type(weight_type)
-    return weight_type
 
 
 def with_covariates(gmm: Any, x: Any, covariates: Any, sample_weight: Any) -> tuple[np.ndarray, Any]:
@@ -106,7 +65,7 @@ class Scores:
         if covariates is not None:
             sample_weight = with_covariates(self.gmm, x, covariates, sample_weight)[1]
             self.covariates = named_columns(covariates, len(x), "covariates")
-        self.reader = _reader(self.gmm, x, sample_weight)
+        self.reader = reader_for(self.gmm, x, sample_weight)
 
     def __iter__(self) -> Iterator[Block]:
         return (self._block(*part) for part in self.rows())
@@ -140,14 +99,14 @@ class Scores:
         return Block(log_density, log_posterior, noise, weight, height.where(complete, torch.nan))
 
 
-def _reader(gmm: GaussianMixture, x: Any, sample_weight: Any) -> Reader:
+def reader_for(gmm: GaussianMixture, x: Any, sample_weight: Any) -> Reader:
     transform = gmm.transform
     return open_reader(x, sample_weight, transform.names, transform.width, transform.missing, transform.encoded)
 
 
 def _weights(reader: Reader) -> Tensor | None:
     """All rows' weights, if there are any. A stream is read to its end, so that its length is known too."""
-    blocks = [(None, reader.weights)] if isinstance(reader, Table) else reader.blocks(CPU)
+    blocks = [(None, reader.weights)] if isinstance(reader, TableReader) else reader.blocks(CPU)
     if not (parts := [weight for _, weight in blocks if weight is not None]):
         return None
     check_weights(weight := torch.cat(parts))
@@ -156,7 +115,7 @@ def _weights(reader: Reader) -> Tensor | None:
 
 def row_weights(gmm: GaussianMixture, x: Any, sample_weight: Any) -> Tensor | None:
     """Each row's weight in float64, as it was given beside a table or within a stream."""
-    return None if sample_weight is None else _weights(_reader(gmm, x, sample_weight))
+    return None if sample_weight is None else _weights(reader_for(gmm, x, sample_weight))
 
 
 def generator(seed: int) -> np.random.Generator:
@@ -179,7 +138,7 @@ class Sample(NamedTuple):
 
 def sample_rows(gmm: GaussianMixture, x: Any, most: int, seed: int = 0, sample_weight: Any = None) -> Sample:
     """A uniform sample of at most `most` of the rows that have a positive weight."""
-    reader, device = _reader(gmm, x, sample_weight), gmm.transform.centre.device
+    reader, device = reader_for(gmm, x, sample_weight), gmm.transform.centre.device
     weight, n = _weights(reader), reader.length or 0
     if weight is not None:
         counted = weight.nonzero()[:, 0].cpu().numpy()
@@ -194,7 +153,7 @@ def sample_rows(gmm: GaussianMixture, x: Any, most: int, seed: int = 0, sample_w
         parts, start = [], 0
         for block in reader.blocks(device):
             end = start + len(block[0])
-            parts.append(Table(*block).take(positions[(positions >= start) & (positions < end)] - start))
+            parts.append(TableReader(*block).take(positions[(positions >= start) & (positions < end)] - start))
             start = end
         rows, weight = joined(parts)
     return Sample(rows.to(device, torch.float64), positions, n, None if weight is None else weight.cpu().numpy())
@@ -209,8 +168,3 @@ def imputed_rows(gmm: GaussianMixture, rows: Tensor) -> Tensor:
 def is_noise(gmm: GaussianMixture, rows: Tensor) -> np.ndarray:
     """(m,) which rows are more likely noise than not."""
     return gmm.noise_probability(rows).numpy(force=True) > 0.5
-
-
-def coordinate_names(gmm: GaussianMixture) -> list[str]:
-    """The names of the d columns that the mixture describes, or "PC1", "PC2", ... under `reduce`."""
-    return [key if isinstance(key, str) else column_label(None, key) for key in coordinate_keys(gmm.transform)]

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.assess.bootstrap import Bootstrap
-from torchgmm.assess.marginals import variances_in_units
-from torchgmm.assess.rows import Fitted, coordinate_names
+from torchgmm.assess.fitted import Fitted, coordinate_names
 from torchgmm.assess.trainable import AnyParameters, Mixture, continuous_of, continuous_parameters, joint_parameters
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
@@ -33,7 +32,7 @@ _RESTARTS = 4
 _OF_COLUMNS: dict[str, Callable[[Parameters, Transform], Tensor]] = {
     "means": moments.means,
     "locations": units.means,
-    "variances": variances_in_units,
+    "variances": moments.variances,
     "covariances": moments.covariances,
 }
 _SHARED = ("dof", "noise_weight")  # by all components

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from torchgmm.assess.bootstrap import Bootstrap, Refits
-from torchgmm.assess.rows import Fitted
+from torchgmm.assess.fitted import Fitted
 from torchgmm.assess.trainable import as_trainable
 from torchgmm.assess.true_classes import Logit, bch_means, error_rates
 from torchgmm.core.counts import is_count, whole_number

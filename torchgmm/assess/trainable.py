@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.rows import as_mixture, parameters_of
+from torchgmm.assess.fitted import as_mixture, parameters_of
 from torchgmm.core.layout import Layout
 from torchgmm.core.tensors import each
 from torchgmm.data.devices import block_rows
@@ -23,16 +23,15 @@ from torchgmm.families.base import Family
 from torchgmm.families.discrete.family import LatentClasses, Profiles
 from torchgmm.families.discrete.models import TRAIT
 from torchgmm.families.discrete.product import MixedParameters, Product
-from torchgmm.families.gaussian.given import with_probes
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.scoring import Scorer
-from torchgmm.families.gaussian.starts import subspace_width
 from torchgmm.mixing.base import Mixing
 from torchgmm.mixing.covariates import WithCovariates
 from torchgmm.mixing.noise import WithNoise
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.mixed import MixedTypeMixture
+from torchgmm.nn.online import with_extra_axes
 from torchgmm.search.variants import family_of
 
 Mixture = GaussianMixture | MixedTypeMixture
@@ -63,14 +62,10 @@ def joint_parameters(gmm: Mixture) -> AnyParameters:
     if isinstance(gmm, MixedTypeMixture):
         if gmm.continuous is None:
             return Profiles(gmm.weight, gmm.log_probability)
-        return MixedParameters.of(_with_spare_axes(gmm.continuous), gmm.log_probability)
-    p, noise = _with_spare_axes(gmm), gmm.working_background()
+        p = with_extra_axes(parameters_of(gmm.continuous), gmm.continuous.fit_spec)
+        return MixedParameters.of(p, gmm.log_probability)
+    p, noise = with_extra_axes(parameters_of(gmm), gmm.fit_spec), gmm.working_background()
     return p if noise is None else p._replace(weight=p.weight * (1 - noise.share.detach()))
-
-
-def _with_spare_axes(gmm: GaussianMixture) -> Parameters:
-    width = subspace_width([gmm.fit_spec], gmm.transform.d)
-    return with_probes(parameters_of(gmm), width) if width else parameters_of(gmm)
 
 
 def transform_of(gmm: Mixture) -> Transform:
@@ -119,14 +114,11 @@ def scorer_of(source: Source, p: AnyParameters) -> tuple[Callable[[Tensor], Tens
     """A function from rows (m, d) to their log joint densities (m, C) under `p`, and the m that suits it."""
     if isinstance(p, Parameters):
         scorer, identity = Scorer(p, torch.float64, source.n_rows), Transform.identity(p.mean.shape[1])
-        offset = p.weight.new_zeros(())
-        return Measures(
-            p, None, identity.to(source.device), torch.float64, offset, lambda _: scorer
-        ).logits, scorer.rows
+        own = Measures(p, None, identity.to(source.device), torch.float64, p.weight.new_zeros(()), lambda _: scorer)
+        return own.logits, scorer.rows
     classes = LatentClasses(items_of(source))
     if isinstance(p, Profiles):
-        return lambda x: classes.log_prob(p, x) + p.weight.log(), block_rows(
-            max(p.log_probability.shape), source.device
-        )
+        size = block_rows(max(p.log_probability.shape), source.device)
+        return lambda x: classes.log_prob(p, x) + p.weight.log(), size
     (measured, size), d = scorer_of(source, p.continuous), p.mean.shape[1]
     return lambda x: measured(x[:, :d]) + classes.log_prob(p.discrete, x), size

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torchgmm
-from torchgmm.assess.rows import any_mixture
+from torchgmm.assess.fitted import any_mixture
 from torchgmm.io.tables import Table, read_table
 from torchgmm.io.tables.binary import WORKBOOKS
 from torchgmm.search.starts import INITS

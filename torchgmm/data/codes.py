@@ -83,13 +83,6 @@ def missing_codes(values: np.ndarray) -> list[float]:
     return [code for code, count in zip(codes.tolist(), counts, strict=True) if _stands_apart(code, count > 1, rest)]
 
 
-def may_have_codes(sample: np.ndarray, extremes: np.ndarray) -> bool:
-    """False if some of a column's values, with its least and greatest, prove that it has no codes."""
-    values = evidence(np.r_[sample, extremes[looks_like_code(extremes)]])
-    # More values can only bring the rest closer to a code; but they may repeat it, and add to the rest's number.
-    return bool(looks_like_code(values).all() or missing_codes(values.repeat(_ENOUGH_OTHERS)))
-
-
 def spelt(codes: Iterable[float]) -> str:
     """One code or several, as they would be typed after `missing=`."""
     words = list(

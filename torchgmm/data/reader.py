@@ -271,6 +271,3 @@ def open_reader(
             "Pass an array with one weight for each row."
         )
     return TableReader(encode(x), sample_weight, names, width, codes)
-
-
-Table = TableReader

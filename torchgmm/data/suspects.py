@@ -4,17 +4,10 @@ import numpy as np
 import torch
 
 from torchgmm.data.arrays import cell_label
-from torchgmm.data.codes import evidence, looks_like_code, may_have_codes, missing_codes, spelt
+from torchgmm.data.codes import evidence, looks_like_code, missing_codes, spelt
 from torchgmm.data.summary import DataSummary
 
 _BLOCK_CELLS = 2**22  # columns are judged one at a time, so blocks are long
-
-
-def _suspects(summary: DataSummary) -> list[int]:
-    """Columns whose least or greatest value looks like a code, unless the probe rows show it to be ordinary."""
-    extremes = summary.extremes
-    columns = np.flatnonzero(looks_like_code(extremes).any(0)).tolist()
-    return [column for column in columns if may_have_codes(summary.probe_rows[:, column], extremes[:, column])]
 
 
 def _read_columns(summary: DataSummary, columns: list[int]) -> tuple[list[np.ndarray], dict[tuple[int, float], int]]:
@@ -34,8 +27,8 @@ def _read_columns(summary: DataSummary, columns: list[int]) -> tuple[list[np.nda
 
 
 def refuse_codes(summary: DataSummary) -> None:
-    """Raise on every rank if some column holds a code. Only a column under suspicion is read again."""
-    if not (columns := _suspects(summary)):
+    """Raise on every rank if some column holds a code. Only those whose range ends at a customary one are read."""
+    if not (columns := np.flatnonzero(looks_like_code(summary.extremes).any(0)).tolist()):
         return
     with summary.ranks.together():
         own = _read_columns(summary, columns)

@@ -1,4 +1,7 @@
-"""The components' true means and covariances in the data's units, which under +t and +log are not their parameters."""
+"""The means and covariances of a mixture and of its components, which under +t and +log are not their parameters.
+
+Functions that take a `Transform` give them in the data's units, and the others in working coordinates.
+"""
 
 import torch
 from torch import Tensor
@@ -10,18 +13,42 @@ from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import units
 
 
+def _low_rank(p: Parameters) -> tuple[Tensor, Tensor, Tensor]:
+    """Each covariance as diag(base) + axes diag(excess) axes'."""
+    if p.axes is None:
+        return p.variance, p.mean.new_zeros(*p.mean.shape, 0), p.variance[:, :0]
+    if p.noise is None:
+        return torch.zeros_like(p.mean), p.axes, p.variance
+    return p.noise[:, None].expand_as(p.mean), p.axes[..., : p.variance.shape[1]], p.variance - p.noise[:, None]
+
+
+def _column_variances(p: Parameters) -> Tensor:
+    """(C, d) the covariances' diagonals."""
+    base, axes, excess = _low_rank(p)
+    scales = base + (axes.square() @ excess[:, :, None])[:, :, 0]
+    return scales if p.dof is None else scales * (p.dof / (p.dof - 2))[:, None]
+
+
+def covariances_along(p: Parameters, directions: Tensor) -> Tensor:
+    """(C, q, q) the covariances of rows @ directions (d, q); for t components, their scale matrices."""
+    base, axes, excess = _low_rank(p)
+    loadings = directions.T @ axes
+    return (directions.T * base[:, None]) @ directions + (loadings * excess[:, None]) @ loadings.mT
+
+
+def mixture_mean_and_sd(p: Parameters) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation (d,) of one mixture as a whole."""
+    mean = p.weight @ p.mean
+    return mean, (p.weight @ (_column_variances(p) + (p.mean - mean).square())).sqrt()
+
+
 def overall(p: Parameters) -> Parameters:
-    """The one Gaussian with the mean and covariance of the whole mixture, in working coordinates."""
+    """The one Gaussian with the mean and covariance of the whole mixture."""
     mean = p.weight @ p.mean
     offsets = p.mean - mean
-    covariance = offsets.T @ (offsets * p.weight[:, None])
-    if p.axes is None:
-        covariance = covariance + (p.weight @ p.variance).diag()
-    else:
-        variance = p.variance if p.noise is None else p.variance - p.noise[:, None]
-        covariance = covariance + torch.einsum("kiq,kjq->ij", p.axes * (variance * p.weight[:, None])[:, None], p.axes)
-        if p.noise is not None:
-            covariance = covariance + (p.weight @ p.noise).expand_as(mean).diag()
+    base, axes, excess = _low_rank(p)
+    within = (p.weight @ base).diag() + torch.einsum("kiq,kjq->ij", axes * (excess * p.weight[:, None])[:, None], axes)
+    covariance = within + offsets.T @ (offsets * p.weight[:, None])
     axes, variance = triangular_axes(covariance[None])
     return Parameters(torch.ones_like(p.weight[:1]), mean[None], variance, axes)
 
@@ -50,13 +77,11 @@ def column_means(p: Parameters, transform: Transform, column: str | int) -> Tens
 
 
 def variances(p: Parameters, transform: Transform) -> Tensor:
-    """(K, d) the diagonal of `covariances`, without the matrices; for diagonal and full models."""
-    scales, logged = p.column_variance() * units.column_units(transform).square(), transform.log_columns
-    if p.dof is not None:
-        scales = scales * (p.dof / (p.dof - 2))[:, None]
+    """(K, d) the diagonal of `covariances`, without the matrices."""
+    scales = _column_variances(p) * units.column_units(transform).square()
     if transform.log_floor is None:
         return scales
-    return torch.where(logged, scales.expm1() * means(p, transform).square(), scales)
+    return torch.where(transform.log_columns, scales.expm1() * means(p, transform).square(), scales)
 
 
 def covariances(p: Parameters, transform: Transform) -> Tensor:

@@ -62,7 +62,8 @@ class _Averages(NamedTuple):
         return _Averages(s._replace(n_k=s.n_k * factor), self.n_k * factor)
 
 
-def _with_spare_axes(p: Parameters, spec: ModelSpec) -> Parameters:
+def with_extra_axes(p: Parameters, spec: ModelSpec) -> Parameters:
+    """For a subspace model, with the further axes that its M-step searches among."""
     if p.noise is None or p.axes is None:
         return p
     width = subspace_width([spec], p.mean.shape[1])
@@ -71,7 +72,7 @@ def _with_spare_axes(p: Parameters, spec: ModelSpec) -> Parameters:
 
 def _implied(spec: ModelSpec, mixture: Mixture) -> _Averages:
     """The averages whose M-step gives this mixture."""
-    p, d = _with_spare_axes(mixture.parameters, spec), mixture.parameters.mean.shape[1]
+    p, d = with_extra_axes(mixture.parameters, spec), mixture.parameters.mean.shape[1]
     n_k = p.weight if mixture.background is None else p.weight * (1 - mixture.background.share)
     if p.noise is None or p.axes is None:
         covariance = p.variance if p.axes is None else p.covariance()
@@ -83,7 +84,7 @@ def _implied(spec: ModelSpec, mixture: Mixture) -> _Averages:
 
 
 def _column_variance(p: Parameters) -> Tensor:
-    """(d,) of the whole mixture. A batch may be too small to have one."""
+    """(d,) each column's variance under the whole mixture, since a batch may be too small to have one."""
     within = p.column_variance() if p.noise is None else p.noise[:, None]
     variance = p.weight @ (within + (p.mean - p.weight @ p.mean).square())
     return variance.clamp_min(_ROUNDING * variance.mean())
@@ -95,17 +96,17 @@ class OnlineEM:
 
     spec: ModelSpec
     equal_weights: bool
-    longest: float  # rows
-    memory: float
+    longest: float  # the most rows that `memory` may come to
+    memory: float  # the number of past rows that the averages stand for
     lag: Tensor  # (K, d) a short average of Σ r (x - mean) for each row
     lag_noise: float  # the variance of that average by chance, over that of one row
     # For each component, since it last had a row's worth of responsibility:
-    received: np.ndarray
+    received: np.ndarray  # responsibility
     waited: np.ndarray  # rows
     due: np.ndarray  # its weight back then
     averages: _Averages | None = None
     floors: Tensor | None = None  # (K, d) the variances that are added for tied values
-    axes: Tensor | None = None  # of a subspace model, with the spare ones
+    axes: Tensor | None = None  # of a subspace model, with the extra ones
     outcome: list[Tensor] = field(default_factory=list)  # the module's parameters, as the last update left them
 
     @classmethod
@@ -123,7 +124,7 @@ class OnlineEM:
     def step(self, source: Source, mixture: Mixture, step: float | None) -> Mixture:
         """One E-step on the rows of `source`, which move the averages by `step`, and one M-step."""
         p, layout = mixture.parameters, Layout([self.spec], source.device)
-        p = _with_spare_axes(p if self.axes is None else p._replace(axes=self.axes), self.spec)
+        p = with_extra_axes(p if self.axes is None else p._replace(axes=self.axes), self.spec)
         source = replace(source, variance=_column_variance(p))
         averages = self.averages or _implied(self.spec, Mixture(p, mixture.background))
         background = mixture.background and _widened(mixture.background, source)

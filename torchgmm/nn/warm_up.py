@@ -6,7 +6,6 @@ Random means lie anywhere but among the rows, and EM from them often ends with t
 from dataclasses import dataclass, field
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from torchgmm.core.background import Background
@@ -52,6 +51,8 @@ class WarmUp:
 
         `earlier` is the mixture before it learnt from these rows.
         """
+        from scipy.optimize import linear_sum_assignment
+
         before, k = self.count, self.spec.k
         self.first = self.first if before else earlier
         if self.first is not None and self.first.parameters.mean.device != source.device:

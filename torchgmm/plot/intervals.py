@@ -10,9 +10,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from torchgmm.assess.estimates import estimates
-from torchgmm.assess.marginals import mixture_mean_and_sd
-from torchgmm.assess.rows import Fitted, as_mixture, coordinate_names, parameters_of
+from torchgmm.assess.fitted import Fitted, as_mixture, coordinate_names, parameters_of
 from torchgmm.nn import GaussianMixture, units
+from torchgmm.nn.moments import mixture_mean_and_sd
 from torchgmm.plot import style
 from torchgmm.plot.profile import differing_columns
 from torchgmm.plot.view import Columns, logged_coordinates

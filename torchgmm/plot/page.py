@@ -25,7 +25,7 @@ from torchgmm.data.weights import WeightSums
 from torchgmm.families.discrete.models import TRAIT
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.mixed import MixedTypeMixture
-from torchgmm.plot import items, profile, rows, summaries, tables
+from torchgmm.plot import item_sections, profile, rows, summaries, tables
 from torchgmm.plot.markup import Panel, document, folded_table, panels, picture, table, tag
 from torchgmm.result import Result
 from torchgmm.summary import remarks
@@ -225,14 +225,14 @@ def report(
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         parts = [*_choice(result, reword), *tables.fits_by_k(result, x, sample_weight, covariates)]
         if isinstance(gmm, MixedTypeMixture):
-            parts += items.clusters(gmm, sizes, intervals, reword(source))
-            parts += items.fit_to_items(result, x, sample_weight)
+            parts += item_sections.clusters(gmm, sizes, intervals, reword(source))
+            parts += item_sections.fit_to_items(result, x, sample_weight)
         else:
             parts += _clusters(gmm, x, sample_weight, intervals)
             parts += tables.parameters(gmm, sizes, intervals, reword(source))
             parts += _separation(gmm, x, sample_weight, result.weight_type)
     parts += tables.coefficients(gmm)
-    parts += items.left_out(result, x, others, {str(name): why for name, why in reasons.items()}, found, weight)
+    parts += item_sections.left_out(result, x, others, {str(name): why for name, why in reasons.items()}, found, weight)
     parts += tables.other_variables(class_means, class_predictors)
     parts += [] if labels is None else _agreement(found, labels, weight)
     return document(f"{gmm.model} with K = {gmm.n_components}", parts)

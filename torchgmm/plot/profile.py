@@ -7,10 +7,10 @@ import torch
 from matplotlib.axes import Axes
 
 from torchgmm.assess.estimates import estimates
-from torchgmm.assess.marginals import mixture_mean_and_sd
-from torchgmm.assess.rows import Fitted, as_mixture, coordinate_names, parameters_of
+from torchgmm.assess.fitted import Fitted, as_mixture, coordinate_names, parameters_of
 from torchgmm.assess.stability import Stability
 from torchgmm.nn import GaussianMixture, units
+from torchgmm.nn.moments import mixture_mean_and_sd
 from torchgmm.plot import style
 from torchgmm.plot.view import Columns, column_indices, logged_coordinates
 

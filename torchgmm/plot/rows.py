@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from torchgmm.assess.fitted import Fitted
 from torchgmm.assess.merging import Hierarchy
-from torchgmm.assess.rows import Fitted
 from torchgmm.plot import draw, marginal, style
 from torchgmm.plot.view import Columns, View, view_of
 

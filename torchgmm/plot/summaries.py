@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from torchgmm.assess import internal
+from torchgmm.assess.fitted import Fitted
 from torchgmm.assess.merging import Hierarchy
-from torchgmm.assess.rows import Fitted
 from torchgmm.core.models import FactorModel
 from torchgmm.plot import style
 from torchgmm.plot.view import MOST_ROWS

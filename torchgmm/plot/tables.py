@@ -8,7 +8,7 @@ import numpy as np
 
 from torchgmm.assess.estimates import estimates
 from torchgmm.assess.fit_table import fit_table
-from torchgmm.assess.rows import coordinate_names
+from torchgmm.assess.fitted import coordinate_names
 from torchgmm.assess.stability import Stability
 from torchgmm.nn import GaussianMixture
 from torchgmm.plot.markup import folded_table, number_form, table, tag

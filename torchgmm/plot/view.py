@@ -8,18 +8,11 @@ import numpy as np
 import torch
 
 from torchgmm.assess.directions import separating_directions
-from torchgmm.assess.marginals import covariances_along, mixture_mean_and_sd
-from torchgmm.assess.rows import (
-    Fitted,
-    as_mixture,
-    coordinate_names,
-    imputed_rows,
-    is_noise,
-    parameters_of,
-    sample_rows,
-)
+from torchgmm.assess.fitted import Fitted, as_mixture, coordinate_names, parameters_of
+from torchgmm.assess.rows import imputed_rows, is_noise, sample_rows
 from torchgmm.data.arrays import listed
 from torchgmm.nn import GaussianMixture, units
+from torchgmm.nn.moments import covariances_along, mixture_mean_and_sd
 
 Columns = str | int | Sequence[str | int] | None
 

@@ -1,6 +1,7 @@
 """Discriminant analysis as a scikit-learn classifier."""
 
 from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -28,6 +29,7 @@ from torchgmm.selection import fit_select
 from torchgmm.sklearn.inputs import checked_rows, fitted_rows, select_options
 
 
+@dataclass(eq=False, repr=False)
 class MixtureClassifier(ClassifierMixin, BaseEstimator):
     """Discriminant analysis with one or several Gaussians for each class, and the covariance model chosen by BIC.
 
@@ -69,38 +71,21 @@ class MixtureClassifier(ClassifierMixin, BaseEstimator):
         ('VEV', 0.98)
     """
 
-    def __init__(
-        self,
-        n_components: int | Iterable[int] | None = None,
-        models: str | Iterable[str] = "auto",
-        *,
-        criterion: str = "bic",
-        weight_type: str = "auto",
-        missing: float | Iterable[float] | None = None,
-        dims: Dims | None = None,
-        equal_weights: bool = False,
-        standardize: bool = False,
-        reduce: int | float | None = None,
-        reg_covar: float | str = "auto",
-        tol: float | None = None,
-        max_iter: int | None = None,
-        random_state: int | np.random.RandomState | None = None,
-        device: torch.device | str | None = None,
-    ) -> None:
-        self.n_components = n_components
-        self.models = models
-        self.criterion = criterion
-        self.weight_type = weight_type
-        self.missing = missing
-        self.dims = dims
-        self.equal_weights = equal_weights
-        self.standardize = standardize
-        self.reduce = reduce
-        self.reg_covar = reg_covar
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
-        self.device = device
+    n_components: int | Iterable[int] | None = None
+    models: str | Iterable[str] = "auto"
+    _: KW_ONLY
+    criterion: str = "bic"
+    weight_type: str = "auto"
+    missing: float | Iterable[float] | None = None
+    dims: Dims | None = None
+    equal_weights: bool = False
+    standardize: bool = False
+    reduce: int | float | None = None
+    reg_covar: float | str = "auto"
+    tol: float | None = None
+    max_iter: int | None = None
+    random_state: int | np.random.RandomState | None = None
+    device: torch.device | str | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Choose each class's components, and the model for all of them.

@@ -1,7 +1,8 @@
 """A scikit-learn estimator over `fit_select`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from copy import deepcopy
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,6 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from torchgmm.assess.input_space import input_covariances, input_means, left_out_moments
 from torchgmm.assess.internal import fit_indices
 from torchgmm.bayes.prior import Prior
 from torchgmm.data.devices import CPU
@@ -20,6 +20,7 @@ from torchgmm.em.batch import Status
 from torchgmm.families.gaussian.dims import Dims
 from torchgmm.search.config import FIRST_SAMPLE
 from torchgmm.selection import fit_select
+from torchgmm.sklearn.input_space import input_covariances, input_means, left_out_moments
 from torchgmm.sklearn.inputs import checked_rows, fitted_rows, select_options
 
 
@@ -36,6 +37,7 @@ def _joined(batches: list[tuple[Any, Any]]) -> tuple[Any, Any]:
     return type(first)(rows.numpy(), columns=first.columns) if hasattr(first, "columns") else rows.numpy(), weight
 
 
+@dataclass(eq=False, repr=False)
 class ModelBasedClustering(ClusterMixin, BaseEstimator):
     """A Gaussian mixture whose covariance model and number of components are chosen from the data.
 
@@ -77,46 +79,24 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         ('VEV', 2)
     """
 
-    _first_batches: Sequence[tuple[Any, Any]] = ()  # rows and weights, while `partial_fit` may still choose again
-
-    def __init__(
-        self,
-        n_components: int | Iterable[int] | None = None,
-        models: str | Iterable[str] = "auto",
-        method: str = "em",
-        *,
-        criterion: str | None = None,
-        init: Any = "search",
-        weight_type: str = "auto",
-        missing: float | Iterable[float] | None = None,
-        dims: Dims | None = None,
-        equal_weights: bool = False,
-        standardize: bool = False,
-        reduce: int | float | None = None,
-        reg_covar: float | str = "auto",
-        prior: Prior | None = None,
-        tol: float | None = None,
-        max_iter: int | None = None,
-        random_state: int | np.random.RandomState | None = None,
-        device: torch.device | str | None = None,
-    ) -> None:
-        self.n_components = n_components
-        self.models = models
-        self.method = method
-        self.criterion = criterion
-        self.init = init
-        self.weight_type = weight_type
-        self.missing = missing
-        self.dims = dims
-        self.equal_weights = equal_weights
-        self.standardize = standardize
-        self.reduce = reduce
-        self.reg_covar = reg_covar
-        self.prior = prior
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
-        self.device = device
+    n_components: int | Iterable[int] | None = None
+    models: str | Iterable[str] = "auto"
+    method: str = "em"
+    _: KW_ONLY
+    criterion: str | None = None
+    init: Any = "search"
+    weight_type: str = "auto"
+    missing: float | Iterable[float] | None = None
+    dims: Dims | None = None
+    equal_weights: bool = False
+    standardize: bool = False
+    reduce: int | float | None = None
+    reg_covar: float | str = "auto"
+    prior: Prior | None = None
+    tol: float | None = None
+    max_iter: int | None = None
+    random_state: int | np.random.RandomState | None = None
+    device: torch.device | str | None = None
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit every model and K, and keep the best.
@@ -129,7 +109,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         Returns:
             The estimator itself.
         """
-        self._first_batches = []
+        self._first_batches: list[tuple[Any, Any]] = []  # rows and weights, while `partial_fit` may still choose again
         return self._fit(checked_rows(self, X, reset=True, ensure_min_samples=2), sample_weight)
 
     @available_if(_fits_by_em)

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchgmm.assess.rows import parameters_of, row_weights
+from torchgmm.assess.fitted import parameters_of
+from torchgmm.assess.rows import row_weights
 from torchgmm.data.arrays import as_rows
 from torchgmm.data.codes import blanked
 from torchgmm.nn import GaussianMixture
