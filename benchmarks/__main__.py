@@ -2,15 +2,14 @@
 
 import argparse
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import counts, defaults, iterations, large, latent_classes, many, optima, sweeps, wide
+from benchmarks import counts, defaults, gpu, iterations, large, latent_classes, many, optima, sweeps, wide
 from benchmarks.bench import Bench
-from benchmarks.workers import ENVIRONMENTS, Failure
+from benchmarks.workers import Failure
 
 ROWS = {
     **dict.fromkeys(("S1", "S2", "S3", "S4"), sweeps.against_mclust),
@@ -30,55 +29,53 @@ ROWS = {
     "optima": optima.compare,
     "wide": wide.default_answers,
 }
-GPU_ROWS = ["S6", "S7", "G1", "G2", "G3", "G4"]
-SETS = {"cpu": [row for row in ROWS if row not in GPU_ROWS], "gpu": GPU_ROWS}
+SETS = {"cpu": [row for row in ROWS if row not in gpu.ROWS]}
 
 
-def passes_are_right(bench: Bench) -> bool:
-    """Hold every route and kernel to the plain reference before timing it."""
-    command = [sys.executable, "-m", "pytest", "-q", "--no-header", "tests/e_step"]
-    for name in bench.ours(gpu=True):
-        print(f"\nChecking the passes of {name}", flush=True)
-        if subprocess.run(command, cwd=Path(__file__).parents[1], env=os.environ | ENVIRONMENTS[name]).returncode:
-            return False
-    return True
+def measure(bench: Bench, row: str) -> None:
+    bench.row, started = row, time.perf_counter()
+    try:
+        ROWS[row](bench, row)
+    except Failure as failure:
+        bench.say(f"not measured: {failure}", met=False)
+    bench.write(f"  [{row} took {time.perf_counter() - started:.0f} s]")
 
 
-def main() -> int:
+def _arguments(words: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "rows",
-        nargs="*",
-        metavar="ROW",
-        help=f"any of {', '.join(ROWS)}; cpu; or gpu, which runs tests/e_step first (default: all that can run here)",
-    )
+    choices = f"any of {', '.join(ROWS)}; cpu; or gpu alone, for all GPU checks and timings within --minutes"
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{choices} (default: all rows that can run here)")
     parser.add_argument("--scale", type=float, default=1.0, help="shrink the workloads, to try the harness quickly")
-    parser.add_argument("--device", default="cuda", help="where the GPU rows run (default: cuda)")
-    args = parser.parse_args()
-    if unknown := set(args.rows) - {*ROWS, *SETS}:
-        parser.error(f"unknown rows {sorted(unknown)}; choose from {', '.join([*ROWS, *SETS])}")
+    parser.add_argument("--device", default="cuda", help="for the GPU rows: cuda (the default), or simulated")
+    parser.add_argument("--minutes", type=float, default=gpu.MINUTES, help="the time limit of gpu (%(default)s)")
+    parser.add_argument("--out", type=Path, help="a file that also gets each line at once (for gpu: gpu-report.txt)")
+    args = parser.parse_args(words)
+    if args.rows == ["gpu"]:
+        args.out = args.out or Path("gpu-report.txt")
+    elif unknown := set(args.rows) - {*ROWS, *SETS}:
+        parser.error(f"unknown rows {sorted(unknown)}; choose {choices}")
     if not 0 < args.scale <= 1:
         parser.error("--scale is a share of the full size: give a number above 0 and at most 1")
+    return args
 
+
+def main(words: list[str] | None = None) -> int:
+    args, began = _arguments(words), time.perf_counter()
     os.environ.pop("TORCHGMM_KERNELS", None)  # only the worker that is meant to use them may see it
-    began = time.perf_counter()
-    with TemporaryDirectory() as folder, Bench(Path(folder), args.scale, args.device) as bench:
+    with TemporaryDirectory() as folder, Bench(Path(folder), args.scale, args.device, args.out) as bench:
         rows = list(dict.fromkeys(row for name in args.rows or ROWS for row in SETS.get(name, [name])))
-        if not bench.describe_machine() and (skipped := [row for row in rows if row in GPU_ROWS]):
-            print(f"No GPU, so not run: {', '.join(skipped)}")
+        if not bench.describe_machine() and (skipped := [row for row in rows if row in ("gpu", *gpu.ROWS)]):
+            bench.write(f"No GPU, so not run: {', '.join(skipped)}. To rehearse: --device simulated --scale 0.01")
             rows = [row for row in rows if row not in skipped]
-        elif "gpu" in args.rows and not passes_are_right(bench):
-            bench.verdicts.append(("tests/e_step", False))
-        for row in rows:
-            bench.row, started = row, time.perf_counter()
-            try:
-                ROWS[row](bench, row)
-            except Failure as failure:
-                bench.say(f"not measured: {failure}", met=False)
-            print(f"  [{row} took {time.perf_counter() - started:.0f} s]", flush=True)
+        if rows == ["gpu"]:
+            gpu.run(bench, args.minutes - (time.perf_counter() - began) / 60, measure)
+        else:
+            for row in rows:
+                measure(bench, row)
         missed = list(dict.fromkeys(row for row, met in bench.verdicts if not met))
-    print(f"\n{sum(met for _, met in bench.verdicts)} of {len(bench.verdicts)} targets and checks met", end="")
-    print(f" in {time.perf_counter() - began:.0f} s." + (f" Not all met in: {', '.join(missed)}." if missed else ""))
+        text = f"\n{sum(met for _, met in bench.verdicts)} of {len(bench.verdicts)} targets and checks met"
+        text += f" in {time.perf_counter() - began:.0f} s."
+        bench.write(text + (f" Not all met in: {', '.join(missed)}." if missed else ""))
     return int(bool(missed) or not rows)
 
 

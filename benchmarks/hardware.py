@@ -14,7 +14,7 @@ def describe() -> tuple[str, bool]:
     import torch
 
     cuda = torch.cuda.is_available()
-    gpu = torch.cuda.get_device_name() if cuda else "no GPU"
+    gpu = torch.cuda.get_device_properties(0).name if cuda else "no GPU"
     return f"torch {torch.__version__}, {torch.get_num_threads()} CPU threads, {gpu}", cuda
 
 

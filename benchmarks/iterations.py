@@ -8,7 +8,7 @@ from benchmarks.bench import NO_SLOWER, Bench, duration
 from benchmarks.hardware import iteration_flops
 from benchmarks.libraries import Timing
 from benchmarks.workers import OURS, RELEASE, Failure
-from benchmarks.workloads import LAYOUTS, MODELS, Problem, simulate
+from benchmarks.workloads import MODELS, Problem, simulate
 
 
 class Target(NamedTuple):
@@ -88,7 +88,7 @@ def one_fit(bench: Bench, row: str) -> None:
     n = bench.rows(full, least=k * (20 if diagonal else 2 * d))
     for dtype, target in targets.items():
         peers = [name for name in listed if name != "gmmx" or dtype == "float32"]  # it takes only float32
-        for layout in LAYOUTS:
+        for layout in bench.layouts:
             bench.title(f"{n:,} × {d}, K = {k}, {model}, {dtype}, {layout}: per iteration")
             problem = Problem.of(*simulate(n, d, k, layout, dtype, diagonal), diagonal)
             floor = bench.floor(iteration_flops(n, d, k, model), problem.x.nbytes, dtype, bench.gpu if gpu else "cpu")
@@ -99,7 +99,7 @@ def whole_grid(bench: Bench, row: str) -> None:
     full, target = _GRIDS[row]
     n, d, gpu = bench.rows(full, least=5000), 16, row == "S6"
     flops = sum(iteration_flops(n, d, k, model) for model in MODELS for k in range(1, 10))
-    for layout in LAYOUTS:
+    for layout in bench.layouts:
         bench.title(f"{n:,} × {d}, 14 models, K = 1 to 9, float64, {layout}: per iteration of all 126 fits")
         x, truth = simulate(n, d, 6, layout)
         floor = bench.floor(flops, x.nbytes, "float64", bench.gpu if gpu else "cpu")

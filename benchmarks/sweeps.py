@@ -11,7 +11,7 @@ from benchmarks.bench import NO_SLOWER, Bench, duration
 from benchmarks.hardware import iteration_flops
 from benchmarks.mclust import Sweep
 from benchmarks.workers import RELEASE, Failure, timed
-from benchmarks.workloads import LAYOUTS, MODELS, shared_table, simulate
+from benchmarks.workloads import MODELS, shared_table, simulate
 
 _SMALL = ("iris", "faithful", "banknote", "crabs", "ukm", "ex41")
 _ROWS = {
@@ -92,19 +92,21 @@ def _tgmm_sweep(path: Path, device: str) -> float:
 
 def million_rows(bench: Bench, row: str) -> None:
     n, path = bench.rows(1_000_000, least=5000), bench.folder / "rows.npy"
-    for layout in LAYOUTS:
+    for layout in bench.layouts:
         bench.title(f"{n:,} × 16 from VVV with K = 6, float64, {layout}: the default call, warm")
         np.save(path, simulate(n, 16, 6, layout)[0])
-        peer = None
+        for name in bench.ours(gpu=True):
+            try:
+                ours = bench.worker(name).run(sweep, path, "search", bench.gpu, 1.0, "auto", limit=90)
+            except Failure as failure:
+                bench.say(f"{name:17} {failure}", met=False)
+                continue
+            share = bench.floor(ours.flops, 0, "float64", bench.gpu) / ours.seconds
+            text = f"{name:17} {duration(ours.seconds):>9}  {share:.0%} of the floor's speed"
+            met = ours.winner == ("VVV", 6) and ours.seconds <= 2
+            bench.say(f"{text}; chose {ours.winner}; target the true model in 2 s", met)
         try:
             peer = bench.worker("tgmm").run(_tgmm_sweep, path, bench.gpu, limit=45)
             bench.say(f"{'tgmm':17} {duration(peer):>9}  for K = 6 alone")
         except Failure as failure:
             bench.say(f"{'tgmm':17} {failure}")
-        for name in bench.ours(gpu=True):
-            ours = bench.worker(name).run(sweep, path, "search", bench.gpu, 1.0, "auto", limit=60)
-            share = bench.floor(ours.flops, 0, "float64", bench.gpu) / ours.seconds
-            text = f"{name:17} {duration(ours.seconds):>9}  {share:.0%} of the floor's speed"
-            text += f", {peer / ours.seconds:.1f}× tgmm" if peer else ""
-            met = ours.winner == ("VVV", 6) and ours.seconds <= 2
-            bench.say(f"{text}; chose {ours.winner}; target the true model in 2 s", met)

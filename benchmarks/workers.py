@@ -1,5 +1,6 @@
 """One process for each library, kept from row to row, so that a crash or a hang costs only one figure."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -10,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +47,12 @@ def _set_up(name: str, package: Path | None) -> None:
     warnings.simplefilter("ignore")  # peers warn that a run of three iterations has not converged
 
 
-def _call(function: Callable[..., Any], *args: Any) -> Any:
+def _call(on_simulated_device: bool, function: Callable[..., Any], *args: Any) -> Any:
+    if on_simulated_device:
+        from tests.devices.simulated import simulated
     try:
-        return function(*args)
+        with simulated() if on_simulated_device else nullcontext():
+            return function(*args)
     finally:
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()  # the next library needs the GPU's memory
@@ -56,22 +61,25 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
 class Worker:
     """With `package`, the process imports from there first."""
 
-    def __init__(self, name: str, package: Path | None = None) -> None:
-        self.name, self.package = name, package
+    def __init__(self, name: str, package: Path | None = None, on_simulated_device: bool = False) -> None:
+        self.name, self.package, self.on_simulated_device = name, package, on_simulated_device
+        self.deadline = math.inf
         self.pool: ProcessPoolExecutor | None = None
 
     def run(self, function: Callable[..., Any], *args: Any, limit: float = 300) -> Any:
+        if (limit := min(limit, self.deadline - time.monotonic())) <= 0:
+            raise Failure("not run, for lack of time")
         if self.pool is None:
             self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (self.name, self.package))
             self.pid = self.pool.submit(os.getpid).result()
         try:
-            return self.pool.submit(_call, function, *args).result(limit)
+            return self.pool.submit(_call, self.on_simulated_device, function, *args).result(limit)
         except ModuleNotFoundError as error:
             raise Failure(f"missing (no module {error.name})") from None
         except TimeoutError:
             os.kill(self.pid, signal.SIGKILL)
             self.close()
-            raise Failure(f"hung (no answer in {limit:.0f} s)") from None
+            raise Failure(f"stopped (no answer in {limit:.0f} s)") from None
         except BrokenProcessPool:
             self.close()
             raise Failure("crashed (its process died)") from None

@@ -100,6 +100,12 @@ def missing_cells(put, folder):
     return outcome(result), [result[name].impute(coded) for name in ("VVI", "VVV", "AkjBkQkD")]
 
 
+def a_typo(put, folder):
+    x = HOLES.copy()
+    x[0, 0] = 3e7
+    return outcome(fit_select(put(x), 3, ["EEI", "EEE"], init=np.r_[2, LABELS[1:]], max_iter=3))
+
+
 def wide_rows(put, folder):
     x = put(WIDE)
     given = fit_select(x, 2, ["EEE", "VII", "VVE"], init=WIDE_LABELS, max_iter=2)
@@ -294,6 +300,6 @@ def other_estimators(put, folder):
 
 
 PROGRAMS = [search, starts, known_labels, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
-PROGRAMS += [bayes_with_suffixes]
+PROGRAMS += [bayes_with_suffixes, a_typo]
 PROGRAMS += [module, suffixes, online, training, assessment, other_variables, plots, estimator, other_estimators]
 PROGRAMS += [covariates, discrete_columns]

@@ -58,6 +58,12 @@ def test_on_cuda(program, check, tmp_path, tf32):
     assert ledger.flops[torch.float32] == 0
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@every_program
+def test_on_a_real_gpu(program, check, tmp_path):
+    check(program, run(program, "cuda", tmp_path), "cuda")
+
+
 @every_program
 def test_on_mps(program, check, tmp_path):
     with simulated("mps"):
