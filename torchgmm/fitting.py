@@ -99,7 +99,7 @@ def fit_cells(x: Any, source: Source, plan: Plan, options: Options) -> Fitted:
         if wide_default:
             notes += fill_wide(table, grid, growing, checked=dims is None)
         else:
-            fill(table, grid, growing and part is source)
+            fill(table, grid, growing)
         source, cells = table.source, table.cells
         if with_rivals:
             cells += table_rivals(source, cells, options)

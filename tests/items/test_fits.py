@@ -6,10 +6,11 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize
+from scipy.special import logsumexp
 from sklearn.metrics import adjusted_rand_score
 
-from tests.items.cases import TYPES, customers, likert, log_likelihood, one_scale
-from torchgmm import fit_select
+from tests.items.cases import TYPES, customers, likert, log_joint, log_likelihood, one_scale
+from torchgmm import GaussianMixture, fit_select
 from torchgmm.search import confirm
 
 
@@ -193,3 +194,59 @@ def test_what_cannot_be_fitted_is_refused(options, message):
 def test_what_needs_continuous_or_ordered_columns_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         fit_select(customers(60)[0][list(TYPES)], column_types=TYPES, **options)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_k_grows_unless_more_classes_would_only_stand_in_for_correlation(copied):
+    rng, labels = np.random.default_rng(0), np.arange(720) % 12
+    x = (rng.random((12, 24)) < 0.5)[labels] ^ (rng.random((720, 24)) < 0.08)
+    twins = np.tile(rng.random((720, 8)) < 0.5, 2)[:, : 16 * copied]
+    result = fit_select(np.c_[x, twins])
+    assert result.best.n_components == (9 if copied else 12) and ("correlated" in result.summary()) == copied
+    assert copied or adjusted_rand_score(labels, result.labels) > 0.95
+
+
+def test_items_that_are_noise_do_not_hide_many_clusters():
+    rng, labels = np.random.default_rng(0), np.arange(480) % 16
+    x = np.c_[6 * np.c_[labels // 4, labels % 4] + rng.normal(size=(480, 2)), rng.random((480, 2)) < 0.3]
+    result = fit_select(x, models=["EII", "EEE"], column_types={2: "nominal", 3: "nominal"})
+    assert result.best.n_components == 16 and adjusted_rand_score(labels, result.labels) > 0.95
+
+
+def test_known_labels_give_each_class_its_own_shares():
+    x, labels = customers(holes=0.1)
+    names = np.array(["old", "new"])[labels]
+    gmm = fit_select(x, models="VVI", labels=names, column_types=TYPES).best
+    assert gmm.classes.tolist() == ["new", "old"]
+    assert_allclose(gmm.probabilities["plan"], pd.crosstab(names, x.plan, normalize="index"), atol=1e-6)
+    assert_allclose(gmm.means, x.groupby(names)[["age", "spend"]].mean(), rtol=1e-3)
+
+
+def test_some_labels_give_the_likelihood_of_rows_and_labels_and_leave_room_for_a_new_class():
+    x, labels = likert(600)
+    known = (np.arange(600) % 2 == 0) & (labels != 1)
+    result = fit_select(x, labels=np.where(known, 5 - labels, -1))
+    joint = log_joint(result.best, pd.DataFrame(x))
+    assert result.best.classes.tolist() == [3, 5, 6] and adjusted_rand_score(labels, result.labels) > 0.8
+    wanted = joint[known, 1 - labels[known] // 2].sum() + logsumexp(joint[~known], 1).sum()
+    assert result.rows[0]["log_likelihood"] == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("columns", [list(TYPES), ["age", "spend", *TYPES]])
+def test_a_fitted_mixture_is_a_start_and_keeps_its_types_and_piles(columns):
+    x = customers(holes=0.05)[0].assign(spend=lambda x: x.spend * (x.index % 3 > 0))[columns]
+    start = fit_select(x, 2, init="kmeans++", max_iter=2).best
+    step = fit_select([x[:99], x[99:]], models=start.model, init=start, max_iter=1, tol=0).best
+    r = start.predict_proba(x.dropna(how="all"))
+    assert_allclose(step.weights, np.sort(r.mean(0))[::-1], rtol=1e-6)
+    assert step.transform.items.listed == start.transform.items.listed
+    other = x[x.plan != "pro"][columns[::-1]]  # other levels, so the start is the mixture's partition
+    assert fit_select(other, models=start.model, init=start).best.column_types == start.column_types
+    with pytest.raises(ValueError, match="takes other columns"):
+        fit_select(x.drop(columns="plan"), init=start)
+
+
+def test_a_gaussian_start_is_refused_with_its_remedy():
+    x = customers(60)[0][["age", "plan"]]
+    with pytest.raises(ValueError, match=r"discrete: plan. Pass its predict"):
+        fit_select(x, init=GaussianMixture(2, 2))

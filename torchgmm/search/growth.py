@@ -10,8 +10,10 @@ from torchgmm.core.criteria import penalty, too_many_parameters
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import WIDE, Model, ModelSpec
 from torchgmm.data.source import Source
+from torchgmm.data.typed import continuous_part
 from torchgmm.search import config
 from torchgmm.search.grid import Start
+from torchgmm.search.items import items_stay_correlated
 from torchgmm.search.options import Options
 from torchgmm.search.starts import TREE, views_for
 from torchgmm.search.tree import View, tree_of, tree_rows
@@ -138,8 +140,10 @@ class Table:
             self.add([spec.model], [spec.k], searched=True)
 
     def add_peaks(self, models: Sequence[Model]) -> None:
-        views = views_for(self.source, self.specs(list(models), [1]))
-        self.add(models, {round_peak(self.source, view) for view in views if view != "sphered"})
+        """Items have no part in this: each further latent class gains something, so climbing finds them."""
+        if (source := continuous_part(self.source)).d:
+            views = views_for(source, self.specs(list(models), [1]))
+            self.add(models, {round_peak(source, view) for view in views if view != "sphered"})
 
 
 def _grow(table: Table) -> None:
@@ -150,6 +154,8 @@ def _grow(table: Table) -> None:
     grid, models, winner = list(table.cells), table.models, table.best()
     top = max(cell.spec.k for cell in grid)
     if winner.parameters is None or (table.source.d <= WIDE and winner.spec.k < config.NEAR_THE_EDGE):
+        return
+    if items_stay_correlated(table.source, winner, ladder(top, config.MOST_COMPONENTS)):
         return
     # While clusters are merged, the leading models say little about their shape.
     climbers = list(dict.fromkeys([*table.leaders(models, 2), models[0]]))

@@ -15,8 +15,9 @@ from torchgmm.data.typed import TypedTransform, continuous_part, items_of, rejoi
 from torchgmm.em.batch import FitBatch
 from torchgmm.families.base import Family
 from torchgmm.families.discrete import trait
+from torchgmm.families.discrete.dependence import correlated_pairs
 from torchgmm.families.discrete.family import Counts, LatentClasses, Profiles
-from torchgmm.families.discrete.models import TRAIT, ItemModel, beside_items, plain_spec
+from torchgmm.families.discrete.models import LCA, TRAIT, ItemModel, beside_items, plain_spec
 from torchgmm.families.discrete.product import parts_of, table_family
 from torchgmm.families.discrete.splits import probe_of
 from torchgmm.families.gaussian.family import Gaussian
@@ -26,7 +27,7 @@ from torchgmm.search.grid import Refine, Start, Strategy, fit_grid
 from torchgmm.search.log_columns import best_at_each_k
 from torchgmm.search.options import Options
 from torchgmm.search.rivals import from_gaussians, may_take_logs, rival_results
-from torchgmm.search.starts import search_starts
+from torchgmm.search.starts import TREE, search_starts
 from torchgmm.search.strategy import from_starts, search
 from torchgmm.search.variants import Fitter, fit_variants
 
@@ -125,6 +126,23 @@ def fit_table_variants(
         return list(map(_separated, fit(rejoined(source, part), own, replace(how, family=family))))
 
     return fit_variants(continuous_part(source), specs, options, with_items, log_columns)
+
+
+def items_stay_correlated(source: Source, winner: FitResult, ks: Sequence[int]) -> bool:
+    """Whether neither the winner nor as many latent classes as a sample supports, of `ks`, make any items independent.
+
+    More clusters would then only stand in for that correlation.
+    """
+    if not source.ranks.agree(correlated_pairs(source, winner)[0]):
+        return False
+    sample, options = source.sample(config.FIRST_SAMPLE), Options(LatentClasses(items_of(source)), "icl")
+    model, last, correlated = ItemModel.of(typed(source), LCA), -np.inf, True
+    for k in (k for k in ks if k * config.LEAST_ROWS <= sample.n_rows):
+        fit = _separated(fit_grid(sample, [ModelSpec(model, k)], TREE, options)[0])
+        if not (correlated := bool(correlated_pairs(sample, fit)[0])) or options.score(sample, fit) < last:
+            break
+        last = options.score(sample, fit)
+    return source.ranks.agree(correlated)
 
 
 def rival_suffixes(source: Source, options: Options) -> list[str]:

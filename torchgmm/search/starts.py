@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchgmm.core.models import WIDE, ModelSpec
 from torchgmm.data.source import Source
+from torchgmm.data.typed import continuous_part
 from torchgmm.em.batch import FitBatch, concatenate, shared_starts
 from torchgmm.families.base import Family
 from torchgmm.search import config, hierarchical, partitions, tree
@@ -36,10 +37,12 @@ def views_for(source: Source, specs: Sequence[ModelSpec]) -> list[tree.View]:
 def tree_starts(source: Source, family: Family, specs: Sequence[ModelSpec]) -> FitBatch:
     """A cut of the tree in each view, for each K."""
     rows, ks = first_sample_rows(specs, source.d), sorted({spec.k for spec in specs})
-    views, labels = views_for(source, specs), []
-    for view in views:
-        x, weight = tree.viewed(source, rows, view)
-        labels += [tree.tree_of(source, k, view).partition(k, x, weight) for k in ks]
+    # Items that are mere noise would cut up the tree, so any continuous columns also get one of their own.
+    parts = [part for part in dict.fromkeys([source, continuous_part(source)]) if part.d]
+    views, labels = [(own, view) for own in parts for view in views_for(own, specs)], []
+    for own, view in views:
+        x, weight = tree.viewed(own, rows, view)
+        labels += [tree.tree_of(own, k, view).partition(k, x, weight) for k in ks]
     return from_partitions(source.sample(rows), family, specs, torch.stack(labels), ks * len(views))
 
 

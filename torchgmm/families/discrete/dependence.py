@@ -8,7 +8,8 @@ from torchgmm.core.fit_result import FitResult
 from torchgmm.data.arrays import column_label, listed
 from torchgmm.data.items import Items
 from torchgmm.data.source import Source
-from torchgmm.data.typed import typed
+from torchgmm.data.typed import TypedTransform
+from torchgmm.families.discrete.models import TRAIT
 from torchgmm.families.discrete.trait import NODE_WEIGHTS
 from torchgmm.families.gaussian import scoring
 
@@ -58,16 +59,18 @@ def class_tables(weight: Tensor, log_probability: Tensor) -> tuple[Tensor, Tenso
     return weight.new_tensor(NODE_WEIGHTS), log_probability[0]
 
 
-def dependence_notes(source: Source, best: FitResult) -> list[str]:
-    transform = typed(source)
-    items, p = transform.items, best.parameters
-    if p is None or best.log_probability is None or not 1 < len(items) <= len(items.owner) <= _MOST_LEVELS:
-        return []
+def correlated_pairs(source: Source, best: FitResult) -> tuple[list[tuple[int, int]], int]:
+    """The pairs of columns that the fit leaves correlated, worst first, and the number of pairs that were tested."""
+    transform, p = source.transform, best.parameters
+    if p is None or best.log_probability is None or not isinstance(transform, TypedTransform):
+        return [], 0
+    if not 1 < len(items := transform.items) <= len(items.owner) <= _MOST_LEVELS:
+        return [], 0
     sample = source.sample(_ROWS)
     raw, weight = sample.input_rows(), sample.rows().weight
     codes, (prior, log_probability) = transform.codes(raw), class_tables(p.weight, best.log_probability)
     joint = prior.log()
-    if len(transform.columns):
+    if p.mean.shape[1]:
         joint = scoring.log_joint(
             p._replace(dof=None), (best.transform or transform.continuous).apply(raw, torch.float64)
         )
@@ -75,13 +78,18 @@ def dependence_notes(source: Source, best: FitResult) -> list[str]:
     posterior = (joint + (log_probability @ items.indicators(codes)).T).softmax(1)
     tables.add(codes, posterior, torch.ones_like(codes[:, 0]) if weight is None else weight)
     first, second, residual, _, p_value = tables.residuals()
-    if not len(found := [pair for pair in (-residual).argsort() if p_value[pair] < _LEVEL / len(residual)]):
+    found = [pair for pair in (-residual).argsort() if p_value[pair] < _LEVEL / len(residual)]
+    return [(items.listed[first[pair]].column, items.listed[second[pair]].column) for pair in found], len(residual)
+
+
+def dependence_notes(source: Source, best: FitResult) -> list[str]:
+    found, tested = correlated_pairs(source, best)
+    if not found:
         return []
-    names = [column_label(transform.names, item.column) for item in items.listed]
-    pairs = listed([f"{names[first[pair]]} with {names[second[pair]]}" for pair in found[:3]])
-    subject = "The trait leaves" if best.log_probability.ndim == 3 else "The clusters leave"
+    pairs = listed([" with ".join(column_label(source.transform.names, c) for c in pair) for pair in found[:3]])
+    subject = "The trait leaves" if best.spec.model.name == TRAIT else "The clusters leave"
     return [
-        f"{subject} {len(found):,} of {len(residual):,} pairs of discrete columns correlated, most of all {pairs}. "
+        f"{subject} {len(found):,} of {tested:,} pairs of discrete columns correlated, most of all {pairs}. "
         "The model takes them to be independent, so some clusters may only stand for that correlation. "
         "Merge or drop columns that say the same."
     ]
