@@ -209,7 +209,7 @@ def test_k_grows_unless_more_classes_would_only_stand_in_for_correlation(copied)
 def test_items_that_are_noise_do_not_hide_many_clusters():
     rng, labels = np.random.default_rng(0), np.arange(480) % 16
     x = np.c_[6 * np.c_[labels // 4, labels % 4] + rng.normal(size=(480, 2)), rng.random((480, 2)) < 0.3]
-    result = fit_select(x, models=["EII", "EEE"], column_types={2: "nominal", 3: "nominal"})
+    result = fit_select(x)
     assert result.best.n_components == 16 and adjusted_rand_score(labels, result.labels) > 0.95
 
 

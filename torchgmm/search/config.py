@@ -35,8 +35,8 @@ LEAST_ROWS = 3  # distinct ones for each component, on average
 # Latent classes, held to poLCA's best of 20 starts on four tables
 CLASS_WORK = 1e7  # products of a row, a level and a class that one E-step over many starts may take
 CLASS_STARTS = (10, 40)  # the fewest and the most random ones for each K
-SHAKES = (5, 100)  # likewise, of the last starts around each K's best fit
-SHAKE_REACH = (0.03, 1.0)  # the share of each class's profile that the nearest and the farthest of those redraw
+SHAKES = (12, 200)  # likewise, of the last starts around each K's best fit
+SHAKE_REACH = (0.1, 1.0)  # the share of each class's profile that the nearest and the farthest of those redraw
 
 # Subsamples
 FIRST_SAMPLE = 2000  # rows

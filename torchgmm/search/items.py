@@ -39,13 +39,6 @@ def _separated(result: FitResult) -> FitResult:
     return replace(result, parameters=p, log_probability=log_probability)
 
 
-def _random_profiles(source: Source, count: int, rng: np.random.Generator) -> Tensor:
-    """(count, L) each halfway between a random row and the whole table."""
-    probe = probe_of(source)
-    rows = rng.choice(len(probe.weight), count, p=probe.weight.cpu().numpy())
-    return probe.indicators.T[items_of(source).tensor(rows)].lerp(probe.shares, 0.5)
-
-
 def _copies(source: Source, specs: Sequence[ModelSpec], bounds: tuple[int, int]) -> int:
     """How many starts each cell can afford."""
     work = source.n_rows * len(items_of(source).owner) * sum(spec.k for spec in specs)
@@ -53,20 +46,22 @@ def _copies(source: Source, specs: Sequence[ModelSpec], bounds: tuple[int, int])
 
 
 def _random_classes(sample: Source, family: Family, specs: Sequence[ModelSpec], rng: np.random.Generator) -> FitBatch:
-    """These start as well as a tree on so many tied distances does, and cost less."""
+    """Each halfway between a random row and the whole table. A tree on so many tied distances starts no better."""
     copies = _copies(sample, specs, config.CLASS_STARTS)
     layout = Layout([spec for spec in specs for _ in range(copies if spec.k > 1 else 1)], sample.device)
     n_k = sample.n / layout.spread(layout.offsets.diff()).double()
-    return FitBatch.start(layout, Counts(n_k, n_k[:, None] * _random_profiles(sample, len(n_k), rng)))
+    probe = probe_of(sample)
+    rows = layout.tensor(rng.choice(len(probe.weight), len(n_k), p=probe.weight.cpu().numpy()))
+    return FitBatch.start(layout, Counts(n_k, n_k[:, None] * probe.indicators.T[rows].lerp(probe.shares, 0.5)))
 
 
 def _shaken(source: Source, fits: FitBatch, rng: np.random.Generator) -> FitBatch:
     """Starts around `fits`, near and far. Optima that differ in which probabilities are zero lie close together."""
     copies = _copies(source, fits.layout.specs, config.SHAKES)
-    starts = fits.select(np.flatnonzero(fits.usable).repeat(copies))
-    s, layout = starts.statistics, starts.layout
+    starts = fits.select(np.flatnonzero(fits.usable & (fits.layout.sizes > 1)).repeat(copies))
+    s, layout, items = starts.statistics, starts.layout, items_of(source)
     reach = layout.tensor(np.geomspace(*config.SHAKE_REACH, copies)[layout.owner % copies, None])
-    counts = s.counts.lerp(s.n_k[:, None] * _random_profiles(source, len(s.n_k), rng), reach)
+    counts = s.counts.lerp(s.n_k[:, None] * items.normalised(items.tensor(rng.random(s.counts.shape))), reach)
     return FitBatch.start(layout, s._replace(counts=counts))
 
 
@@ -76,7 +71,7 @@ def _thorough_search(source: Source, specs: Sequence[ModelSpec], options: Option
     candidates = search(source, specs, replace(options, compared=True), _random_classes if alone else search_starts)
     # Spare classes can have ordinal slopes that grow for ever.
     small = source.n_rows * source.d <= config.LARGE_DATA and not items_of(source).ordinal.any()
-    if small and candidates.fits.usable.any():
+    if small and (candidates.fits.usable & (candidates.fits.layout.sizes > 1)).any():
         candidates.standings.slope = 0.0
         candidates.complete_statistics(np.flatnonzero(candidates.fits.usable))
         candidates.run_starts(_shaken(source, candidates.fits, np.random.default_rng(options.seed)), config.SHAKEN)
