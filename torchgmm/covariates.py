@@ -45,6 +45,8 @@ class Covariates:
         matrix = design.matrix(given, source.n_rows, source.transform.missing)
         self.given, self.incomplete = given, np.isnan(matrix).any(1).sum()
         self.source = read(sample_weight=complete_weights(matrix, source.reader.weights)) if self.incomplete else source
+        if not source.reader.weighted:  # the caller need not hear about weights that are not theirs
+            self.source.notes = source.notes
         self.mixing = WithCovariates.of(design, matrix, self.source)
 
     def completed(self, fitted: Fitted) -> Fitted:

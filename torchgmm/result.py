@@ -155,13 +155,13 @@ class Result(RankedFits):
             return cast(GaussianMixture, FamilyMixture(fit.model.family, p, self.transform).to(self._device))
         mixture = self._built_in(cell, order := cell.order())
         mixture._regress(cell.regression and cell.regression.reordered(order))
-        return mixture
+        return mixture if p.weight.device == self._device else mixture.to(self._device)
 
     def _built_in(self, cell: FitResult, order: torch.Tensor) -> GaussianMixture:
         fit, p = cell.spec, cell.parameters
         assert p is not None
         if not isinstance(fit.model, ItemModel):
-            return self._gaussian(cell, cell.transform or self.transform, order).to(self._device)
+            return self._gaussian(cell, cell.transform or self.transform, order)
         assert isinstance(self.transform, TypedTransform) and cell.log_probability is not None
         continuous = None
         if fit.model.continuous is not None:
@@ -169,7 +169,7 @@ class Result(RankedFits):
             continuous = self._gaussian(replace(cell, spec=plain_spec(fit), classes=None, guide={}), transform, order)
         parts = p.weight[order], cell.log_probability[order], continuous, self.equal_weights, cell.classes
         guide = cell.guide and cell.guide | {"order": order}
-        return cast(GaussianMixture, MixedTypeMixture(fit, self.transform, *parts, guide).to(self._device))
+        return cast(GaussianMixture, MixedTypeMixture(fit, self.transform, *parts, guide))
 
     def _gaussian(self, cell: FitResult, transform: Transform, order: torch.Tensor) -> GaussianMixture:
         fit, p = cell.spec, cell.parameters

@@ -191,10 +191,8 @@ def _tiny_clusters(result: RankedFits) -> list[str]:
 
 def remarks(result: RankedFits) -> list[str]:
     """Everything that the user should know, a sentence or two each."""
-    best, notes = (
-        result.rows[0],
-        _one_trait(result) + _shape_of_clusters(result) + _floored(result) + _edge_of_range(result),
-    )
+    best = result.rows[0]
+    notes = _one_trait(result) + _shape_of_clusters(result) + _floored(result) + _edge_of_range(result)
     if close := [_name(row) for row in _runners_up(result) if result.loss(row) - result.loss(best) <= _CLOSE]:
         margin = "1 nat of ELBO" if result.criterion == "elbo" else f"2 {result.criterion.upper()}"
         notes.append(

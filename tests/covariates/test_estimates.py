@@ -145,6 +145,7 @@ def test_a_row_that_lacks_a_covariate_is_labelled_but_not_fitted(code):
         fit_select(x[20:], 2, "EII", covariates=z[20:]),
     )
     assert (result.n, result.sizes) == (180, rest.sizes) and "20 of 200" in result.summary()
+    assert "weights" not in result.summary()
     assert_allclose(figures(result.best), figures(rest.best), atol=5e-3)
     assert (result.labels == np.r_[result.best.predict(x[:20]), rest.labels]).all()
 

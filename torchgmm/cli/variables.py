@@ -36,6 +36,7 @@ def read(settings: Settings) -> tuple[Table, dict[str, pd.DataFrame]]:
     roles = [column.name for column in (table.labels, table.weights) if column is not None]
     present = [*table.features, *table.left_out, *roles]
     found = {option: find_columns(own, present) for option, own in wanted.items()}
+    table.left_out |= dict.fromkeys(found.get("covariates", ()), "a covariate")
     kept = {table.features.columns[0], *(name for own in found.values() for name in own)}
     whole = {key: value for key, value in settings.items() if key not in COLUMNS}
     first = table.features.iloc[:, 0]

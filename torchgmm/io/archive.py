@@ -40,6 +40,15 @@ def unnest(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
 
 
+def as_bytes(header: Header) -> Tensor:
+    """A header as a `state_dict` holds it, which has nothing but tensors."""
+    return torch.frombuffer(bytearray(json.dumps(header), "ascii"), dtype=torch.uint8)
+
+
+def from_bytes(description: Tensor) -> Header:
+    return json.loads(description.cpu().numpy().tobytes())
+
+
 def same_contents(one: tuple[Tensors, Header], other: tuple[Tensors, Header]) -> bool:
     """Whether two sets of tensors and their headers would make the same file."""
     if one[1] != other[1] or one[0].keys() != other[0].keys():

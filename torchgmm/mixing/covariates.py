@@ -30,7 +30,7 @@ from torchgmm.em.softmax import Softmax
 from torchgmm.em.tiles import over_slabs, tile_cells
 from torchgmm.mixing.base import Around, Mixing, Rows
 
-_LEAST_LOG_WEIGHT = -60.0  # in the statistics, which denormal numbers would slow down
+_LEAST_LOG_WEIGHT = -64.0  # in base 2, for the statistics, which denormal numbers would slow down
 
 
 class Slopes(NamedTuple):
@@ -140,13 +140,17 @@ class Regressions(Around):
     ) -> tuple[Tensor, Tensor | None]:
         joint = softmax.joint
         z, share = rows.columns(self.z).to(joint.dtype), weight / layout.pool(weight)
-        prior = product(self.of.coefficients(share, self.slopes.current[self.places]).to(z.dtype), z)
-        for part in _by_k(layout, prior):
-            part.copy_(part.log_softmax(-2))
-        joint.add_(prior, alpha=1 / math.log(2)).sub_(share.log2().to(z.dtype)[:, None])
+        coefficients = self.of.coefficients(share, self.slopes.current[self.places]) / math.log(2)
+        prior = product(coefficients.to(z.dtype), z)
+        joint.sub_(share.log2().to(z.dtype)[:, None])
+        for part, own in zip(_by_k(layout, prior), _by_k(layout, joint), strict=True):
+            own.add_(part.sub_(part.amax(-2, keepdim=True)))
+            total = part.clamp_min_(_LEAST_LOG_WEIGHT).exp2_().sum(-2, keepdim=True)
+            part.div_(total)
+            own.sub_(total.log2_())
         found = self.inner.assign(softmax, layout, weight, rows, hard, normalise)
         if normalise:
-            self._add(layout, joint, prior.clamp_min_(_LEAST_LOG_WEIGHT).exp_(), z)
+            self._add(layout, joint, prior, z)
         return found
 
     def _add(self, layout: Layout, responsibilities: Tensor, prior: Tensor, z: Tensor) -> None:

@@ -1,6 +1,5 @@
 """What a module has after `fit_select(covariates=)`: coefficients, and scores under each row's own weights."""
 
-import json
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from torchgmm.core.logit import Regression
 from torchgmm.data.arrays import as_tensor, like_input
 from torchgmm.data.devices import workable
+from torchgmm.io.archive import as_bytes, from_bytes
 from torchgmm.io.format_1.covariates import read_regression, regression_header
 from torchgmm.nn.parts import ExactBuffers
 
@@ -22,10 +22,10 @@ class Logit(ExactBuffers):
 
     def __init__(self, regression: Regression) -> None:
         super().__init__()
-        self.design, header = regression.design, json.dumps(regression_header(regression))
+        self.design = regression.design
         self.keep("coefficients", regression.coefficients)
         self.keep("errors", regression.errors)
-        self.keep("description", self.coefficients.new_tensor(list(header.encode()), dtype=torch.uint8))
+        self.keep("description", as_bytes(regression_header(regression)).to(self.coefficients.device))
 
 
 class RegressionState(ExactBuffers):
@@ -67,7 +67,7 @@ class RegressionState(ExactBuffers):
         if f"{prefix}description" in state_dict:
             own = {f"covariates.{key}": state_dict.get(f"{prefix}logit.{key}") for key in ("coefficients", "errors")}
             text = state_dict.get(f"{prefix}logit.description")
-            header = {} if text is None else json.loads(text.cpu().numpy().tobytes())
+            header = {} if text is None else from_bytes(text)
             self._regress(read_regression(own, header, self.fit_spec.k))  # type: ignore[arg-type,union-attr]
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

@@ -88,7 +88,7 @@ class MixtureState(RegressionState):
         if model.noise:
             assert values.background is not None
             self.noise_part = parts.Noise(values.background)
-        self.keep("description", format_1.description(structure).to(device))
+        self.keep("description", archive.as_bytes(format_1.mixture_header(structure)).to(device))
 
     @torch.inference_mode(False)
     def _assign(self, values: Values) -> None:

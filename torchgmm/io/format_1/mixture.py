@@ -1,6 +1,5 @@
 """The keys of one mixture, in a file or in a saved `state_dict`."""
 
-import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from torchgmm.core.background import Background
 from torchgmm.core.models import Model, ModelSpec, get_model
 from torchgmm.data.devices import workable
 from torchgmm.data.transform import Transform
-from torchgmm.io.archive import Header, Tensors, check_values
+from torchgmm.io.archive import Header, Tensors, check_values, from_bytes
 from torchgmm.io.format_1.preprocessing import check_transform, read_transform, transform_header, transform_tensors
 from torchgmm.io.format_1.values import Values, read_values, value_tensors
 
@@ -56,14 +55,12 @@ def read_spec(header: Header) -> ModelSpec:
     return ModelSpec(get_model(header["model"]), header["n_components"], tuple(header["dims"]))
 
 
-def description(structure: Structure) -> Tensor:
-    """The header as bytes of JSON, which is how a `state_dict` holds it."""
-    header = spec_header(structure.spec) | {
+def mixture_header(structure: Structure) -> Header:
+    return spec_header(structure.spec) | {
         "equal_weights": structure.equal_weights,
         "classes": None if structure.classes is None else classes_header(structure.classes),
         "preprocessing": transform_header(structure.transform),
     }
-    return torch.frombuffer(bytearray(json.dumps(header), "ascii"), dtype=torch.uint8)
 
 
 def read_classes(header: Header | None) -> np.ndarray | None:
@@ -86,13 +83,9 @@ def _read_structure(tensors: Mapping[str, Tensor], header: Header) -> Structure:
     )
 
 
-def _state_header(state: Mapping[str, Tensor]) -> Header:
-    return json.loads(state["description"].cpu().numpy().tobytes())
-
-
 def structure_of(state: Mapping[str, Tensor]) -> Structure:
     """The structure that a `state_dict` describes."""
-    return _read_structure(state, _state_header(state))
+    return _read_structure(state, from_bytes(state["description"]))
 
 
 def check_suffixes(model: Model, transform: Transform, dof: Tensor | None, background: Background | None) -> None:
@@ -114,8 +107,7 @@ def pack_mixture(structure: Structure, values: Values, dtype: torch.dtype, other
     if unknown := [name for name in others if name not in _POSTERIOR_KEYS]:
         raise ValueError(f"A torchgmm file has no place for {', '.join(unknown)}. Save state_dict() with torch.save.")
     tensors = transform_tensors(structure.transform) | value_tensors(structure.spec, values, dtype)
-    header = _state_header({"description": description(structure)})
-    return tensors | {_POSTERIOR_KEYS[name]: tensor for name, tensor in others.items()}, header
+    return tensors | {_POSTERIOR_KEYS[name]: tensor for name, tensor in others.items()}, mixture_header(structure)
 
 
 class SavedMixture(NamedTuple):
@@ -143,4 +135,4 @@ def has_file_keys(state: Mapping[str, Tensor]) -> bool:
 
 def read_earlier_state(state: Mapping[str, Tensor]) -> SavedMixture:
     tensors = {key: workable(tensor.detach()) for key, tensor in state.items() if key != "description"}
-    return read_mixture(tensors, _state_header(state))
+    return read_mixture(tensors, from_bytes(state["description"]))
