@@ -71,11 +71,13 @@ def test_gradients_reach_the_components_and_not_the_overall_weights(result):
     assert gmm.weight_part.coordinates.grad.abs().max() < 1e-9 < gmm.mean_part.coordinates.grad.abs().min()
 
 
-def test_sorted_clusters_keep_their_odds(result):
-    gmm = result.best
-    twin, order = gmm.sorted_by(0), gmm.means[:, 0].argsort().numpy()
+@pytest.mark.parametrize("name, x, column", [("result", X, 0), ("mixed", MIXED, 0), ("mixed", MIXED, 2)])
+def test_sorted_clusters_keep_their_odds(name, x, column, request):
+    gmm = request.getfixturevalue(name).best
+    posterior = gmm.predict_proba(x, Z)
+    twin, order = gmm.sorted_by(column), (x[:, column] @ posterior / posterior.sum(0)).argsort()
     assert order[0] != 0
-    assert_allclose(twin.predict_proba(X, Z), gmm.predict_proba(X, Z)[:, order])
+    assert_allclose(twin.predict_proba(x, Z), posterior[:, order])
     place = order.tolist().index(0) - 1  # the two references against each other
     assert_allclose(figures(twin)[place], -figures(gmm)[order[0] - 1])
     assert_allclose(figures(twin, "se")[place], figures(gmm, "se")[order[0] - 1])

@@ -163,3 +163,14 @@ def test_the_trait_has_no_prior():
     assert set(fit_select(likert(100)[0], 1, method="map").table.model) == {"LCA"}
     with pytest.raises(ValueError, match=r"no prior.*method='map'.*LCA"):
         fit_select(likert(100)[0], 1, "trait", "map")
+
+
+def test_the_report_has_credible_intervals_and_sorting_keeps_them():
+    result = fit_select(X, 2, "VVI", "vi", column_types=TYPES, max_iter=30)
+    gmm, page = result.best, torchgmm.plot.report(result, X)
+    for name in "weight", "age, mean", "member = True":
+        assert "[" in page.partition(f"<th>{name}</th>")[2].partition("</tr>")[0]
+    for column in "age", "member", "rating", "plan":
+        twin = gmm.sorted_by(column)
+        order = [0, 1] if torch.equal(twin.weights, gmm.weights) else [1, 0]
+        assert_allclose(twin.posterior.predict_proba(X), gmm.posterior.predict_proba(X)[:, order])

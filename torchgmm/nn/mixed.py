@@ -1,6 +1,5 @@
 """`MixedTypeMixture`: the fitted mixture of a table with nominal or ordinal columns."""
 
-import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import ModelSpec
-from torchgmm.data.arrays import as_table, as_tensor, column_label, like_input
+from torchgmm.data.arrays import as_table, as_tensor, column_label, like_input, listed
 from torchgmm.data.devices import block_rows, returned, workable
 from torchgmm.data.frames import as_pandas, is_pandas
 from torchgmm.data.items import CONTINUOUS, PILE, UNSEEN
@@ -33,7 +32,7 @@ from torchgmm.io.format_1 import items as saved_items
 from torchgmm.io.format_1 import preprocessing as saved_preprocessing
 from torchgmm.io.format_1.covariates import read_regression, with_regression
 from torchgmm.io.format_1.mixture import classes_header, read_classes, spec_header
-from torchgmm.nn import conditional, mixed_tables
+from torchgmm.nn import conditional, mixed_tables, moments
 from torchgmm.nn.covariates import Given, RegressionState
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.mixed_posterior import MixedPosterior
@@ -94,7 +93,7 @@ class MixedTypeMixture(RegressionState):
             self.preprocessing = Preprocessing(Transform(**plain_fields(transform)))
             self.keep("weight", weight)
             self.keep("log_probability", log_probability)
-            self.keep("description", weight.new_tensor(list(json.dumps(self._header()).encode()), dtype=torch.uint8))
+            self.keep("description", archive.as_bytes(self._header()).to(weight.device))
         self.posterior = MixedPosterior(self, guide) if guide else None
         self.eval()
 
@@ -304,6 +303,35 @@ class MixedTypeMixture(RegressionState):
         table = mixed_tables.as_sample(rows, transform)
         table = self._for_user(table) if isinstance(table, Tensor) else table
         return table, self._for_user(classes * (self.model != TRAIT))
+
+    @torch.no_grad()
+    def sorted_by(self, column: str | int) -> Self:
+        """A copy whose clusters are numbered by their rising mean on one column.
+
+        Args:
+            column: One of `columns`, or its position in the input. A discrete one's levels count as 0, 1, 2, ...
+
+        Returns:
+            The same mixture, with its `classes`, `coefficients` and any posterior in the new order.
+        """
+        transform, own = self.transform, self.continuous
+        key = transform.key(column) if column not in self.columns and column in transform.types else column  # type: ignore[arg-type]
+        if key not in self.columns:
+            raise ValueError(f"The mixture has no column {column!r}. Give one of {listed([*map(repr, self.columns)])}.")
+        if own is None or key not in self.continuous_columns:
+            levels = self.probabilities[key].to_numpy()
+            means = self.weight.new_tensor(levels @ np.arange(levels.shape[1]))
+        elif self._items.piles:
+            means = workable(self.means)[:, self.continuous_columns.index(key)]
+        else:
+            means = moments.column_means(own.working_parameters(), own.transform, key)
+        order, guide = means.argsort(stable=True), self.posterior and self.posterior._guide
+        own, classes = own and own._reordered(order), None if self.classes is None else self.classes[order.tolist()]
+        spec = self.fit_spec._replace(dims=own.dims if own else ())
+        parts = self.weight[order], self.log_probability[order], own, self.equal_weights, classes
+        twin = type(self)(spec, transform, *parts, guide | {"order": guide["order"][order]} if guide else None)
+        twin._regress(self._regression and self._regression.reordered(order))
+        return twin.to(self._home)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the mixture to one safetensors file, which `torchgmm.load` opens.

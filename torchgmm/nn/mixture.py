@@ -523,8 +523,13 @@ class GaussianMixture(UpdatingState):
         Returns:
             The same mixture, with its `classes`, `dims`, `coefficients` and any posterior in the new order.
         """
-        snapshot, twin = self._current(), copy.deepcopy(self)
-        order = moments.column_means(snapshot.parameters, snapshot.transform, column).argsort(stable=True)
+        snapshot = self._current()
+        return self._reordered(
+            moments.column_means(snapshot.parameters, snapshot.transform, column).argsort(stable=True)
+        )
+
+    def _reordered(self, order: Tensor) -> Self:
+        twin = copy.deepcopy(self)
         fit = self.fit_spec._replace(dims=tuple(self.dims[c] for c in order.tolist()) if self.dims else ())
         classes = None if self.classes is None else self.classes[order.tolist()]
         guide = None if self.posterior is None else dict(self.posterior.named_buffers())

@@ -14,6 +14,7 @@ from torchgmm.data.levels import FEW_VALUES, has_few_levels
 from torchgmm.nn.mixed import MixedTypeMixture
 from torchgmm.plot.items import item_profiles
 from torchgmm.plot.markup import Panel, folded_table, number_form, panels, table, tag
+from torchgmm.plot.tables import estimate_cells
 from torchgmm.result import Result
 from torchgmm.summary import amount
 
@@ -27,15 +28,24 @@ def _by_cluster(caption: str, k: int, lines: list[list[str]]) -> str:
     return folded_table(caption, [["cluster", *map(str, range(k))], *lines[:_MOST_LINES]])
 
 
+def _posterior_summary(gmm: MixedTypeMixture) -> Any:
+    """With the names that a bootstrap's summary has."""
+    assert gmm.posterior is not None
+    found = gmm.posterior.summary(0.95, 1000).rename(columns={"sd": "se"})
+    return found.assign(column=["" if key is None else column_label((key,), 0) for key in found["column"]])
+
+
 def clusters(gmm: MixedTypeMixture, sizes: np.ndarray, refits: Stability | bool, source: str) -> list[str]:
-    """`source` says in words where any standard errors come from."""
-    errors: dict[Any, Any] = {}
-    if isinstance(refits, Stability):
-        errors = {key: own.tolist() for key, own in refits.summary().groupby(["parameter", "column"])["se"]}
+    """`source` says in words where any standard errors or credible intervals come from."""
+    spreads: dict[Any, np.ndarray] = {}
+    if refits:
+        found = refits.summary() if isinstance(refits, Stability) else _posterior_summary(gmm)
+        groups = found.groupby(["parameter", "column"])[["se", "lower", "upper"]]
+        spreads = {key: own.to_numpy().T for key, own in groups}
 
     def line(label: str, values: Any, form: str, key: Any = None) -> list[str]:
-        beside = [f" ({se:{form}})" if np.isfinite(se) else "" for se in errors.get(key, [np.nan] * len(values))]
-        return [label, *(f"{value:{form}}{se}" for value, se in zip(values, beside, strict=True))]
+        figures = np.vstack([values, spreads.get(key, np.full((3, len(values)), np.nan))])
+        return [label, *estimate_cells(figures, form, refits is True and key in spreads)]
 
     lines = [
         ["rows", *(amount(size, ",") for size in sizes)],
@@ -43,8 +53,8 @@ def clusters(gmm: MixedTypeMixture, sizes: np.ndarray, refits: Stability | bool,
     ]
     tables, names = gmm.probabilities, [] if gmm.continuous is None else coordinate_names(gmm.continuous)
     piled = {column_label(gmm.transform.names, item.column) for item in gmm.transform.items.piles}
-    spreads = gmm.covariances.diagonal(0, 1, 2).sqrt().T.tolist()
-    for name, means, sds in zip(names, gmm.means.T.tolist(), spreads, strict=True):
+    deviations = gmm.covariances.diagonal(0, 1, 2).sqrt().T.tolist()
+    for name, means, sds in zip(names, gmm.means.T.tolist(), deviations, strict=True):
         form = number_form(float(np.median(sds)))
         lines.append(line(f"{name}, mean", means, form, None if name in piled else ("mean", name)))  # refits omit piles
         lines.append(line(f"{name}, standard deviation", sds, form))

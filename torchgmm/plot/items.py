@@ -58,5 +58,5 @@ def item_profiles(gmm: Any, columns: Sequence[Any] | None = None, *, ax: Axes | 
     ax.set_xticks(range(len(labels)), [style.literal(label, 36) for label in labels], fontsize="small")
     ax.tick_params("x", labelrotation=90 if len(labels) > 5 else 0)
     ax.set(ylim=(-0.03, 1.03), ylabel="probability, or mean position")
-    style.legend(ax, style.cluster_keys(range(len(heights))), "cluster")
+    style.legend(ax, style.share_keys(gmm.weights.tolist()), "cluster")
     return ax

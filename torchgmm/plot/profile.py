@@ -53,15 +53,14 @@ def draw_profiles(
     """`profiles`, on the coordinates `chosen`."""
     figures, (mean, sd), k = estimates(gmm, intervals, level), _mean_and_sd(gmm), gmm.n_components
     heights, _, lower, upper = ((figures["location"] - mean) / sd if standardize else figures["centre"])[..., chosen]
-    ax, keys = style.panel(ax), style.cluster_keys(range(k))
+    ax, keys = style.panel(ax), style.share_keys(gmm.weights.tolist())
     if standardize:
         ax.axhline(0, color="#BBBBBB", linewidth=0.8)
-    for cluster, share in enumerate(figures["weight"][0, :, 0]):
+    for cluster in range(k):
         places = np.arange(len(chosen)) + bool(intervals) * 0.3 * (cluster - (k - 1) / 2) / k  # bars side by side
         ax.plot(places, heights[cluster], marker=style.marker(cluster), markersize=5, lw=1.4, **style.line(cluster))
         if intervals:
             ax.vlines(places, lower[cluster], upper[cluster], color=style.colour(cluster), linewidth=1)
-        keys[cluster].set_label(f"{cluster} ({share:.{0 if share >= 0.01 else 1}%})")
     names, logged = coordinate_names(gmm), logged_coordinates(gmm)
     form = "log {}" if standardize else "{} (median)"
     ticks = [(form if logged[axis] else "{}").format(style.literal(names[axis], 22)) for axis in chosen]

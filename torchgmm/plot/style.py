@@ -93,6 +93,14 @@ def noise_key() -> Line2D:
     return Line2D([], [], color=GREY, marker=NOISE["marker"], markersize=5, linestyle="", label="noise")
 
 
+def share_keys(shares: Sequence[float]) -> list[Line2D]:
+    """`cluster_keys` that also give each cluster's share of the rows."""
+    keys = cluster_keys(range(len(shares)))
+    for cluster, share in enumerate(shares):
+        keys[cluster].set_label(f"{cluster} ({share:.{0 if share >= 0.01 else 1}%})")
+    return keys
+
+
 def cluster_keys(looks: Sequence[int]) -> list[Line2D]:
     """Legend entries for clusters 0, 1, ..., drawn like the components in `looks`."""
     return [

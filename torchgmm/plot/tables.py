@@ -51,7 +51,7 @@ def fits_by_k(result: Result, x: Any, sample_weight: Any, covariates: Any) -> li
     return [*parts, tag("p", _FIT_LEGEND)]
 
 
-def _cells(figures: np.ndarray, form: str, credible: bool) -> list[str]:
+def estimate_cells(figures: np.ndarray, form: str, credible: bool) -> list[str]:
     """From the estimates, standard errors and limits (4, K)."""
     cells = []
     for estimate, se, lower, upper in figures.T:
@@ -69,7 +69,9 @@ def parameters(gmm: GaussianMixture, sizes: np.ndarray, intervals: Stability | b
     means.append(
         [
             "weight",
-            *_cells(figures["weight"][..., 0], number_form(figures["weight"][0].min().clip(max=0.1) * 9), credible),
+            *estimate_cells(
+                figures["weight"][..., 0], number_form(figures["weight"][0].min().clip(max=0.1) * 9), credible
+            ),
         ]
     )
     if isinstance(intervals, Stability) and gmm.n_components > 1:
@@ -80,12 +82,12 @@ def parameters(gmm: GaussianMixture, sizes: np.ndarray, intervals: Stability | b
     for axis in chosen:
         centre, variance, typical = figures["centre"][..., axis], figures["variance"][..., axis], spreads[axis]
         form = number_form(min(math.sqrt(typical), centre[0].min()) if logged[axis] else math.sqrt(typical))
-        means.append([names[axis] + " (median)" * int(logged[axis]), *_cells(centre, form, credible)])
+        means.append([names[axis] + " (median)" * int(logged[axis]), *estimate_cells(centre, form, credible)])
         if typical < math.inf:
-            variances.append([names[axis], *_cells(variance, number_form(typical), credible)])
+            variances.append([names[axis], *estimate_cells(variance, number_form(typical), credible)])
     which = "" if len(chosen) == len(names) else f" on the {len(chosen)} of {len(names)} columns that differ most"
     shared = [
-        f"The {words}: {_cells(figures[name][..., 0], number_form(figures[name][0, 0, 0]), credible)[0]}."
+        f"The {words}: {estimate_cells(figures[name][..., 0], number_form(figures[name][0, 0, 0]), credible)[0]}."
         for name, words in _SHARED.items()
         if name in figures
     ]
@@ -108,7 +110,7 @@ def _outcomes(means: Any) -> str:
         test = ["" if math.isnan(first["statistic"]) else f"{first['statistic']:,.2f}", str(first["df"])]
         test.append(_p_value(first["p_value"]))
         for level, rows in outcome.groupby("level", sort=False, dropna=False):
-            cells = _cells(rows[["mean", "se", "lower", "upper"]].to_numpy().T, form, False)
+            cells = estimate_cells(rows[["mean", "se", "lower", "upper"]].to_numpy().T, form, False)
             lines.append([f"{name} = {level}" if rows["level"].notna().all() else name, *cells, *test])
             test = [""] * len(test)
     return table("Means and shares by cluster, with standard errors, and a test that they are equal (BCH).", lines)
