@@ -59,6 +59,7 @@ class _Run:
         self.running, self.floored = np.ones(len(fits), bool), fits.floored
         self.rising_steps, self.reseedings = np.zeros(len(fits)), np.zeros(len(fits), int)
         self.history = np.empty((32, len(fits)))
+        self.expected = np.where(fits.records["n_iter"] == 0, fits.records["remaining"], np.inf)
         self.empty = self._empty_components()
 
         densities = (source.n_rows + 60 * source.d) * (1 + fits.component_size / 64)
@@ -171,6 +172,9 @@ class _Run:
         if tolerance == 0:
             return
         remaining = remaining_gain(self.history[: self.iteration])
+        if self.iteration <= 2:  # too soon to tell, unless the start came with an estimate
+            unspent = np.fmax(np.abs(self.expected - (self.history[self.iteration - 1] - self.history[0])), self.expected / 10)
+            remaining = np.fmin(remaining, unspent)
         remaining[stalled] = 0
         np.copyto(records["remaining"], np.maximum(remaining, self.resolution), where=judged)
         wanted = np.array(tolerance) if isinstance(tolerance, int | float) else tolerance.tolerance(self.fits)
@@ -190,7 +194,7 @@ class _Run:
         if len(keep):
             self.previous, self.fits = take(self.previous, fits.layout.tensor(components)), fits.select(keep)
         self.ids, self.running, self.floored = self.ids[keep], self.running[keep], self.floored[keep]
-        self.rising_steps, self.reseedings = self.rising_steps[keep], self.reseedings[keep]
+        self.rising_steps, self.reseedings, self.expected = self.rising_steps[keep], self.reseedings[keep], self.expected[keep]
         self.history, self.empty, self.wasted_cost = self.history[:, keep], self.empty[components], 0.0
 
     def _with_histories(self, places: np.ndarray) -> FitBatch:

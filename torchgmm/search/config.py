@@ -29,6 +29,7 @@ ROUGH_PER_ROW, ROUGH_PER_PARAMETER = 0.005, 0.05
 MOST_COMPONENTS = LARGEST_CUT
 RUNG = 1.25  # ratio of each K tried to the last
 NEAR_THE_EDGE = 6  # a winner with fewer components has had room for more; with this many, each may span several groups
+HIDDEN_GROUP = 0.03  # nats a row that a component would gain by taking one of several hundred merged groups
 DISTINCT = 0.1  # nats of entropy for each row, up to which a typical row is 90% sure of its cluster
 LEAST_ROWS = 3  # distinct ones for each component, on average
 
@@ -49,9 +50,10 @@ LEAST_LIKELY_ROWS = 64  # among which new components are seeded
 
 # How far a fit is run
 TOLERANCE_PER_NAT_BEHIND = 3e-3  # how a cell's tolerance grows with its distance from the best cell
-LARGE_DATA = 4e4  # numbers, from which iterations are dear and that slope rises, to at most tenfold
+LARGE_DATA = 1.6e5  # multiplications for each component, from which iterations are dear and trailing cells run less
+DEAREST = 100  # times that, beyond which they run no less
 MODEL_LEADER_SHARE = 0.02  # each model's best K is quoted too, so its distance counts for this share only
-LOOSEST, LOOSEST_PER_NUMBER = 0.3, 8e-6  # however far behind a cell is
+LOOSEST, LOOSEST_PER_NUMBER, LOOSEST_PER_PARAMETER = 0.3, 8e-6, 1e-3  # however far behind a cell is
 HOPELESS_PER_ROW = 2.0  # on wide data, a cell this many nats a row behind is exempt from LOOSEST, and gets no restarts
 PATIENCE = 10  # iterations, after which a trailing degenerate fit's tolerance grows; some crawl for thousands
 STEADY = 1.0  # a fit with less than this left to gain is unlikely to degenerate
@@ -85,6 +87,7 @@ class Effort(NamedTuple):
     best_merges: int = 3
     best_new_components: int = 2  # at the least likely rows, where a rare cluster would be
     parents: int | None = None  # only this many of the best cells are parents, except for cells without a sound fit
+    only_new: bool = False  # whether other models start only from fits that have improved on these rows
     progress: float = 0.5  # nats that a cell must gain before its neighbours start from it again
     run: ShortRun = ShortRun()
 
@@ -94,6 +97,7 @@ CONFIRMING_ROUNDS, IDLE_ROUNDS = 16, 4  # in all, and in a row without progress
 SHUFFLED_STARTS, SHUFFLED_SHARES = 12, (0.1, 0.5)  # for each leading fit, and the range of the rows that they move
 CONFIRMING_MOVES = 24
 
+ROUND_WORK = 4e6  # multiplications for one component of each cell that is split and merged; the others only borrow
 SPLIT_CHOICES = 6  # a fit with fewer components than this is also cut across its lesser axes
 MERGE_CHOICES = 3  # the cheapest pairs
 
@@ -109,11 +113,14 @@ ON_ALL_ROWS = Effort(rounds=1, from_random_models=0, splits=1, merges=1, best_sp
 LEADERS = Effort(
     rounds=12, from_random_models=0, best_thin_splits=0, parents=2, progress=2.0, run=ShortRun(abandoned_share=0.0)
 )
+ON_MORE_ROWS = LEADERS._replace(only_new=True, best_splits=5, best_merges=1)
+AFTER_A_LARGE_SAMPLE = ON_MORE_ROWS._replace(parents=1, best_splits=1, best_merges=0)
 
 # Rivals start from the clusters of the best Gaussian fits, so only the best cell at each K is split and merged.
 RIVALS = Effort(
     rounds=1, from_random_models=0, splits=0, merges=0, best_splits=4, best_thin_splits=0, run=ShortRun(0.3, 0.2, 0.15)
 )
+TOLERANCE_OF_A_LOST_RIVAL = 0.03  # for each nat by which the best cell of its suffix trails
 RIVAL_KS = 9  # values of K, up to the winner's
 RIVALS_KEPT = 3  # leading cells of each suffix that go on from a sample to more rows
 RIVAL_MODELS_UP_TO = 20  # components; with more, only the winner's model gets suffixes

@@ -40,7 +40,8 @@ def _moves(candidates: Candidates, places: list[int]) -> list[Move]:
 
 def confirm_leader(candidates: Candidates) -> None:
     """Go on until another start reaches the best cell's fit, or a few rounds in a row find nothing better."""
-    source, family, idle = candidates.source, candidates.options.family, 0
+    source, family, idle = candidates.source, candidates.options.family, 0.0
+    dear = int(candidates.standings.dearness**0.5)  # a round on a dear table counts as this many
     rng = np.random.default_rng([candidates.options.seed, 1])
     for _ in range(config.CONFIRMING_ROUNDS):
         scores, fits = candidates.scores(), candidates.fits
@@ -55,6 +56,6 @@ def confirm_leader(candidates: Candidates) -> None:
             starts.append(apply_moves(source, family, fits, chosen, source.variance.new_empty(0, source.d)))
         candidates.run_starts(concatenate(starts), config.LEADERS.run)
         candidates.run_to_convergence()
-        idle = 0 if candidates.scores().max() > scores.max() + config.EVERY_CELL.progress else idle + 1
-        if idle == config.IDLE_ROUNDS:
+        idle = 0 if candidates.scores().max() > scores.max() + config.EVERY_CELL.progress else idle + dear
+        if idle >= config.IDLE_ROUNDS:
             return

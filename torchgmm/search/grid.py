@@ -145,7 +145,9 @@ def results_of(source: Source, options: Options, fits: FitBatch) -> list[FitResu
             )
             result.log_likelihood = log_likelihood + source.log_offset
             result.entropy = log_likelihood - classification
-            result.history = records["history"][f] + source.log_offset
+            # A fit that has only been run on a sample has had this one E-step on all rows.
+            history = records["history"][f] if result.n_iter else np.array([log_likelihood])
+            result.history, result.n_iter = history + source.log_offset, len(history)
             result.handicap = float(records["handicap"][f]) + size_handicap(result.spec, source.n, source.d)
             result.n_starts, result.n_best_starts = records[["n_starts", "n_best_starts"]][f].tolist()
             result.trusted = not result.handicap

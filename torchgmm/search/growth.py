@@ -146,6 +146,12 @@ class Table:
             self.add(models, {round_peak(source, view) for view in views if view != "sphered"})
 
 
+def _has_had_room(source: Source, winner: ModelSpec, top: int) -> bool:
+    """Whether a winner from K = 1 to `top` would have taken another component if its clusters held several groups."""
+    price = penalty("bic", winner.n_parameters(source.d) / winner.k, source.n)
+    return winner.k < config.NEAR_THE_EDGE or (winner.k < top and price < config.HIDDEN_GROUP * source.n)
+
+
 def _grow(table: Table) -> None:
     """Add cells with more components than the grid's, if ICL prefers them and their clusters are distinct.
 
@@ -153,7 +159,7 @@ def _grow(table: Table) -> None:
     """
     grid, models, winner = list(table.cells), table.models, table.best()
     top = max(cell.spec.k for cell in grid)
-    if winner.parameters is None or (table.source.d <= WIDE and winner.spec.k < config.NEAR_THE_EDGE):
+    if winner.parameters is None or (table.source.d <= WIDE and _has_had_room(table.source, winner.spec, top)):
         return
     if items_stay_correlated(table.source, winner, ladder(top, config.MOST_COMPONENTS)):
         return

@@ -4,7 +4,7 @@ They are there to explain the rows with fewer clusters. So they compete at the w
 asked for, or if one wins below it and is then overwhelmingly worse than one at that K.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -30,15 +30,15 @@ from torchgmm.search.subsamples import candidates_on, subsample_schedule, warm_s
 from torchgmm.search.variants import fit_variants
 
 
-def _score_on(candidates: Candidates, plain: Source, winner: FitResult) -> float:
-    """The Gaussian winner's score on the candidates' sample, and in its coordinates."""
+def _score_on(candidates: Candidates, plain: Source, winner: FitResult, lead: float) -> float:
+    """The Gaussian winner's score with that `lead`, on the candidates' sample and in its coordinates."""
     sample, options = candidates.source, candidates.options
     raw, weight = sample.input_rows(), sample.rows().weight
     joint = gaussian_joint(plain, winner, raw)
     density = joint.amax(1) if options.criterion == "icl" else joint.logsumexp(1)
     density += plain.transform.log_offset(raw) - sample.transform.log_offset(raw)
     size = winner.spec.n_parameters(plain.d, options.equal_weights)
-    charge = (penalty(options.criterion, size, plain.n) + winner.handicap) * sample.n / plain.n
+    charge = (penalty(options.criterion, size, plain.n) + winner.handicap - lead) * sample.n / plain.n
     return float(density.sum() if weight is None else density @ weight) - charge
 
 
@@ -48,7 +48,7 @@ def _chance(sample: Source) -> float:
 
 
 def _contenders(candidates: Candidates, to_beat: float, top: int) -> list[ModelSpec]:
-    """The few cells that are worth more work, beside a winner with that score and `top` components."""
+    """The few cells that are worth more work, beside a score to beat. One of them must have under `top` components."""
     specs, scores = candidates.specs, candidates.scores()
     bar = to_beat - _chance(candidates.source)
     close = [specs[cell] for cell in (-scores).argsort(kind="stable") if scores[cell] > bar]
@@ -61,18 +61,27 @@ def _contenders(candidates: Candidates, to_beat: float, top: int) -> list[ModelS
 
 
 def from_gaussians(
-    plain: Source, parents: Sequence[FitResult], source: Source, specs: Sequence[ModelSpec], options: Options
+    plain: Source,
+    parents: Sequence[FitResult],
+    source: Source,
+    specs: Sequence[ModelSpec],
+    options: Options,
+    lead: float = 0.0,
 ) -> Candidates | None:
-    """A short search from the clusters of the `parents`, the last of which is the winner."""
+    """A short search from the clusters of the `parents`, the last of which is the winner.
+
+    `lead` is by how many nats a rival with fewer components has already beaten it.
+    """
     first, *larger = subsample_schedule(source, specs)
-    raw, top = first.input_rows(), parents[-1].spec.k
+    raw, top = first.input_rows(), parents[-1].spec.k + (lead > 0)
     labels = torch.stack([gaussian_joint(plain, parent, raw).argmax(1) for parent in parents])
     starts = from_partitions(first, options.family, specs, labels, [parent.spec.k for parent in parents])
     candidates = candidates_on(first, source, specs, options)
     candidates.run_starts(options.mixing.variations(starts), config.RIVALS.run)
-    rng, to_beat = np.random.default_rng(options.seed), _score_on(candidates, plain, parents[-1])
+    rng, to_beat = np.random.default_rng(options.seed), _score_on(candidates, plain, parents[-1], lead)
     rounds = SplitAndMerge(candidates, rng)
-    rounds.run(config.RIVALS)
+    if _contenders(candidates, to_beat - _chance(first), top):
+        rounds.run(config.RIVALS)
     if _contenders(candidates, to_beat, top):
         rounds.run(config.LEADERS)
     if _contenders(candidates, to_beat + _chance(first), top):  # a likely answer deserves starts of its own
@@ -81,13 +90,15 @@ def from_gaussians(
         rounds.run(config.RIVALS)
         rounds.run(config.LEADERS)
     if not larger:
+        if not _contenders(candidates, to_beat, top):
+            candidates = candidates.restricted([spec for spec in specs if spec.k < top] or specs)
         candidates.standings.trail(to_beat)
     for sample in larger:
-        specs = _contenders(candidates, _score_on(candidates, plain, parents[-1]), top)
-        if not (specs := source.ranks.agree(specs)):
+        if not (specs := source.ranks.agree(_contenders(candidates, to_beat, top))):
             return None
         smaller, candidates = candidates, candidates_on(sample, source, specs, options)
         warm_start(candidates, smaller, config.ON_A_SAMPLE)
+        to_beat = to_beat if sample is source else _score_on(candidates, plain, parents[-1], lead)
     return candidates
 
 
@@ -131,12 +142,26 @@ def other_shapes(source: Source, leaders: dict[int, FitResult], winner: FitResul
         suffixes.insert(0, "+log")
         columns = likeliest_log_columns(source, fewer, options, torch.zeros_like(positive_columns(source)))
     specs = [ModelSpec(get_model(name + suffix), p.spec.k) for suffix in suffixes for p in parents for name in names]
-    start = Strategy(partial(from_gaussians, source, parents))
-    results = fit_variants(source, specs, options, lambda rows, own, how: fit_grid(rows, own, start, how), columns)
-    results = [with_rival_handicap(source, result) for result in results if result.parameters is not None]
-    below = [result for result in results if result.spec.k <= fewer[-1].spec.k]
-    best_below, best = (max((options.score(source, own) for own in some), default=-np.inf) for some in (below, results))
-    return results if options.score(source, winner) < best_below < best - OVERWHELMING else below
+    score, scores = partial(options.score, source), [options.score(source, winner)]
+
+    def fit(rows: Source, own: Sequence[ModelSpec], how: Options) -> list[FitResult]:
+        start = Strategy(partial(from_gaussians, source, parents, lead=max(scores) - scores[0]))
+        found = fit_grid(rows, own, start, how)
+        found = [result if result.parameters is None else with_rival_handicap(source, result) for result in found]
+        scores.extend(score(result) for result in found if result.spec.k < top)
+        return found
+
+    results = [result for result in fit_variants(source, specs, options, fit, columns) if result.parameters is not None]
+    return admitted(results, winner, len(parents) == 1, score)
+
+
+def admitted(
+    rivals: list[FitResult], winner: FitResult, fewest: bool, score: Callable[[FitResult], float]
+) -> list[FitResult]:
+    """The `rivals` that may compete with the plain `winner`. `fewest` says that no smaller K was asked for."""
+    below = [rival for rival in rivals if rival.spec.k < winner.spec.k]
+    best_below, best = (max(map(score, some), default=-np.inf) for some in (below, rivals))
+    return rivals if fewest or score(winner) < best_below < best - OVERWHELMING else below
 
 
 def _single_groups(source: Source, results: Sequence[FitResult], best: float, options: Options) -> list[FitResult]:

@@ -33,10 +33,17 @@ class Standings:
         self.best, self.entropy = np.full(len(specs), -np.inf), np.zeros(len(specs))
         self.with_entropy = options.criterion == "icl"
 
-        numbers = source.n_rows * d
+        # What an iteration costs for each component: on these rows, and on all of them beside a middling table.
+        numbers, full = source.n_rows * d, any(spec.model.kind == "full" for spec in specs)
+        self.work = numbers * (max((d + 3) / 2, 4) if full else 4)
+        dearness = float(np.clip(self.work / share / config.LARGE_DATA, 1, config.DEAREST))
         self.tightest, self.gap_share = HARD_TOLERANCE if options.hard else LEADER_TOLERANCE, 0.0
-        self.slope = config.TOLERANCE_PER_NAT_BEHIND * min(max(numbers / config.LARGE_DATA, 1) ** 0.5, 10)
-        self.loosest = config.LOOSEST + config.LOOSEST_PER_NUMBER * numbers
+        self.slope = config.TOLERANCE_PER_NAT_BEHIND * dearness**0.5
+        spread = config.LOOSEST_PER_NUMBER * numbers + config.LOOSEST_PER_PARAMETER * share * sizes
+        self.loosest = config.LOOSEST + dearness * spread
+        self.model_leader_share = config.MODEL_LEADER_SHARE * dearness
+        self.sampling_error = config.ROUGH_PER_PARAMETER * sizes * (1 - share)  # which more rows will undo
+        self.sizes, self.dearness = sizes, dearness
         rough = np.minimum(config.ROUGH_PER_ROW * source.n, config.ROUGH_PER_PARAMETER * sizes)
         self.rough = rough * (options.rough and not options.hard)
         self.hopeless = config.HOPELESS_PER_ROW * source.n_rows if d > WIDE else HOPELESS / 2
@@ -60,7 +67,7 @@ class Standings:
 
     def trail(self, score: float) -> None:
         """Loosen even the leader's tolerance, if it is behind a cell from outside this grid that has that score."""
-        self.tightest += min(self.slope * max(score - self.scores(self.best).max(), 0.0), self.loosest)
+        self.tightest += config.TOLERANCE_OF_A_LOST_RIVAL * max(score - self.scores(self.best).max(), 0.0)
 
     def record(self, fits: FitBatch) -> None:
         np.fmax.at(self.best, self.cells(fits.layout), fits.merit)
@@ -80,8 +87,9 @@ class Standings:
         model_best = np.full(len(scores), -np.inf)
         np.fmax.at(model_best, self._models, scores)
         behind = model_best.max() - scores
-        counted = np.minimum(behind, 10 * (model_best[self._models] - scores) + config.MODEL_LEADER_SHARE * behind)
+        counted = np.minimum(behind, 10 * (model_best[self._models] - scores) + self.model_leader_share * behind)
         slack = np.where(behind > self.hopeless, self.slope * behind, np.minimum(self.slope * counted, self.loosest))
+        slack = np.maximum(slack, np.minimum(self.sampling_error, behind / 2))
         doubtful = (records["handicap"] > 0) | (self.size_handicap[cells] > 0)
         impatience = np.maximum(doubtful * records["n_iter"] / config.PATIENCE, 1) ** 2
         return self.tightest + self.rough[cells] + slack[cells] * impatience + self.gap_share * gap

@@ -73,7 +73,7 @@ def _split_and_merged(
         rounds = SplitAndMerge(candidates, np.random.default_rng([options.seed, sample.n_rows]))
         if sample is source and last_round_in_full:
             rounds.run(config.ON_ALL_ROWS)
-        rounds.run(config.LEADERS)
+        rounds.run(config.AFTER_A_LARGE_SAMPLE if sample is source and len(larger) > 1 else config.ON_MORE_ROWS)
     return candidates.restricted(specs)
 
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
-from torchgmm.em.batch import FitBatch
+from torchgmm.em.batch import FitBatch, concatenate
 from torchgmm.search import config
 from torchgmm.search.candidates import Candidates
 from torchgmm.search.moves import Move, apply_moves
@@ -45,16 +46,45 @@ def warm_start(larger: Candidates, smaller: Candidates, run: config.ShortRun, se
     wanted = larger.standings.cells(fits.layout) >= 0
     if len(failed := np.flatnonzero(wanted & ~fits.usable)):
         larger.keep_best(fits.select(failed))
-    if len(usable := np.flatnonzero(wanted & fits.usable)):
-        larger.run_starts(fits.select(usable), run)
-        if searching:
-            _start_at_wild_rows(larger, smaller, fits)
+    if not len(usable := np.flatnonzero(wanted & fits.usable)):
+        return
+    family = larger.options.family
+    wild = wild_rows(source, smaller.source, family, smaller.leader(), config.WILD_ROWS) if searching else None
+    starts, settled = fits.select(usable), np.zeros(len(usable), bool)
+    if wild is not None and not len(wild):
+        growth = source.n / smaller.source.n
+        gain = _expected_gain(smaller, growth)
+        with np.errstate(invalid="ignore"):
+            needless = gain <= growth * smaller.standings.tolerance(smaller.fits)
+        needless[smaller.place[smaller.scores().argmax()]] = False
+        starts.records["remaining"], settled = (own[usable] for own in source.ranks.agree((gain, needless)))
+    larger.run_starts(starts.select(np.flatnonzero(~settled)), run)
+    if settled.any():
+        _carry_over(larger, smaller, starts.select(np.flatnonzero(settled)))
+    if wild is not None:
+        _start_at_wild_rows(larger, fits, wild)
 
 
-def _start_at_wild_rows(larger: Candidates, smaller: Candidates, fits: FitBatch) -> None:
+def _carry_over(larger: Candidates, smaller: Candidates, fits: FitBatch) -> None:
+    """Keep a sample's fits as they are, each as far behind the best as it was there, row for row."""
+    growth, before = larger.source.n / smaller.source.n, smaller.fits
+    records = before.records[smaller.place[smaller.standings.cells(fits.layout)]]
+    behind, entropy = larger.source.ranks.agree((before.merit.max() - records["log_likelihood"], records["entropy"]))
+    fits.records["log_likelihood"], fits.records["entropy"] = larger.fits.merit.max() - growth * behind, growth * entropy
+    larger.keep_best(concatenate([larger.fits, fits]))
+
+
+def _expected_gain(smaller: Candidates, growth: float) -> np.ndarray:
+    """(F,) nats that a sample's fits have left to gain on more rows: on the sample, about half of one a parameter."""
+    fits = smaller.fits
+    sizes = smaller.standings.sizes[smaller.standings.cells(fits.layout)]
+    regular = (fits.layout.sizes > 1) & (fits.records["handicap"] == 0) & ~fits.floored
+    return np.where(regular, growth * fits.records["remaining"] + (growth - 1) * sizes / 2, np.inf)
+
+
+def _start_at_wild_rows(larger: Candidates, fits: FitBatch, wild: Tensor) -> None:
     """Give rows unlike any in the sample components of their own, or they would drag the sample's fits apart."""
     source, family = larger.source, larger.options.family
-    wild = wild_rows(source, smaller.source, family, smaller.leader(), config.WILD_ROWS)
     specs = {(spec.model, spec.k): spec for spec in larger.specs}
     moves = [
         Move(specs[spec.model, spec.k + count], parent, new=tuple(range(count)))
