@@ -97,7 +97,7 @@ CONFIRMING_ROUNDS, IDLE_ROUNDS = 16, 4  # in all, and in a row without progress
 SHUFFLED_STARTS, SHUFFLED_SHARES = 12, (0.1, 0.5)  # for each leading fit, and the range of the rows that they move
 CONFIRMING_MOVES = 24
 
-ROUND_WORK = 4e6  # multiplications for one component of each cell that is split and merged; the others only borrow
+ROUND_WORK = 4e6  # multiplications for one component's densities, times the cells that a round splits and merges
 SPLIT_CHOICES = 6  # a fit with fewer components than this is also cut across its lesser axes
 MERGE_CHOICES = 3  # the cheapest pairs
 

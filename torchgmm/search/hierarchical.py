@@ -4,6 +4,7 @@ import numpy as np
 
 MAX_ROWS = 2000
 MAX_COLUMNS = 100
+_PAIR_CELLS = 2**22  # numbers in the scatter matrices of the pairs that are compared at once
 
 
 def agglomerate(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -18,19 +19,21 @@ def agglomerate(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     scatter, trace = np.zeros((n, d, d)), np.zeros(n)
     term = size * np.log(alpha / size)
 
-    def merged_terms(i: int, others: np.ndarray) -> np.ndarray:
+    def merged_terms(i: int | np.ndarray, others: np.ndarray) -> np.ndarray:
         total = size[i] + size[others]
         gap = (mean[others] - mean[i]) * np.sqrt(size[i] * size[others] / total)[:, None]
         logs = np.log((trace[i] + trace[others] + np.einsum("ij,ij->i", gap, gap) + alpha) / total)
         solid = np.flatnonzero(total > d)
         if len(solid):
-            pooled = scatter[others[solid]] + scatter[i] + gap[solid, :, None] * gap[solid, None]
+            own = scatter[i[solid] if isinstance(i, np.ndarray) else i]
+            pooled = scatter[others[solid]] + own + gap[solid, :, None] * gap[solid, None]
             logs[solid] = np.logaddexp(logs[solid], np.linalg.slogdet(pooled)[1] - d * np.log(total[solid]))
         return total * logs
 
     cost = np.full((n, n), np.inf)
-    for i in range(1, n):
-        cost[i, :i] = cost[:i, i] = merged_terms(i, np.arange(i)) - term[i] - term[:i]
+    pairs = np.stack(np.tril_indices(n, -1))
+    for later, earlier in np.array_split(pairs, 1 + pairs.size * d * d // _PAIR_CELLS, 1):
+        cost[later, earlier] = cost[earlier, later] = merged_terms(later, earlier) - term[later] - term[earlier]
     nearest = cost.argmin(1)
     lowest = cost[np.arange(n), nearest]
     alive, merges = np.ones(n, bool), np.empty((n - 1, 2), int)

@@ -71,8 +71,10 @@ class SplitAndMerge:
             ranked_at[specs[cell].k].append(cell)
         pairs = merge_order(candidates.options.family, fits)
         split_order, bounds = self._split_order(), fits.layout.bounds.tolist()
-        leading = set(ranking[: int(config.ROUND_WORK / candidates.standings.work)])
-        affordable = len(specs) * candidates.standings.work <= config.ROUND_WORK
+        # A dear round is for the leading cells. The others start only from another model at their K.
+        affordable = int(config.ROUND_WORK / candidates.standings.work)
+        favoured = {*(ranking[:affordable] if affordable < len(specs) else range(len(specs)))}
+        favoured |= {cells[0] for cells in ranked_at.values()} | (set() if effort.parents is None else sound)
         moves: list[Move] = []
 
         def add(cell: int, neighbours: Iterable[int], changes: list[Change], limit: int) -> None:
@@ -93,9 +95,8 @@ class SplitAndMerge:
             best = cell in ranked_at[k][:1] or (effort.parents is not None and cell in sound)
             others = [other for other in ranked_at[k] if other != cell and (versions[other] or not effort.only_new)]
             add(cell, others, _UNCHANGED, effort.from_leading_models)
-            if not (affordable or cell in leading or cell in parents and effort.parents or cell in ranked_at[k][:1]):
-                if effort.parents is None or cell not in sound:
-                    continue
+            if cell not in favoured:
+                continue
             add(cell, self.rng.permutation(others).tolist(), _UNCHANGED, effort.from_random_models)
             for below in at(k - 1, cell):
                 order = split_order[bounds[place[below]] : bounds[place[below] + 1]]

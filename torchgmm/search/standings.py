@@ -33,17 +33,16 @@ class Standings:
         self.best, self.entropy = np.full(len(specs), -np.inf), np.zeros(len(specs))
         self.with_entropy = options.criterion == "icl"
 
-        # What an iteration costs for each component: on these rows, and on all of them beside a middling table.
         numbers, full = source.n_rows * d, any(spec.model.kind == "full" for spec in specs)
-        self.work = numbers * (max((d + 3) / 2, 4) if full else 4)
-        dearness = float(np.clip(self.work / share / config.LARGE_DATA, 1, config.DEAREST))
+        self.sizes, self.work = sizes, numbers * (max((d + 3) / 2, 4) if full else 4)  # of one component's densities
+        # Where iterations on all rows are dear, cells that trail get fewer.
+        self.dearness = dearness = float(np.clip(self.work / share / config.LARGE_DATA, 1, config.DEAREST))
         self.tightest, self.gap_share = HARD_TOLERANCE if options.hard else LEADER_TOLERANCE, 0.0
         self.slope = config.TOLERANCE_PER_NAT_BEHIND * dearness**0.5
-        spread = config.LOOSEST_PER_NUMBER * numbers + config.LOOSEST_PER_PARAMETER * share * sizes
-        self.loosest = config.LOOSEST + dearness * spread
         self.model_leader_share = config.MODEL_LEADER_SHARE * dearness
-        self.sampling_error = config.ROUGH_PER_PARAMETER * sizes * (1 - share)  # which more rows will undo
-        self.sizes, self.dearness = sizes, dearness
+        self.loosest = config.LOOSEST + config.LOOSEST_PER_NUMBER * numbers * dearness
+        self.loosest += config.LOOSEST_PER_PARAMETER * sizes * share * (dearness - 1)
+        self.sampling_error = config.ROUGH_PER_PARAMETER * sizes * (1 - share) * (1 - 1 / dearness)  # more rows undo it
         rough = np.minimum(config.ROUGH_PER_ROW * source.n, config.ROUGH_PER_PARAMETER * sizes)
         self.rough = rough * (options.rough and not options.hard)
         self.hopeless = config.HOPELESS_PER_ROW * source.n_rows if d > WIDE else HOPELESS / 2
