@@ -19,6 +19,7 @@ from torchgmm.families.base import Family, Flooring, SubBatch
 from torchgmm.mixing.base import Mixing
 
 _COPIES = 16  # of a batch's statistics that an iteration holds
+_MOST_LOST_STEPS = 5  # in a row, while a fit is being given floors
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,10 @@ class _Run:
         # One entry for each fit that is still in the batch
         self.ids = ids[part.places]
         self.running, self.floored = np.ones(len(fits), bool), fits.floored
-        self.rising_steps, self.reseedings = np.zeros(len(fits)), np.zeros(len(fits), int)
+        self.rising_steps, self.reseedings, self.lost_steps = np.zeros((3, len(fits)))
         self.history = np.empty((32, len(fits)))
-        self.expected = np.where(fits.records["n_iter"] == 0, fits.records["remaining"], np.inf)
-        self.empty = self._empty_components()
+        self.expected_gain = np.where(fits.records["n_iter"] == 0, fits.records["remaining"], np.inf)
+        self.empty = self._empty_components(fits.statistics.n_k.cpu().numpy())
 
         densities = (source.n_rows + 60 * source.d) * (1 + fits.component_size / 64)
         self.component_cost = densities / (1 if source.device.type == "cpu" else hardware.GPU_SPEEDUP)
@@ -76,7 +77,9 @@ class _Run:
             reach = layout.tensor((1 + self.extended * (self.rising_steps - 1) / (self.rising_steps + 1))[layout.owner])
             statistics = each(lambda old, new: old.lerp(new, along_components(reach, old)), self.previous, statistics)
         weight = settings.mixing.m_step(layout, statistics.n_k, fits)
-        flooring = Flooring(self.running & ~self.extended & (settings.floor_share > 0), settings.floor_share or 1.0)
+        may_floor = self.running & ~self.extended & (settings.floor_share > 0) & (self.lost_steps < _MOST_LOST_STEPS)
+        postpone = settings.racing and fits.records["n_iter"].max() + _MOST_LOST_STEPS < settings.max_iter
+        flooring = Flooring(may_floor, settings.floor_share or 1.0, postpone)
         self.step = settings.family.step(self.source, fits, statistics, weight, flooring)
         dtype = torch.float64 if self.iteration < settings.float64_steps else settings.dtype
         self.resolution = float32_resolution(self.source) if dtype == torch.float32 else 0.0
@@ -89,7 +92,9 @@ class _Run:
         fits, records, settings = self.fits, self.fits.records, self.settings
         newly_floored = self.step.floored & ~self.floored
         self.floored |= newly_floored
-        classification, reached = result.logs.cpu().numpy()
+        unassigned = [] if result.unassigned is None else [result.unassigned]
+        figures = torch.cat([*result.logs, *unassigned, result.statistics.n_k]).cpu().numpy()  # the host waits once
+        classification, reached, *left_over, n_k = np.split(figures, len(fits) * np.arange(1, 3 + len(unassigned)))
         broken = ~np.isfinite(reached) | self.step.degenerate
         fell = (reached < records["log_likelihood"]) & (self.iteration > 0)
         tentative = self.step.tentative & ~self.floored & ~self.extended
@@ -100,18 +105,19 @@ class _Run:
         self._keep(accepted, result)
         if (overshot := fell & tentative).any():
             fits.statistics = settings.family.shortened(fits, overshot)
-        if result.unassigned is not None:
-            odds = result.unassigned / fits.layout.total(result.statistics.n_k)
-            np.copyto(records["noise_odds"], odds.cpu().numpy(), where=accepted)
+        if left_over:
+            odds = left_over[0] / np.add.reduceat(n_k, fits.layout.bounds[:-1])
+            np.copyto(records["noise_odds"], odds, where=accepted)
         np.copyto(records["log_likelihood"], reached, where=accepted)
         np.copyto(records["entropy"], reached - classification, where=accepted)
         records["n_iter"] += self.running
         self.rising_steps = (self.rising_steps + 1) * (accepted & ~fell)
-        if (settings.racing and self.iteration % 2) or newly_floored.any():
+        self.lost_steps = (self.lost_steps + 1) * self.step.postponed
+        if self.iteration % 3 == 1 if settings.racing else newly_floored.any():
             records["handicap"] = settings.family.handicaps(self.source, fits, final=False)
 
-        self._stop(broken & ~self.extended, Status.SINGULAR)
-        self.empty = self._empty_components()
+        self._stop(broken & ~self.extended & (self.lost_steps == 0), Status.SINGULAR)
+        self.empty = np.where(accepted[fits.layout.owner], self._empty_components(n_k), False)
         emptied = fits.layout.any(self.empty)
         self._stop(emptied & (self.reseedings >= MOST_RESEEDINGS), Status.OK)
         records["remaining"][emptied & ~self.running] = 0
@@ -138,12 +144,10 @@ class _Run:
         self.previous, fits.statistics, fits.parameters = fits.statistics, statistics, parameters
         fits.mixing = self.mixing.kept(fits, accepted)
 
-    def _empty_components(self) -> np.ndarray:
+    def _empty_components(self, n_k: np.ndarray) -> np.ndarray:
         """(C,). A known group is never empty, however little it weighs."""
-        fits = self.fits
-        if not self.settings.mixing.can_empty:
-            return np.zeros(len(fits.layout.owner), bool)
-        return ~(fits.statistics.n_k.cpu().numpy() > EMPTY) & self.running[fits.layout.owner] & (fits.labels is None)
+        can_empty = self.settings.mixing.can_empty and self.fits.labels is None
+        return ~(n_k > EMPTY) & self.running[self.fits.layout.owner] & can_empty
 
     def _reseed(self) -> None:
         fits = self.fits
@@ -173,8 +177,8 @@ class _Run:
             return
         remaining = remaining_gain(self.history[: self.iteration])
         if self.iteration <= 2:  # too soon to tell, unless the start came with an estimate
-            unspent = np.fmax(np.abs(self.expected - (self.history[self.iteration - 1] - self.history[0])), self.expected / 10)
-            remaining = np.fmin(remaining, unspent)
+            gained, expected = records["log_likelihood"] - self.history[0], self.expected_gain
+            remaining = np.fmin(remaining, np.fmax(np.abs(expected - gained), expected / 10))
         remaining[stalled] = 0
         np.copyto(records["remaining"], np.maximum(remaining, self.resolution), where=judged)
         wanted = np.array(tolerance) if isinstance(tolerance, int | float) else tolerance.tolerance(self.fits)
@@ -194,7 +198,10 @@ class _Run:
         if len(keep):
             self.previous, self.fits = take(self.previous, fits.layout.tensor(components)), fits.select(keep)
         self.ids, self.running, self.floored = self.ids[keep], self.running[keep], self.floored[keep]
-        self.rising_steps, self.reseedings, self.expected = self.rising_steps[keep], self.reseedings[keep], self.expected[keep]
+        self.rising_steps, self.reseedings = self.rising_steps[keep], self.reseedings[keep]
+        self.lost_steps, self.expected_gain = self.lost_steps[keep], self.expected_gain[keep]
+        if not self.floored.any():
+            self.fits.floors = None
         self.history, self.empty, self.wasted_cost = self.history[:, keep], self.empty[components], 0.0
 
     def _with_histories(self, places: np.ndarray) -> FitBatch:
@@ -219,7 +226,7 @@ def _within_memory(source: Source, fits: FitBatch) -> list[np.ndarray]:
     return np.split(np.arange(len(fits)), np.flatnonzero(np.diff(slices)) + 1)
 
 
-@np.errstate(invalid="ignore")
+@np.errstate(invalid="ignore", divide="ignore")
 def run_em(source: Source, fits: FitBatch, settings: Settings) -> FitBatch:
     """Run every fit until it stops. One that fails gets a status, and spoils no other."""
     family, finished = settings.family, []

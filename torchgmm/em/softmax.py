@@ -49,24 +49,36 @@ class Softmax:
         memory = torch.empty(sum(sizes), dtype=dtype, device=layout.device) if memory is None else memory.view(dtype)
         self.joint, self.logs, self.share = map(Tensor.view, memory[: sum(sizes)].split(sizes), shapes)
         self.top, self.total = self.logs
-        self.counts = [fits for _, fits in layout.groups]
+        self.layout, self.counts = layout, [fits for _, fits in layout.groups]
+        # A GPU is quickest with a few operations on all fits, and a CPU with views of those that have one K.
+        self.at_once = layout.device.type != "cpu" and len(layout.groups) > 2
         parts = self.joint.split([k * fits for k, fits in layout.groups], -2)
         joints = [part.view(*slabs, fits, k, m) for part, (k, fits) in zip(parts, layout.groups, strict=True)]
         self.groups = list(zip(joints, *map(self._by_group, (self.top, self.total, self.share)), strict=True))
         # A row's total lies between 1 and K, so this many can be multiplied before one slow logarithm.
         most = min(120 // max(k for k, _ in layout.groups).bit_length(), 20, max(m // 16, 1))
         self.terms, self.factors = self.logs.unflatten(-1, (next(n for n in range(most, 0, -1) if m % n == 0), -1))
-        self.few = self.total.numel() < hardware.FEW_LOGS
+        self.few = self.total.numel() < hardware.FEW_LOGS or layout.device.type != "cpu"
         self.axes = [1, 3] if slabs else [2]  # of rows, in `logs`
 
     def _by_group(self, values: Tensor) -> tuple[Tensor, ...]:
         return values.unsqueeze(-2).split_with_sizes(self.counts, -3)
 
+    def _over_components(self, reduction: str) -> Tensor:
+        """(F, m) each fit's "max" or "sum" of `joint`."""
+        offsets = self.layout.offsets.expand(*self.joint.shape[:-2], -1)
+        return torch.segment_reduce(self.joint, reduction, offsets=offsets, axis=self.joint.ndim - 2, unsafe=True)
+
     def _exponentiate(self, weight: Tensor | None, normalise: bool) -> None:
-        for joint, top, _, _ in self.groups:
+        groups = [] if self.at_once else self.groups
+        if self.at_once:
+            self.joint.sub_(self.top.copy_(self._over_components("max")).index_select(-2, self.layout.index))
+        for joint, top, _, _ in groups:
             joint.sub_(torch.amax(joint, -2, keepdim=True, out=top))
         self.joint.clamp_min_(_FLOOR[self.joint.dtype]).exp2_()
-        for joint, _, total, _ in self.groups:
+        if self.at_once:
+            self.total.copy_(self._over_components("sum"))
+        for joint, _, total, _ in groups:
             torch.sum(joint, -2, keepdim=True, out=total)
         if not normalise:
             return
@@ -77,6 +89,9 @@ class Softmax:
         self._scale()
 
     def _scale(self) -> None:
+        if self.at_once:
+            self.joint.mul_(self.share.index_select(-2, self.layout.index))
+            return
         for joint, _, _, share in self.groups:
             joint.mul_(share)
 

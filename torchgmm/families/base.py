@@ -44,6 +44,7 @@ class Step(NamedTuple):
     degenerate: np.ndarray  # (F,) fits whose parameters must not be used
     floored: np.ndarray  # (F,) fits that this step regularised, so that their likelihood may fall
     tentative: np.ndarray | bool = False  # (F,) fits whose step may have gone too far, and is then taken back
+    postponed: np.ndarray | bool = False  # (F,) degenerate fits that have been given floors for their next step
 
 
 class Flooring(NamedTuple):
@@ -51,6 +52,7 @@ class Flooring(NamedTuple):
 
     fits: np.ndarray  # (F,) those that may be given floors
     share: float = 1.0  # of the usual floor
+    postpone: bool = False  # whether a fit may lose this step, so that the whole batch need not repeat it
 
 
 class Family(ABC):

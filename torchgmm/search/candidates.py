@@ -66,7 +66,7 @@ class Candidates:
             return self
         fewer = Candidates(self.source, specs, self.options)
         fewer.keep_best(self.fits.select(np.flatnonzero(fewer.standings.cells(self.fits.layout) >= 0)))
-        fewer.fallbacks = self.fallbacks
+        fewer.fallbacks, fewer.standings.to_beat = self.fallbacks, self.standings.to_beat
         return fewer
 
     def keep_best(self, fits: FitBatch) -> None:

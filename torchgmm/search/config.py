@@ -120,7 +120,7 @@ AFTER_A_LARGE_SAMPLE = ON_MORE_ROWS._replace(parents=1, best_splits=1, best_merg
 RIVALS = Effort(
     rounds=1, from_random_models=0, splits=0, merges=0, best_splits=4, best_thin_splits=0, run=ShortRun(0.3, 0.2, 0.15)
 )
-TOLERANCE_OF_A_LOST_RIVAL = 0.03  # for each nat by which the best cell of its suffix trails
+TOLERANCE_OF_A_RIVAL = 0.05  # for each nat by which it trails the fit that it has to beat
 RIVAL_KS = 9  # values of K, up to the winner's
 RIVALS_KEPT = 3  # leading cells of each suffix that go on from a sample to more rows
 RIVAL_MODELS_UP_TO = 20  # components; with more, only the winner's model gets suffixes

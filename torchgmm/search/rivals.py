@@ -47,10 +47,10 @@ def _chance(sample: Source) -> float:
     return OVERWHELMING + sample.n**0.5
 
 
-def _contenders(candidates: Candidates, to_beat: float, top: int) -> list[ModelSpec]:
-    """The few cells that are worth more work, beside a score to beat. One of them must have under `top` components."""
+def _contenders(candidates: Candidates, top: int, margin: int = 1) -> list[ModelSpec]:
+    """The few cells that trail by less than `margin` times chance, if one of them has under `top` components."""
     specs, scores = candidates.specs, candidates.scores()
-    bar = to_beat - _chance(candidates.source)
+    bar = candidates.standings.to_beat - margin * _chance(candidates.source)
     close = [specs[cell] for cell in (-scores).argsort(kind="stable") if scores[cell] > bar]
     fewer = [spec for spec in close if spec.k < top]
     if not fewer and any(spec.k < top for spec in specs):
@@ -76,29 +76,33 @@ def from_gaussians(
     raw, top = first.input_rows(), parents[-1].spec.k + (lead > 0)
     labels = torch.stack([gaussian_joint(plain, parent, raw).argmax(1) for parent in parents])
     starts = from_partitions(first, options.family, specs, labels, [parent.spec.k for parent in parents])
-    candidates = candidates_on(first, source, specs, options)
+
+    def beside_winner(sample: Source, specs: Sequence[ModelSpec]) -> Candidates:
+        candidates = candidates_on(sample, source, specs, options)
+        if sample is first or sample is not source:  # a pass over all rows would cost more than it saves
+            candidates.standings.to_beat = _score_on(candidates, plain, parents[-1], lead)
+        return candidates
+
+    candidates, rng = beside_winner(first, specs), np.random.default_rng(options.seed)
     candidates.run_starts(options.mixing.variations(starts), config.RIVALS.run)
-    rng, to_beat = np.random.default_rng(options.seed), _score_on(candidates, plain, parents[-1], lead)
     rounds = SplitAndMerge(candidates, rng)
-    if _contenders(candidates, to_beat - _chance(first), top):
+    if _contenders(candidates, top, 2):
         rounds.run(config.RIVALS)
-    if _contenders(candidates, to_beat, top):
+    if _contenders(candidates, top):
         rounds.run(config.LEADERS)
-    if _contenders(candidates, to_beat + _chance(first), top):  # a likely answer deserves starts of its own
-        fresh = search_starts(first, options.family, specs, rng)
+    if _contenders(candidates, top, 0):  # a likely answer deserves starts of its own
+        fresh, close = search_starts(first, options.family, specs, rng), _contenders(candidates, top)
+        fresh = fresh.select(np.flatnonzero([spec in close for spec in fresh.layout.specs]))
         candidates.run_starts(options.mixing.variations(fresh), config.FIRST_STARTS)
         rounds.run(config.RIVALS)
         rounds.run(config.LEADERS)
-    if not larger:
-        if not _contenders(candidates, to_beat, top):
-            candidates = candidates.restricted([spec for spec in specs if spec.k < top] or specs)
-        candidates.standings.trail(to_beat)
+    if not larger and not _contenders(candidates, top):
+        return candidates.restricted([spec for spec in specs if spec.k < top] or specs)
     for sample in larger:
-        if not (specs := source.ranks.agree(_contenders(candidates, to_beat, top))):
+        if not (specs := source.ranks.agree(_contenders(candidates, top))):
             return None
-        smaller, candidates = candidates, candidates_on(sample, source, specs, options)
+        smaller, candidates = candidates, beside_winner(sample, specs)
         warm_start(candidates, smaller, config.ON_A_SAMPLE)
-        to_beat = to_beat if sample is source else _score_on(candidates, plain, parents[-1], lead)
     return candidates
 
 

@@ -31,6 +31,7 @@ class Standings:
             share * (penalty(options.criterion, sizes, population) + self.size_handicap) + (1 - share) * sizes
         )
         self.best, self.entropy = np.full(len(specs), -np.inf), np.zeros(len(specs))
+        self.to_beat = -np.inf  # the score of a cell from outside this grid
         self.with_entropy = options.criterion == "icl"
 
         numbers, full = source.n_rows * d, any(spec.model.kind == "full" for spec in specs)
@@ -64,10 +65,6 @@ class Standings:
         own.tightest, own.gap_share = max(self.tightest, run.tolerance), run.gap_share
         return own
 
-    def trail(self, score: float) -> None:
-        """Loosen even the leader's tolerance, if it is behind a cell from outside this grid that has that score."""
-        self.tightest += config.TOLERANCE_OF_A_LOST_RIVAL * max(score - self.scores(self.best).max(), 0.0)
-
     def record(self, fits: FitBatch) -> None:
         np.fmax.at(self.best, self.cells(fits.layout), fits.merit)
 
@@ -89,6 +86,7 @@ class Standings:
         counted = np.minimum(behind, 10 * (model_best[self._models] - scores) + self.model_leader_share * behind)
         slack = np.where(behind > self.hopeless, self.slope * behind, np.minimum(self.slope * counted, self.loosest))
         slack = np.maximum(slack, np.minimum(self.sampling_error, behind / 2))
+        slack = np.fmax(slack, config.TOLERANCE_OF_A_RIVAL * (self.to_beat - scores))
         doubtful = (records["handicap"] > 0) | (self.size_handicap[cells] > 0)
         impatience = np.maximum(doubtful * records["n_iter"] / config.PATIENCE, 1) ** 2
         return self.tightest + self.rough[cells] + slack[cells] * impatience + self.gap_share * gap

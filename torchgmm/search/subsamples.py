@@ -70,7 +70,10 @@ def _carry_over(larger: Candidates, smaller: Candidates, fits: FitBatch) -> None
     growth, before = larger.source.n / smaller.source.n, smaller.fits
     records = before.records[smaller.place[smaller.standings.cells(fits.layout)]]
     behind, entropy = larger.source.ranks.agree((before.merit.max() - records["log_likelihood"], records["entropy"]))
-    fits.records["log_likelihood"], fits.records["entropy"] = larger.fits.merit.max() - growth * behind, growth * entropy
+    fits.records["log_likelihood"], fits.records["entropy"] = (
+        larger.fits.merit.max() - growth * behind,
+        growth * entropy,
+    )
     larger.keep_best(concatenate([larger.fits, fits]))
 
 

@@ -43,13 +43,6 @@ def singular(source: Source, precision: Tensor, s: Statistics) -> Tensor:
     return (rounding_variance(source, s).mul_(precision).amax(1) < 1).logical_not_()
 
 
-def collapsing(source: Source, p: Parameters, ratio: Tensor) -> Tensor:
-    """(C,) whether the variances along the axes differ by more than `ratio`, beyond what the columns' units explain."""
-    low, high = p.variance.aminmax(dim=1)
-    least, most = source.variance.aminmax(dim=-1)
-    return high * least > low * ratio * most
-
-
 def conditional_variance(source: Source) -> Tensor:
     """(d,) each column's variance given the others, over all rows."""
     if conditional_variance not in source.cache:
@@ -63,11 +56,12 @@ def conditional_variance(source: Source) -> Tensor:
 
 class _Rules:
     def __init__(self, layout: Layout, source: Source) -> None:
-        self.shared = layout.mask(lambda model: not model.varies)
-        self.round = layout.mask(lambda model: model.shape == "I")
-        self.whole = source.variance.expand(len(layout.owner), -1)
+        self.own = layout.mask(lambda model: model.varies)
+        self.shaped = layout.mask(lambda model: model.shape != "I")
+        whole = source.variance
         if layout.where(lambda model: model.kind == "full").any():
-            self.whole = conditional_variance(source).where(layout.mask(lambda m: m.kind == "full"), self.whole)
+            whole = conditional_variance(source).where(layout.mask(lambda model: model.kind == "full"), whole)
+        self.narrow = _NARROW * whole
 
 
 def tie_floor(source: Source, mean: Tensor, variance: Tensor | None = None) -> Tensor | None:
@@ -85,15 +79,13 @@ def missing_floor(source: Source, layout: Layout, p: Parameters, precision: Tens
 
     `precision` is each column's given the others, and `variance` its own.
     """
-    if p.noise is not None or not (precision * source.variance > 1 / _NARROW).any():
-        return None
-    if (floor := tie_floor(source, p.mean, variance)) is None:
+    if p.noise is not None or (floor := tie_floor(source, p.mean, variance)) is None:
         return None
     rules = layout.derived(_Rules, source)
-    tied = torch.minimum(floor, _NARROW * rules.whole).mul_(precision) > 1
+    tied = torch.minimum(floor, rules.narrow).mul_(precision) > 1
     if not tied.any():
         return None
     # A variance that components or columns share sits on ties only if most of them do.
-    tied &= ~rules.shared | (layout.pool(tied * p.weight[:, None]) > 0.5)
-    tied &= ~rules.round | (2 * tied.sum(1, keepdim=True) > tied.shape[1])
+    tied &= rules.own | (layout.pool(tied * p.weight[:, None]) > 0.5)
+    tied &= rules.shaped | (tied.sum(1, keepdim=True) > tied.shape[1] // 2)
     return floor * tied

@@ -20,12 +20,14 @@ _SMALL_COLLAPSE = 1e6  # in a handful of rows
 _SLOW_COLLAPSE = 1e9  # under EVE, whose shared axes creep towards a flat cluster's
 
 
-def _collapse_ratios(layout: Layout) -> tuple[Tensor, Tensor]:
+def _collapse_ratios(layout: Layout, source: Source) -> tuple[Tensor, Tensor]:
     """(C,) each, for small components and for the others. Only an axis of a component's own can collapse."""
     own_shape = layout.where(lambda model: model.shape == "V") & (layout.sizes > 1)
     turning = own_shape & layout.where(lambda model: model.covariance == "EVE")
-    small, large = np.where(own_shape, _SMALL_COLLAPSE, np.inf), np.where(turning, _SLOW_COLLAPSE, np.inf)
-    return layout.tensor(small[layout.owner]), layout.tensor(large[layout.owner])
+    ratios = np.stack([np.where(own_shape, _SMALL_COLLAPSE, np.inf), np.where(turning, _SLOW_COLLAPSE, np.inf)])
+    least, most = source.variance.aminmax(dim=-1)  # so much of a ratio is only the columns' units
+    small, large = layout.tensor(ratios[:, layout.owner]) * (most / least)
+    return small, large
 
 
 def _with_floors(
@@ -58,7 +60,7 @@ def floored_step(
     layout, labelled = fits.layout, fits.labels is not None
     floored, ratio = np.full(len(fits), bool(reg_covar)), None
     if reg_covar is None and not labelled and s.trace is None:
-        ratio = torch.where(s.n_k < layout.derived(handful, source.d), *layout.derived(_collapse_ratios))
+        ratio = torch.where(s.n_k < layout.derived(handful, source.d), *layout.derived(_collapse_ratios, source))
     for remedies in range(_REMEDIES + 1):
         p, (regularised, added) = fits.parameters, _with_floors(source, fits, s, flooring.share, reg_covar)
         for _ in range(rounds):
@@ -66,7 +68,8 @@ def floored_step(
         precision = degeneracy.column_precision(p)
         singular, tied = degeneracy.singular(source, precision, s), None
         if ratio is not None:
-            singular |= degeneracy.collapsing(source, p, ratio)
+            low, high = p.variance.aminmax(dim=1)
+            singular |= high > low.mul_(ratio)
         # Known groups cannot drift onto tied values, so their MLE stands wherever it exists.
         if reg_covar is None and not (labelled and fits.floors is None):
             tied = degeneracy.missing_floor(source, layout, p, precision, degeneracy.column_variance(s))
@@ -80,4 +83,8 @@ def floored_step(
         tied = None if tied is None else torch.where(chosen[:, None], tied, 0.0)
         fits.floors = raised(source, layout, s, fits.floors or Floors.none(s), singular & chosen, tied, labelled)
         floored |= mended
+        if flooring.postpone and s.trace is None:  # the next step starts from these variances
+            return Step(
+                p._replace(variance=p.variance.masked_fill(chosen[:, None], 1.0)), degenerate, floored, False, mended
+            )
     return Step(p, degenerate, floored)
