@@ -92,7 +92,7 @@ def test_starts_are_counted_and_a_lone_best_is_reported(tmp_path):
 
 def test_the_search_goes_on_while_one_start_leads(monkeypatch):
     def fits():
-        tables = (np.random.default_rng(seed).normal(size=(200, 10)) for seed in range(3))
+        tables = (np.random.default_rng(seed).normal(size=(200, 10)) for seed in range(3, 6))
         return np.array([fit_select(x, 4, "VII").winner.log_likelihood for x in tables])
 
     further = fits()
@@ -102,7 +102,7 @@ def test_the_search_goes_on_while_one_start_leads(monkeypatch):
 
 
 def test_a_cell_whose_winner_collapses_falls_back_on_a_steady_fit(monkeypatch):
-    tables = [clusters(40, 3, 2, seed=seed)[0] for seed in range(3)]
+    tables = [clusters(40, 3, 2, seed=seed)[0] for seed in range(5)]
     results = [fit_select(x) for x in tables]
     monkeypatch.setattr(Candidates, "_use_fallbacks", lambda _: None)
     saved = 0

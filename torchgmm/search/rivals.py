@@ -47,10 +47,10 @@ def _chance(sample: Source) -> float:
     return OVERWHELMING + sample.n**0.5
 
 
-def _contenders(candidates: Candidates, top: int, margin: int = 1) -> list[ModelSpec]:
-    """The few cells that trail by less than `margin` times chance, if one of them has under `top` components."""
+def _contenders(candidates: Candidates, top: int, ahead: bool = False) -> list[ModelSpec]:
+    """The few cells that trail only by chance, or are `ahead`, if one of them has under `top` components."""
     specs, scores = candidates.specs, candidates.scores()
-    bar = candidates.standings.to_beat - margin * _chance(candidates.source)
+    bar = candidates.standings.to_beat - (0 if ahead else _chance(candidates.source))
     close = [specs[cell] for cell in (-scores).argsort(kind="stable") if scores[cell] > bar]
     fewer = [spec for spec in close if spec.k < top]
     if not fewer and any(spec.k < top for spec in specs):
@@ -86,11 +86,10 @@ def from_gaussians(
     candidates, rng = beside_winner(first, specs), np.random.default_rng(options.seed)
     candidates.run_starts(options.mixing.variations(starts), config.RIVALS.run)
     rounds = SplitAndMerge(candidates, rng)
-    if _contenders(candidates, top, 2):
-        rounds.run(config.RIVALS)
+    rounds.run(config.RIVALS)
     if _contenders(candidates, top):
         rounds.run(config.LEADERS)
-    if _contenders(candidates, top, 0):  # a likely answer deserves starts of its own
+    if _contenders(candidates, top, ahead=True):  # a likely answer deserves starts of its own
         fresh, close = search_starts(first, options.family, specs, rng), _contenders(candidates, top)
         fresh = fresh.select(np.flatnonzero([spec in close for spec in fresh.layout.specs]))
         candidates.run_starts(options.mixing.variations(fresh), config.FIRST_STARTS)
