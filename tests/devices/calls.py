@@ -62,7 +62,7 @@ def discrete_columns(put, folder):
         gmm = result.best
         found += [result.table.bic.to_numpy(), gmm.weights, gmm.means, gmm.covariances, gmm.probabilities[3].to_numpy()]
         found += [gmm(x), gmm.log_prob(x), gmm.predict(x), gmm.uncertainty(x), gmm.impute(x), gmm.sample(3)[0].shape]
-        found += [gmm.sorted_by(column).weights for column in (0, 3)]
+        found += [gmm.sorted_by(column).weights for column in (gmm.columns[0], 3)]
     clipped = put(np.r_[np.zeros(30), np.linspace(0.01, 3, 90) ** 1.5].astype(np.float32))
     for rows in clipped, put(np.c_[X[:, 0], X[:, 1] * (COUNTS > 1)]):
         piled = fit_select(rows, 1, init="kmeans++", max_iter=3).best

@@ -134,9 +134,13 @@ def _separation(gmm: GaussianMixture, x: Any, sample_weight: Any, weight_type: s
             (partial(summaries.entropy, hierarchy), "Entropy as overlapping components are merged. Look for an elbow."),
             (merged, f"If clusters need not be ellipses: {joined} merged, and renumbered."),
         ]
+    subject = "Without the covariates, the" if gmm.covariates else "The"
     return [
         tag("h2", "How distinct they are"),
-        tag("p", f"The normalised entropy is {entropy:.3f}, where 1 means that every row is certain of its cluster."),
+        tag(
+            "p",
+            f"{subject} normalised entropy is {entropy:.3f}, where 1 means that every row is certain of its cluster.",
+        ),
         panels(wanted),
     ]
 
