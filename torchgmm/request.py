@@ -117,7 +117,7 @@ def check_labels(method: str, own_family: bool) -> None:
     if method in ("map", "vi"):
         raise ValueError(
             f'labels= works with "em" and "cem", and the Pyro model of method={method!r} has no labels. Drop one of '
-            "them, or for a MAP fit to known classes use GaussianMixture.from_labels(x, labels, prior=...)."
+            "them, or for a MAP fit to known classes use GaussianMixture.from_labels with a Prior."
         )
     if own_family:
         raise ValueError("labels= is for the built-in models, whose modules hold classes. Pass them as init= instead.")
@@ -128,7 +128,7 @@ def check_covariates(method: str, labels: Any, equal_weights: bool, own_family: 
     three_steps = "fit without covariates= and relate them to the clusters afterwards, with metrics.class_predictors"
     if method != "em":
         why = "hard assignments would drive the odds to infinity" if method == "cem" else "the prior has none"
-        raise ValueError(f'covariates= cannot go with method={method!r}: {why}. Use method="em", or {three_steps}.')
+        raise ValueError(f'covariates= cannot go with method={method!r}, as {why}. Use method="em", or {three_steps}.')
     if labels is not None:
         raise ValueError(
             "covariates= predicts classes that are unknown, and labels= gives them. Drop one of the two; with every "

@@ -20,6 +20,8 @@ import pytest
         ("--weight-type sampling", "Name their column with --weights"),
         ("--reg-covar -1", "Give auto, or a number from 0"),
         ("--reg-covar nan", "Give auto, or a number from 0"),
+        ("--covariates a --method cem", "--covariates cannot go with --method cem"),
+        ("--labels kind --use-labels --method map", "GaussianMixture.from_labels with a Prior."),
         ("--out=", "--out cannot be ''"),
     ],
 )
