@@ -98,7 +98,7 @@ def test_a_type_checker_sees_every_exported_name_and_no_other(tmp_path):
     assert [name for name, found in types.items() if not found.startswith("def (")] == []
     # These return a DataFrame, which is Any unless pandas' stubs are installed.
     tables = {f"torchgmm.metrics.{name}" for name in ("confusion", "fit_table", "class_means", "class_predictors")}
-    tables.add("torchgmm.metrics.bivariate_residuals")
+    tables |= {"torchgmm.metrics.bivariate_residuals", "torchgmm.metrics.likelihood_ratio_test"}
     assert {name for name, found in types.items() if found.endswith("-> Any")} <= tables
     [error] = re.findall(r"error: (.*)", output)
     assert 'no attribute "fit_selcet"' in error

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torchgmm.bayes.prior import Prior
     from torchgmm.comparison import compare
     from torchgmm.io.tables import read_table
+    from torchgmm.many.fitting import fit_many
     from torchgmm.nn import GaussianMixture
     from torchgmm.nn.embed import embed
     from torchgmm.result import Result
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `torchgmm --help` does not wait for torch.
 _HOMES = {
     "fit_select": "selection",
+    "fit_many": "many.fitting",
     "Result": "result",
     "Prior": "bayes.prior",
     "compare": "comparison",
@@ -37,6 +39,7 @@ __all__ = [
     "Result",
     "compare",
     "embed",
+    "fit_many",
     "fit_select",
     "load",
     "merge_components",

@@ -34,7 +34,7 @@ class Fitted(NamedTuple):
     optima: Sequence[FitResult] = ()  # under a prior, EM's fits
 
 
-def _grid(
+def first_grid(
     source: Source, plan: Plan, start: str | GivenStart, known: KnownLabels | None
 ) -> tuple[list[ModelSpec], Dims | None]:
     """The first cells to fit, and their subspace sizes. A grid that is too large is refused."""
@@ -71,7 +71,7 @@ def fit_cells(x: Any, source: Source, plan: Plan, options: Options) -> Fitted:
         raise ValueError(f"x has missing cells, which {name} does not take. Drop those rows, or fill them in.")
     start = plan.init if isinstance(plan.init, str) else GivenStart(plan.init, x, source)
     known = None if plan.labels is None else KnownLabels(plan.labels, x, source, start)
-    grid, dims = _grid(source, plan, start, known)
+    grid, dims = first_grid(source, plan, start, known)
     options, notes = replace(options, compared=len(grid) > 1), list(source.notes)
     refine = partial(resized, rule=rule) if (rule := rule_of(plan.dims)) else None
     part = continuous_part(source)

@@ -7,6 +7,7 @@ from torchgmm.assess.internal import fit_indices, silhouette
 from torchgmm.assess.items import bivariate_residuals, goodness_of_fit
 from torchgmm.assess.stability import stability
 from torchgmm.assess.three_step import class_means, class_predictors
+from torchgmm.many.likelihood_ratio import likelihood_ratio_test
 
 __all__ = [
     "ari",
@@ -18,6 +19,7 @@ __all__ = [
     "fit_indices",
     "fit_table",
     "goodness_of_fit",
+    "likelihood_ratio_test",
     "mismatch",
     "silhouette",
     "stability",

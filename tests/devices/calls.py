@@ -300,7 +300,19 @@ def other_estimators(put, folder):
     )
 
 
+def many_data_sets(put, folder):
+    found, items = [], np.c_[X[:, 0], X[:, 1:] > X[:, 1:].mean(0)].astype(np.float32)
+    tables = np.exp(X.T.reshape(2, -1) / 4), HOLES[:, :2].reshape(2, 60, 2), items.reshape(2, 60, -1)
+    options = {"n_components": 1}, {"models": "VEV+t+noise"}, {"models": "V", "column_types": {1: "nominal"}}
+    for x, own in zip(map(put, tables), options, strict=True):
+        many = torchgmm.fit_many(x, **{"n_components": 2, "max_iter": 2} | own)
+        found += [many.table.bic.to_numpy(), many.labels[1], many.log_prob(x), many[0].labels]
+    test = metrics.likelihood_ratio_test(put(X), "EEI", 2, n_replicates=5)
+    return found, test.to_numpy()
+
+
 PROGRAMS = [search, starts, known_labels, preprocessing, missing_cells, wide_rows, streams, bayes, comparison]
 PROGRAMS += [bayes_with_suffixes, a_typo]
 PROGRAMS += [module, suffixes, online, training, assessment, other_variables, plots, estimator, other_estimators]
 PROGRAMS += [covariates, discrete_columns]
+PROGRAMS += [many_data_sets]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchgmm.assess.rows import Scores
+from torchgmm.many.likelihood_ratio import bootstrap_test
 from torchgmm.result import Result
 
 if TYPE_CHECKING:
@@ -33,7 +34,15 @@ def _classification(scores: Scores) -> dict[str, float]:
 
 @torch.no_grad()
 def fit_table(
-    result: Result, x: Any, model: str | None = None, *, sample_weight: Any = None, covariates: Any = None
+    result: Result,
+    x: Any,
+    model: str | None = None,
+    lrt: bool = False,
+    *,
+    sample_weight: Any = None,
+    covariates: Any = None,
+    n_replicates: int = 999,
+    seed: int = 0,
 ) -> "pd.DataFrame":
     """One model's criteria and quality of classification, for each number of clusters.
 
@@ -41,15 +50,19 @@ def fit_table(
         result: What `fit_select` returned.
         x: The rows (n, n_features) that it was fitted to, in any form that its mixtures score.
         model: One of the models in `result.table`. The default is the winner's.
+        lrt: Whether to test each K against K - 1, as `likelihood_ratio_test` does.
         sample_weight: (n,) the row weights that it was fitted with.
         covariates: Likewise. Without them, the entropy and the next two are those of the rows' own columns alone.
+        n_replicates: Of that test, for each K.
+        seed: Of that test.
 
     Returns:
         A DataFrame with a row for each K that was tried, and NaN where there is no fit. It has `n_components`,
         `log_likelihood`, `n_parameters`, `aic`, `bic` and `icl` as in `result.table`; `sabic`, BIC with (n + 2) / 24
         for n; `caic`, BIC plus the number of parameters; the normalised `entropy`; `smallest_class`, the least share
         of rows that a cluster is the likeliest for; `lowest_posterior`, the least of the clusters' mean posterior
-        probabilities over their own rows; and `n_best_starts`, the starts that reached this log-likelihood.
+        probabilities over their own rows; and `n_best_starts`, the starts that reached this log-likelihood. With
+        `lrt` it has the test's `lrt_p`, which is NaN where the result has no fit with K - 1.
 
     Example:
         >>> import torchgmm
@@ -79,4 +92,9 @@ def fit_table(
                 Scores(result[name, cell.spec.k], x, sample_weight, result.weight_type, covariates)
             )
         rows.append(row | figures | {"n_best_starts": cell.n_best_starts or None})
-    return pd.DataFrame(rows, columns=_COLUMNS).astype({"n_best_starts": "Int64"})
+    table = pd.DataFrame(rows, columns=_COLUMNS).astype({"n_best_starts": "Int64"})
+    if lrt:
+        table["lrt_p"] = [
+            bootstrap_test(result, x, name, k, n_replicates, seed, sample_weight)[1] for k in sorted(cells)
+        ]
+    return table

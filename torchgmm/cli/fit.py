@@ -12,7 +12,7 @@ import torchgmm
 from torchgmm.io.tables import Table
 from torchgmm.summary import amount, remarks
 
-from . import variables
+from . import by, variables
 from .assignments import assignments
 from .inputs import MODEL_FILE, describe, fit_options
 from .options import Settings, with_flags
@@ -23,6 +23,8 @@ _FILES = (MODEL_FILE, "assignments.csv", "table.csv", "report.html")
 
 
 def run(settings: Settings) -> None:
+    if "by" in settings:
+        return by.run(settings)
     table, others = variables.read(settings)
     fit_and_show(table, settings["data"], settings, others)
 
@@ -50,9 +52,12 @@ def fit_and_show(table: Table, source: str, settings: Settings, others: dict[str
     if scorer:
         content["by_model"] = by_model(result, table, scorer, covariates)
         text.append(show_by_model(content["by_model"], scorer))
-    if settings.get("fit_table"):
+    if (lrt := settings.get("lrt", False)) or settings.get("fit_table"):
+        test = {"lrt": bool(lrt), "seed": settings.get("seed", 0)} | (
+            {} if isinstance(lrt, bool) else {"n_replicates": lrt}
+        )
         content["fit_table"] = by_k = torchgmm.metrics.fit_table(
-            result, table.features, sample_weight=table.weights, covariates=covariates
+            result, table.features, sample_weight=table.weights, covariates=covariates, **test
         )
         text.append(f"{result.best.model} for each K:\n{_show_fits(by_k)}")
     related = variables.relate(result, table, others, settings)
@@ -82,7 +87,7 @@ def fit_and_show(table: Table, source: str, settings: Settings, others: dict[str
 
 
 def _show_fits(by_k: pd.DataFrame) -> str:
-    finer = dict.fromkeys(("entropy", "smallest_class", "lowest_posterior"), "{:.3f}".format)
+    finer = dict.fromkeys(("entropy", "smallest_class", "lowest_posterior", "lrt_p"), "{:.3f}".format)
     return by_k.to_string(index=False, na_rep="-", float_format="{:,.2f}".format, formatters=finer)
 
 

@@ -39,6 +39,7 @@ VARIABLES = {
     "outcomes": Option(to.names, "A,B", "columns whose means or shares to compare across the clusters; not fitted"),
     "predictors": Option(to.names, "C,D", "columns on which to regress the clusters after the fit; not fitted"),
 }
+BY = {"by": Option(to.text, "COL", "a column of groups, each of which gets a fit and a choice of its own")}
 SWEEP = {
     "models": Option(
         to.models,
@@ -76,6 +77,9 @@ REPORT = {
     "matching": Option(to.one_of("majority", "one-to-one"), "RULE", "of clusters to labels: majority or one-to-one"),
     "merge": Option(to.merge, "N", "also merge the components into N clusters (default: the suggested number)"),
     "fit_table": Option(to.switch, "", "also print the best model's criteria, entropy and class sizes for each K"),
+    "lrt": Option(
+        to.merge, "N", "add the bootstrap likelihood-ratio test to that table, with N replicates (default: 999)"
+    ),
     "refits": Option(to.whole, "N", "bootstrap refits for standard errors (default: 200; 0 for none in the report)"),
     "out": Option(to.path, "DIR", "write model.safetensors, assignments.csv, table.csv and report.html here"),
     **JSON,
@@ -101,7 +105,12 @@ COMMANDS = {
     "fit": Command(
         "fit the models to a table and choose the best",
         ("data",),
-        {"columns": COLUMNS | VARIABLES, "fitting": METHOD | KNOWN | SWEEP, "output": REPORT, "reading the file": FILE},
+        {
+            "columns": COLUMNS | VARIABLES | BY,
+            "fitting": METHOD | KNOWN | SWEEP,
+            "output": REPORT,
+            "reading the file": FILE,
+        },
         configurable=True,
     ),
     "predict": Command(

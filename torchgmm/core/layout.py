@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -65,11 +65,15 @@ class Layout(Segments):
 
     def __init__(self, specs: Sequence[ModelSpec], device: torch.device, data_sets: np.ndarray | None = None) -> None:
         super().__init__(np.array([spec.k for spec in specs], dtype=np.int64), device)
-        self.specs, self.data_sets = list(specs), data_sets
+        self._specs, self.data_sets = np.fromiter(specs, object, len(specs)), data_sets
         rows: dict[Model, int] = {}
         self.model_index = np.array([rows.setdefault(spec.model, len(rows)) for spec in specs], dtype=np.int64)
         self.models = list(rows)  # the distinct ones, which `model_index` points into
         self._derived: dict[Any, Any] = {}
+
+    @cached_property
+    def specs(self) -> list[ModelSpec]:
+        return self._specs.tolist()
 
     @cached_property
     def groups(self) -> list[tuple[int, int]]:
@@ -87,8 +91,13 @@ class Layout(Segments):
 
     def select(self, fits: np.ndarray) -> tuple["Layout", Tensor]:
         """The layout of the listed fits, and where their components lie in this one."""
-        data_sets = None if self.data_sets is None else self.data_sets[fits]
-        return Layout([self.specs[f] for f in fits.tolist()], self.device, data_sets), self.tensor(self.members(fits))
+        part = Layout.__new__(Layout)  # without a loop over the fits, of which there can be 100,000
+        Segments.__init__(part, self.sizes[fits], self.device)
+        part._specs, part._derived = self._specs[fits], {}
+        part.data_sets = None if self.data_sets is None else self.data_sets[fits]
+        present = np.bincount(index := self.model_index[fits], minlength=len(self.models)) > 0
+        part.models, part.model_index = list(compress(self.models, present)), (present.cumsum() - 1)[index]
+        return part, self.tensor(self.members(fits))
 
     @staticmethod
     def joined(parts: Sequence["Layout"]) -> "Layout":

@@ -1,0 +1,1 @@
+"""Many independent data sets as one batch: `fit_many`, and the bootstrap likelihood-ratio test."""

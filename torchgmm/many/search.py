@@ -1,0 +1,130 @@
+"""The search for many data sets: one start for every cell, then rounds of new starts around each one's leaders."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgmm.core.criteria import OVERWHELMING
+from torchgmm.em.softmax import first_largest
+from torchgmm.many import partitions
+from torchgmm.many.cells import Cells
+from torchgmm.many.e_step import blocks
+from torchgmm.search import config
+
+RACE = config.ShortRun(tolerance=0.1, gap_share=0.3)
+CONTENDERS = 4  # cells of a data set that get new starts in a round
+ROUNDS = 10
+PROGRESS = 0.5  # nats
+_AXES = 3  # across which a cluster is cut, one in each round
+
+
+def _has_directions(cells: Cells) -> bool:
+    """On a line, clusters can be parted in few ways, and a search needs less."""
+    return cells.sets.points.shape[1] > 1
+
+
+def add_kmeans(
+    cells: Cells, wanted: np.ndarray, rng: np.random.Generator, tries: int = 1, sphere: bool = False
+) -> None:
+    """A start for each cell of the mask `wanted` (B, S)."""
+    sets = cells.sets
+    for k in np.unique(cells.ks).tolist():
+        here, [seed] = wanted & (cells.ks == k), rng.spawn(1)[0].integers(2**62, size=1)
+        chosen = np.flatnonzero(here.any(1))
+        for block in blocks(chosen * 0, 4 * sets.points[0].numel() + 4 * k * sets.x.shape[1], sets.x.device):
+            own = sets.tensor(chosen[block])
+            z, weight = sets.points[own], sets.weight[own]
+            labels = torch.zeros_like(weight, dtype=torch.long)
+            if k > 1:
+                z = partitions.sphered(z, weight) if sphere else z
+                labels = partitions.kmeans(z, weight, k, np.random.default_rng(seed), tries)
+            cells.add(chosen[block], labels, here[chosen[block]])
+
+
+def _without(joint: Tensor, component: int) -> Tensor:
+    """Labels once a component's rows have gone to their next best."""
+    return first_largest(torch.cat([joint[:, :component], joint[:, component + 1 :]], 1))
+
+
+def add_moves(cells: Cells, data_sets: np.ndarray, joint: Tensor, wanted: np.ndarray, seed: list[int]) -> None:
+    """Starts for the `wanted` cells (F, S) with about as many components as the fits with this `joint` (F, K, n)."""
+    sets, k, own = cells.sets, joint.shape[1], cells.sets.tensor(data_sets)
+    z, weight, density = sets.points[own], sets.weight[own], joint.amax(1).double()
+    labels, several = first_largest(joint.clone()), z.shape[1] > 1
+    fewer, same, more = (wanted & (cells.ks == k + change) for change in (-1, 0, 1))
+    if more.any():
+        for j in range(k):
+            cells.add(data_sets, partitions.split(z, weight, labels, j, k, seed[-1] % _AXES), more)
+        cells.add(data_sets, partitions.with_stray_rows(weight, labels, density, k), more)
+        cells.add(data_sets, partitions.around_worst_row(z, weight, labels, density, k), more)
+    for j in range(k * (k > 2 and fewer.any())):
+        cells.add(data_sets, _without(joint, j), fewer)
+    if k > 1 and same.any() and several:
+        rng = np.random.default_rng([*seed, k])
+        cells.add(data_sets, partitions.shuffled(labels, k, rng.uniform(*config.SHUFFLED_SHARES), rng), same)
+        for j in range(k * (k > 2)):
+            halved = int(rng.integers(k - 1))
+            cells.add(data_sets, partitions.split(z, weight, _without(joint, j), halved, k - 1, seed[-1] % _AXES), same)
+
+
+def _contenders(cells: Cells, wanted: np.ndarray) -> np.ndarray:
+    """(B, S) the cells that are worth new starts."""
+    ks, every = cells.ks, np.arange(len(wanted))
+    behind = np.where(wanted & (ks > 1), cells.standings.behind(cells.standings.best), np.inf)
+    close = behind < OVERWHELMING + np.sqrt(cells.sets.n)[:, None]
+    best, models = cells.leaders()[0][:, None], np.array([spec.model.name for spec in cells.specs])
+    near = abs(ks - ks[best]) <= 1
+    if not _has_directions(cells):  # the last model at each K holds the other
+        return close & near & (np.diff(ks, append=0) != 0)
+    chosen = close & ((behind.argsort(1, kind="stable").argsort(1) < CONTENDERS) | (near & (models == models[best])))
+    for k in np.unique(ks).tolist():
+        leader = cells.leaders(ks == k)[0]
+        chosen[every, leader] |= close.any(1) & (near & (behind < np.inf))[every, leader]
+    return chosen
+
+
+def _split_and_merge(cells: Cells, chosen: np.ndarray, seed: list[int]) -> None:
+    """New starts for the `chosen` cells (B, S), from the best fit at their K and at each beside it."""
+    ks, rng = cells.ks, np.random.default_rng(seed)
+    for k in np.unique(ks).tolist():
+        leader, score = cells.leaders(ks == k)
+        parents = np.flatnonzero((chosen & (abs(ks - k) <= 1)).any(1) & (score > -np.inf))
+        for places, joint in cells.log_joints(parents, leader[parents]):
+            add_moves(cells, parents[places], joint, chosen[parents[places]], seed)
+    for _ in range(_has_directions(cells) * max(CONTENDERS // max((ks > 1).sum(), 1), 1)):  # few cells can afford more
+        add_kmeans(cells, chosen, rng)
+        add_kmeans(cells, chosen, rng, sphere=True)
+    cells.run(RACE)
+
+
+def _pass_on(cells: Cells, new: np.ndarray, wanted: np.ndarray) -> None:
+    """Other models may suit the clusters of a `new` fit (B, S) better. The best at each K starts those `wanted`."""
+    ks = cells.ks
+    for k in np.unique(ks[ks > 1]).tolist():
+        leader, score = cells.leaders(new & (ks == k))
+        others = wanted & (ks == k) & (np.arange(len(ks)) != leader[:, None])
+        parents = np.flatnonzero(others.any(1) & (score > -np.inf))
+        for places, joint in cells.log_joints(parents, leader[parents]):
+            cells.add(parents[places], first_largest(joint), others[parents[places]])
+    cells.run(RACE)
+
+
+def improve(cells: Cells, wanted: np.ndarray) -> None:
+    """Rounds of new starts, for each data set until they bring it no progress."""
+    idle, patience = np.zeros(len(wanted), int), 1 + _has_directions(cells)
+    for number in range(ROUNDS):
+        if not (chosen := _contenders(cells, wanted) & (idle < patience)[:, None]).any():
+            return
+        before = cells.table()
+        _split_and_merge(cells, chosen, [cells.options.seed, number])
+        first = number == 0 and _has_directions(cells)
+        _pass_on(cells, chosen & ((cells.table() > before + PROGRESS) | first), wanted)
+        idle = np.where(cells.leaders()[1] > before.max(1) + PROGRESS, 0, idle + 1)
+
+
+def search(cells: Cells, wanted: np.ndarray) -> None:
+    """Fit the `wanted` cells (B, S)."""
+    add_kmeans(cells, wanted, np.random.default_rng(cells.options.seed), tries=3)
+    cells.run(RACE)
+    improve(cells, wanted)
+    cells.finish()
