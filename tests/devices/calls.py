@@ -63,6 +63,15 @@ def discrete_columns(put, folder):
         found += [result.table.bic.to_numpy(), gmm.weights, gmm.means, gmm.covariances, gmm.probabilities[3].to_numpy()]
         found += [gmm(x), gmm.log_prob(x), gmm.predict(x), gmm.uncertainty(x), gmm.impute(x), gmm.sample(3)[0].shape]
         found += [gmm.sorted_by(column).weights for column in (gmm.columns[0], 3)]
+    few = {"column_types": types, "max_iter": 3}
+    labelled = fit_select(put(table), 3, "V", labels=np.where(COUNTS > 1, LABELS, -1), **few).best
+    found += [labelled.means, fit_select(put(table), models="E", init=labelled, **few).best.weights]
+    posterior = fit_select(put(table), 2, "V", "vi", init="kmeans++", **few).best.posterior
+    found += [
+        *posterior.sample(2, 0).values(),
+        posterior.log_predictive(put(table), 4),
+        posterior.predict_proba(put(table), 4),
+    ]
     clipped = put(np.r_[np.zeros(30), np.linspace(0.01, 3, 90) ** 1.5].astype(np.float32))
     for rows in clipped, put(np.c_[X[:, 0], X[:, 1] * (COUNTS > 1)]):
         piled = fit_select(rows, 1, init="kmeans++", max_iter=3).best

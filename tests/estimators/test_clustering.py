@@ -11,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
+from tests.items.cases import customers
 from tests.oracles import clusters
 from tests.pipelines.cases import HOLED, SEARCH, WEIGHTS, X, in_memory
 from torchgmm import fit_select
@@ -128,3 +129,19 @@ def test_models_with_suffixes(model):
     assert_allclose([rows[components == k].mean(0) for k in range(3)], fitted.means_, atol=0.1)
     assert (rows[:, 4] == 1).all() and fitted.covariances_.shape == (3, 5, 5)
     assert fitted.score(x) == pytest.approx(fitted.partial_fit(x).score_samples(x).mean(), abs=0.01)
+
+
+def test_a_frame_with_text_is_typed_as_in_fit_select():
+    x = customers(120)[0].assign(id=[f"c{row}" for row in range(120)])
+    fitted, wanted = ModelBasedClustering(2, "VVI").fit(x), fit_select(x, 2, "VVI")
+    assert_array_equal(fitted.predict(x), wanted.labels)
+    assert_allclose(fitted.means_, wanted.best.means)
+    assert fitted.bic(x) == pytest.approx(wanted.rows[0]["bic"]) and fitted.covariances_.shape == (2, 3, 3)
+    assert list(fitted.sample(3)[0]) == list(x)[:-1] == list(fitted.feature_names_in_[:-1])
+    search = GridSearchCV(ModelBasedClustering(models="VVI", init="kmeans++"), {"n_components": [1, 2]}, cv=2)
+    assert search.fit(x).best_params_ == {"n_components": 2}
+    assert ModelBasedClustering(2, "V").fit(x[["age", "id"]]).means_.shape == (2, 1)
+    numbers = x[["age", "rating"]].to_numpy()
+    assert ModelBasedClustering(2, "V", column_types={1: "ordinal"}).fit(numbers).sample(3)[0].shape == (3, 2)
+    with pytest.raises(ValueError, match="only continuous columns"):
+        fitted.partial_fit(x)

@@ -1,6 +1,8 @@
 """MAP and VI with discrete columns, against closed forms, enumeration and a generic optimiser."""
 
+import json
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ from scipy.special import betaln, comb, gammaln, log_softmax, logsumexp, polygam
 import torchgmm
 from tests.items.cases import TYPES, customers, likert, log_joint, log_likelihood
 from tests.items.test_fits import highest, ordinal_mixture
+from tests.saved_files import contents
 from torchgmm import Prior, fit_select
 from torchgmm.bayes.results import joined
 from torchgmm.bayes.target import Target
@@ -174,3 +177,17 @@ def test_the_report_has_credible_intervals_and_sorting_keeps_them():
         twin = gmm.sorted_by(column)
         order = [0, 1] if torch.equal(twin.weights, gmm.weights) else [1, 0]
         assert_allclose(twin.posterior.predict_proba(X), gmm.posterior.predict_proba(X)[:, order])
+
+
+@pytest.mark.parametrize("name", ["result_items_vi", "mixed_posterior", "mixed_classes"])
+def test_files_of_version_3_open(name):
+    """Never write a fixture again."""
+    path = Path(__file__).parents[1] / "fixtures" / f"{name}_v3.safetensors"
+    expected = json.loads(path.with_name("expected_items_v3.json").read_text())[name]
+    gmm, rows = getattr(loaded := torchgmm.load(path), "best", loaded), pd.DataFrame(expected["rows"])
+    assert contents(path).metadata["version"] == "3"
+    assert_allclose(gmm(rows), expected["logits"], rtol=1e-9)
+    if name == "mixed_classes":
+        assert gmm.classes.tolist() == expected["classes"]
+    else:
+        assert_allclose(gmm.posterior.summary(draws=8)[["lower", "upper"]], expected["intervals"], rtol=1e-7)

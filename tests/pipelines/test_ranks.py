@@ -40,6 +40,7 @@ WITH_KNOWN = {"models": "VVV", "n_components": 3, "tol": 1e-9}
 CUSTOMERS = customers(150, holes=0.05)[0].sort_values("plan")  # so that no shard has every level
 ITEMS = {
     "mixed": (CUSTOMERS, {"n_components": 2, "models": ["VVV", "EEI+log"], "column_types": TYPES}),
+    "vi": (CUSTOMERS, {"n_components": 2, "models": "VVI", "method": "vi", "column_types": TYPES, "max_iter": 10}),
     "trait": (one_scale(150)[0], {"n_components": [1, 2], "column_types": "ordinal"}),
 }
 NARROW_START = GaussianMixture.from_parameters([0.5, 0.5], np.eye(2), [np.eye(2)] * 2)

@@ -1,6 +1,6 @@
 """A scikit-learn estimator over `fit_select`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
@@ -18,10 +18,11 @@ from torchgmm.data.devices import CPU
 from torchgmm.data.reader import TableReader, joined
 from torchgmm.em.batch import Status
 from torchgmm.families.gaussian.dims import Dims
+from torchgmm.nn import GaussianMixture
 from torchgmm.search.config import FIRST_SAMPLE
 from torchgmm.selection import fit_select
 from torchgmm.sklearn.input_space import input_covariances, input_means, left_out_moments
-from torchgmm.sklearn.inputs import checked_rows, fitted_rows, select_options
+from torchgmm.sklearn.inputs import checked_rows, fitted_rows, has_categories, select_options
 
 
 def _fits_by_em(estimator: "ModelBasedClustering") -> bool:
@@ -39,7 +40,7 @@ def _joined(batches: list[tuple[Any, Any]]) -> tuple[Any, Any]:
 
 @dataclass(eq=False, repr=False)
 class ModelBasedClustering(ClusterMixin, BaseEstimator):
-    """A Gaussian mixture whose covariance model and number of components are chosen from the data.
+    """A mixture whose covariance model and number of components are chosen from the data.
 
     `torchgmm.fit_select` describes each parameter in full.
 
@@ -48,7 +49,9 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         models: Names such as "VVV", families such as "diagonal", or "auto".
         method: "em", "cem" (classification EM), or, with Pyro, "map" or "vi".
         criterion: "bic", "icl", "aic" or "elbo". The default is "bic", or "elbo" under "vi".
-        init: "search", "hierarchical", "kmeans++", "random", labels (n,) or a `GaussianMixture`.
+        init: "search", "hierarchical", "kmeans++", "random", labels (n,) or a fitted mixture.
+        column_types: "continuous", "nominal" or "ordinal" for all columns, or a dict for some. By default a data frame
+            with text or categories is typed as in `fit_select`, and a table of numbers alone is all continuous.
         weight_type: How `fit` reads `sample_weight`: "frequency", "sampling" or "auto".
         missing: No-data codes, such as -9999, to read as missing cells, as NaN always is.
         dims: The size of subspace models: an int, one per component, "scree" or "bic".
@@ -64,10 +67,11 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
 
     Attributes:
         result_: The whole `Result`, with the fit of every model and K.
-        mixture_: The chosen `GaussianMixture`.
+        mixture_: The chosen `GaussianMixture`, or with discrete columns a `MixedTypeMixture`, with `probabilities`.
         model_, n_components_: Its model's name and its K.
         weights_, means_, covariances_: Its parameters as arrays, over every column of X and in X's units. A column
             that the fit left out has its mean and variance within each cluster, and no covariance with others.
+            With text or discrete columns in X, they cover only the continuous columns that were fitted.
         labels_: The cluster of each training row.
         n_iter_, converged_: The chosen fit's iterations, and whether it stopped before `max_iter`.
 
@@ -85,6 +89,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
     _: KW_ONLY
     criterion: str | None = None
     init: Any = "search"
+    column_types: str | Mapping[Any, str] | None = None
     weight_type: str = "auto"
     missing: float | Iterable[float] | None = None
     dims: Dims | None = None
@@ -127,12 +132,18 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         Returns:
             The estimator itself, whose `labels_` are those of this batch.
         """
-        if not hasattr(self, "mixture_"):
-            rows = checked_rows(self, X, reset=True, ensure_min_samples=2)
+        fitted = hasattr(self, "mixture_")
+        rows = fitted_rows(self, X) if fitted else checked_rows(self, X, reset=True, ensure_min_samples=2)
+        if self._types(rows) != "continuous" or (fitted and self._left_out is None):
+            raise ValueError(
+                "partial_fit is online EM, which takes only continuous columns. Drop the others and column_types, "
+                "or pass all rows to fit."
+            )
+        if not fitted:
             self._fit(rows, sample_weight)
             self._first_batches = [deepcopy((rows, sample_weight))] if len(rows) < FIRST_SAMPLE else []
             return self
-        rows, kept = fitted_rows(self, X), self._first_batches
+        kept = self._first_batches
         batches = [*kept, deepcopy((rows, sample_weight))] if kept else []
         if (seen := sum(len(batch) for batch, _ in batches)) >= min(2 * self.result_.n_rows, FIRST_SAMPLE):
             self._fit(*_joined(batches))
@@ -141,10 +152,15 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         self._first_batches, self.labels_ = batches if seen < FIRST_SAMPLE else [], self.mixture_.predict(rows)
         return self
 
+    def _types(self, rows: Any) -> Any:
+        return self.column_types or (None if has_categories(rows) or self.models in ("LCA", "trait") else "continuous")
+
     def _fit(self, rows: Any, sample_weight: Any) -> Self:
-        self.result_ = fit_select(rows, sample_weight=sample_weight, column_types="continuous", **select_options(self))
+        options = select_options(self) | {"column_types": self._types(rows)}
+        self.result_ = fit_select(rows, sample_weight=sample_weight, **options)
         self.mixture_, self.labels_ = self.result_.best, self.result_.labels
-        self._left_out = left_out_moments(self.mixture_, rows, sample_weight)
+        plain = isinstance(self.mixture_, GaussianMixture) and not has_categories(rows)
+        self._left_out: Any = left_out_moments(self.mixture_, rows, sample_weight) if plain else None
         self.model_, self.n_components_ = self.mixture_.model, self.mixture_.n_components
         self.n_iter_, self.converged_ = self.result_.winner.n_iter, self.result_.winner.status == Status.OK.text
         return self
@@ -157,11 +173,15 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
     @property
     def means_(self) -> np.ndarray:
         """(K, n_features) the components' means."""
+        if self._left_out is None:
+            return self.mixture_.means.numpy(force=True)
         return self._with_left_out(self._left_out[0], input_means(self.mixture_))
 
     @property
     def covariances_(self) -> np.ndarray:
         """(K, n_features, n_features) for every model, built on demand: for wide data it dwarfs the model itself."""
+        if self._left_out is None:
+            return self.mixture_.covariances.numpy(force=True)
         used, kept = input_covariances(self.mixture_), self.mixture_.transform.columns.cpu().numpy()
         if len(kept) == self.n_features_in_:
             return used
@@ -245,7 +265,7 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
         rows = fitted_rows(self, X)
         return fit_indices(self.mixture_, rows).aic
 
-    def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    def sample(self, n_samples: int = 1) -> tuple[Any, np.ndarray]:
         """Draw rows from the mixture. Without `random_state`, each call differs.
 
         Args:
@@ -253,11 +273,13 @@ class ModelBasedClustering(ClusterMixin, BaseEstimator):
 
         Returns:
             The rows (n_samples, n_features), and the component (n_samples,) that each came from; -1 for noise.
+            With text or discrete columns, the rows are those of `mixture_.sample`: a data frame if they hold text.
         """
         check_is_fitted(self)
         seed = None if self.random_state is None else int(check_random_state(self.random_state).randint(2**31))
-        rows, components = (drawn.numpy(force=True) for drawn in self.mixture_.sample(n_samples, seed))
-        if rows.shape[1] < self.n_features_in_:
+        drawn = self.mixture_.sample(n_samples, seed)
+        rows, components = (own.numpy(force=True) if isinstance(own, torch.Tensor) else own for own in drawn)
+        if self._left_out is not None and rows.shape[1] < self.n_features_in_:
             mean, variance = self._left_out[:, components]
             rows = self._with_left_out(np.random.default_rng(seed).normal(mean, variance**0.5, mean.shape), rows)
         return rows, components

@@ -11,6 +11,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from torchgmm.data.arrays import as_numbers, as_table, like_input
 from torchgmm.data.frames import as_pandas, is_pandas
+from torchgmm.data.text import declared_columns
+
+
+def has_categories(X: Any) -> bool:
+    """Whether X is a data frame with text, categories or dates."""
+    return is_pandas(X, "DataFrame") and any(own.kind != "boolean" for own in declared_columns(X).values())
 
 
 def checked_rows(estimator: BaseEstimator, X: Any, **checks: Any) -> Any:
@@ -20,6 +26,8 @@ def checked_rows(estimator: BaseEstimator, X: Any, **checks: Any) -> Any:
         X = as_numbers(X)  # scikit-learn would drop the mask, and read what lies under it
     if not is_pandas(X, "DataFrame"):
         return validate_data(estimator, X, ensure_all_finite="allow-nan", **checks)
+    if hasattr(estimator, "column_types") and has_categories(X):
+        return validate_data(estimator, X, skip_check_array=True, reset=checks["reset"])
     # scikit-learn would turn a sparse frame into a matrix, and forget names that are numbers.
     frame = type(X)(as_table(X), columns=X.columns, copy=False)
     validate_data(estimator, frame, ensure_all_finite="allow-nan", **checks)
