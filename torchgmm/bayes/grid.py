@@ -26,6 +26,7 @@ from torchgmm.families.gaussian.handicaps import charges, too_few_rows
 from torchgmm.search.grid import Start
 from torchgmm.search.items import fit_table_grid, fit_table_variants
 from torchgmm.search.options import Options
+from torchgmm.search.rivals import admitted, with_rival_handicap
 from torchgmm.search.trust import size_handicap
 from torchgmm.search.variants import options_for
 
@@ -140,7 +141,10 @@ def fit_bayes_cells(
     )
     cells, score = _refit(source, optima, start, options, prior, variational), partial(options.score, source)
     if with_rivals:
-        proposed = rivals.proposals(source, optima, max(cells, key=score).spec.k, _for_em(options))
-        refitted = _refit(source, proposed, start, options, prior, variational)
-        cells, optima = cells + rivals.admitted(source, refitted, cells, score), optima + proposed
+        winner = max(cells, key=score)
+        proposed = rivals.proposals(source, optima, winner.spec.k, _for_em(options))
+        refitted = fitted(_refit(source, proposed, start, options, prior, variational))
+        fewest = winner.spec.k == min(spec.k for spec in grid)
+        cells += admitted([with_rival_handicap(source, rival) for rival in refitted], winner, fewest, score)
+        optima += proposed
     return cells, optima

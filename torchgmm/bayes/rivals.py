@@ -1,6 +1,6 @@
 """Rivals to the best Gaussian mixture under a prior. EM searches, and only its few best proposals are refitted."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from torchgmm.core.criteria import OVERWHELMING
@@ -11,7 +11,7 @@ from torchgmm.search import config
 from torchgmm.search.items import product_shapes
 from torchgmm.search.log_columns import best_at_each_k
 from torchgmm.search.options import Options
-from torchgmm.search.rivals import other_shapes, with_rival_handicap
+from torchgmm.search.rivals import other_shapes
 
 _REFITTED = 5  # of all rivals, and again of those with fewer components than the winner
 
@@ -32,14 +32,3 @@ def proposals(source: Source, optima: Sequence[FitResult], k: int, options: Opti
     ranked = sorted(distinct.values(), key=score, reverse=True)
     fewer = [rival for rival in ranked if rival.spec.k < k]
     return list({rival.spec: rival for rival in ranked[:_REFITTED] + fewer[:_REFITTED]}.values())
-
-
-def admitted(
-    source: Source, rivals: Sequence[FitResult], plain: Sequence[FitResult], score: Callable[[FitResult], float]
-) -> list[FitResult]:
-    """Refitted rivals compete at the winner's K only if one wins below it, or no K is below it."""
-    winner = max(plain, key=score)
-    rivals = [with_rival_handicap(source, rival) for rival in rivals if rival.parameters is not None]
-    below = [rival for rival in rivals if rival.spec.k < winner.spec.k]
-    fewest = winner.spec.k == min(result.spec.k for result in plain)
-    return rivals if fewest or any(score(rival) > score(winner) for rival in below) else below

@@ -26,7 +26,7 @@ from torchgmm.search.candidates import Candidates
 from torchgmm.search.grid import Refine, Start, Strategy, fit_grid
 from torchgmm.search.log_columns import best_at_each_k
 from torchgmm.search.options import Options
-from torchgmm.search.rivals import from_gaussians, may_take_logs, rival_results
+from torchgmm.search.rivals import admitted, from_gaussians, may_take_logs, rival_results
 from torchgmm.search.starts import TREE, search_starts
 from torchgmm.search.strategy import from_starts, search
 from torchgmm.search.variants import Fitter, fit_variants
@@ -151,10 +151,7 @@ def rival_suffixes(source: Source, options: Options) -> list[str]:
 def product_shapes(
     source: Source, leaders: dict[int, FitResult], winner: FitResult, options: Options
 ) -> list[FitResult]:
-    """+log and +t fits, in case the winner's clusters only stand in for skew or tails.
-
-    They start from the `leaders`, the best fit at each K, and compete at the winner's own K only if one wins below it.
-    """
+    """+log and +t fits, in case the winner's clusters only stand in for skew or tails."""
     d, score = continuous_part(source).d, partial(options.score, source)
     parents = [leaders[k] for k in sorted(leaders) if k <= winner.spec.k][-config.RIVAL_KS :]
 
@@ -170,9 +167,7 @@ def product_shapes(
     ]
     start = Strategy(partial(from_gaussians, source, parents))
     found = fit_table_variants(source, specs, options, lambda rows, own, how: fit_grid(rows, own, start, how))
-    found = [result for result in found if result.parameters is not None]
-    below = [result for result in found if result.spec.k < winner.spec.k or len(parents) == 1]
-    return found if any(score(result) > score(winner) for result in below) else below
+    return admitted([result for result in found if result.parameters is not None], winner, len(parents) == 1, score)
 
 
 def table_rivals(source: Source, results: Sequence[FitResult], options: Options) -> list[FitResult]:
