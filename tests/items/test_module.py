@@ -11,7 +11,7 @@ import torch
 from numpy.testing import assert_allclose
 from safetensors import safe_open
 from safetensors.torch import save_file
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 import torchgmm
 from tests.items.cases import TYPES, customers, likert, log_joint, one_scale
@@ -135,3 +135,11 @@ def test_impossible_probabilities_and_other_levels_are_refused(result, tmp_path)
     other = fit_select(X.replace("pro", "premium"), 2, "EEE", column_types=TYPES).best
     with pytest.raises(RuntimeError, match="levels"):
         other.load_state_dict(result["EEE", 2].state_dict())
+
+
+def test_the_threshold_is_an_order_statistic_of_complete_rows():
+    x = customers(199)[0].assign(spend=lambda x: x.spend * (x.index % 3 > 0))
+    gmm = torchgmm.fit_select(x[:100], 2, init="kmeans++").best
+    assert gmm.threshold(x[100:]) == pytest.approx(np.sort(logsumexp(log_joint(gmm, x[100:]), 1))[4])
+    with pytest.raises(ValueError, match=r"missing cell in plan.*complete rows"):
+        gmm.threshold(x.assign(plan=x.plan.mask(x.index == 5)))

@@ -25,7 +25,7 @@ _NO_PROJECTION = (
     "and under reduce= such a row has no projection. Fill it, drop its row, "
     "or fit without reduce (the subspace models suit wide data and take missing cells)."
 )
-_NO_THRESHOLD = (
+NO_THRESHOLD = (
     "and densities over different sets of columns cannot be compared with one threshold. "
     "Give complete rows, and apply the threshold to complete rows only."
 )
@@ -94,7 +94,7 @@ class Measures(NamedTuple):
         return self._without_log((self._noise_joint(noise, rows) - clusters).sigmoid()[:, None], x, 1.0)[:, 0]
 
     def complete_log_prob(self, x: Tensor) -> Tensor:
-        self._refuse(x, torch.isnan, _MISSING, _NO_THRESHOLD)
+        self._refuse(x, torch.isnan, _MISSING, NO_THRESHOLD)
         return self.log_prob(x)
 
     def labels(self, x: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """`MixedTypeMixture`: the fitted mixture of a table with nominal or ordinal columns."""
 
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -19,10 +19,9 @@ from torchgmm.data.loaders import in_dataset_order
 from torchgmm.data.streams import batch_items, is_stream
 from torchgmm.data.transform import Transform
 from torchgmm.data.typed import TypedTransform, plain_fields
-from torchgmm.families.discrete.censoring import pile_shares, with_piles
+from torchgmm.families.discrete.censoring import with_piles
 from torchgmm.families.discrete.dependence import class_tables
 from torchgmm.families.discrete.family import LatentClasses, Profiles
-from torchgmm.families.discrete.m_step import LEAST_PROBABILITY
 from torchgmm.families.discrete.models import TRAIT
 from torchgmm.families.discrete.trait import NODES
 from torchgmm.families.gaussian.sampling import uniform_source
@@ -32,12 +31,13 @@ from torchgmm.io.format_1 import items as saved_items
 from torchgmm.io.format_1 import preprocessing as saved_preprocessing
 from torchgmm.io.format_1.covariates import read_regression, with_regression
 from torchgmm.io.format_1.mixture import classes_header, read_classes, spec_header
-from torchgmm.nn import conditional, mixed_tables, moments
-from torchgmm.nn.covariates import Given, RegressionState
-from torchgmm.nn.measures import Measures
+from torchgmm.nn import mixed_tables, moments
+from torchgmm.nn.evaluation import flattened
+from torchgmm.nn.mixed_measures import MixedMeasures
 from torchgmm.nn.mixed_posterior import MixedPosterior
 from torchgmm.nn.mixture import GaussianMixture
 from torchgmm.nn.preprocessing import Preprocessing
+from torchgmm.nn.scores import Scores
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,7 +46,7 @@ KIND = "mixed"  # of its files
 _OF_CONTINUOUS = ("volume", "shape", "orientation", "locations", "dof", "log_columns", "dims")
 
 
-class MixedTypeMixture(RegressionState):
+class MixedTypeMixture(Scores):
     """Clusters within which each discrete column is independent of all others. `fit_select` and `load` give one.
 
     It scores, samples and imputes as a `GaussianMixture` does, but has no gradients. Rows come in any form that
@@ -72,6 +72,7 @@ class MixedTypeMixture(RegressionState):
     log_probability: Tensor  # (K, L), or for a trait (1, nodes, L)
     description: Tensor  # the header as bytes, so that a `state_dict` with other levels is refused
     posterior: MixedPosterior | None
+    _measures = MixedMeasures
 
     def __init__(
         self,
@@ -101,7 +102,10 @@ class MixedTypeMixture(RegressionState):
         if name in _OF_CONTINUOUS and self.continuous is not None:
             return getattr(self.continuous, name)
         if not name.startswith("_") and hasattr(GaussianMixture, name) and not hasattr(type(self), name):
-            raise AttributeError(f"A mixture with discrete columns has no {name}, which is for continuous ones alone.")
+            raise AttributeError(
+                f"A mixture with discrete columns has no {name}, which is for continuous ones alone. Use that of its "
+                '.continuous, which ignores the other columns, or fit with column_types="continuous".'
+            )
         return super().__getattr__(name)
 
     @property
@@ -109,26 +113,6 @@ class MixedTypeMixture(RegressionState):
         """The map from input rows to scaled continuous columns and the codes of the discrete ones."""
         self._items = self._items.to(self.weight.device)
         return TypedTransform.of(self.preprocessing.forward(), self._items)
-
-    @property
-    def model(self) -> str:
-        """The name of the continuous columns' model; without any, "LCA" or "trait"."""
-        return self.fit_spec.model.name
-
-    @property
-    def n_components(self) -> int:
-        """K, the number of clusters."""
-        return self.fit_spec.k
-
-    @property
-    def n_features(self) -> int:
-        """The width of the rows that the module takes."""
-        return self.transform.width
-
-    @property
-    def n_parameters(self) -> int:
-        """The number of free parameters, as BIC counts them."""
-        return self.fit_spec.n_parameters(self.transform.d, self.equal_weights) + self._n_slopes
 
     @property
     def column_types(self) -> dict[Any, str]:
@@ -177,77 +161,6 @@ class MixedTypeMixture(RegressionState):
             if not item.side
         }
 
-    def forward(self, x: Any, covariates: Any = None) -> Any:
-        """The logits.
-
-        Args:
-            x: Rows (n, n_features).
-            covariates: As in `predict_proba`.
-
-        Returns:
-            (n, K) log π_k + log f_k(x).
-        """
-        if covariates is not None:
-            return Given(self, x, covariates).logits()
-        return self._evaluate(self._logits, x)
-
-    def log_prob(self, x: Any, covariates: Any = None) -> Any:
-        """The log of the discrete cells' probability times the continuous cells' density.
-
-        Args:
-            x: Rows (n, n_features).
-            covariates: As in `predict_proba`.
-
-        Returns:
-            (n,), with -inf for a row that has nothing observed.
-        """
-        if covariates is not None:
-            return Given(self, x, covariates).log_prob()
-        return self._evaluate(self._log_prob, x)
-
-    def predict(self, x: Any, covariates: Any = None) -> Any:
-        """Each row's most probable cluster.
-
-        Args:
-            x: Rows (n, n_features).
-            covariates: As in `predict_proba`.
-
-        Returns:
-            (n,) whole numbers from 0 to K - 1.
-        """
-        if covariates is not None:
-            return Given(self, x, covariates).labels()
-        return self._evaluate(lambda rows: self._log_odds(rows).argmax(1), x)
-
-    def predict_proba(self, x: Any, covariates: Any = None) -> Any:
-        """The posterior probabilities of the clusters.
-
-        Args:
-            x: Rows (n, n_features).
-            covariates: After a fit with `covariates=`, those of these rows. Without them, or where a row lacks one, the
-                clusters have their overall `weights`, which are the average over the fitted rows' covariates.
-
-        Returns:
-            (n, K), with rows that sum to 1.
-        """
-        if covariates is not None:
-            return Given(self, x, covariates).posterior()
-        return self._evaluate(lambda rows: self._log_odds(rows).softmax(1), x)
-
-    def uncertainty(self, x: Any, covariates: Any = None) -> Any:
-        """One minus the largest posterior probability.
-
-        Args:
-            x: Rows (n, n_features).
-            covariates: As in `predict_proba`.
-
-        Returns:
-            (n,) from 0 to 1 - 1/K.
-        """
-        if covariates is not None:
-            return Given(self, x, covariates).uncertainty()
-        return self._evaluate(lambda rows: 1 - self._log_odds(rows).softmax(1).amax(1), x)
-
     def trait_scores(self, x: Any) -> Any:
         """Where each row lies on the scale of a "trait" model, which is standard normal over all rows.
 
@@ -259,7 +172,7 @@ class MixedTypeMixture(RegressionState):
         """
         if self.model != TRAIT:
             raise ValueError(f'{self.model} has clusters, and no trait. Use result["trait"], or models="trait".')
-        return self._evaluate(lambda rows: self.class_joint(rows).softmax(1) @ self.weight.new_tensor(NODES), x)
+        return self._evaluate(lambda own, rows: own.class_joint(rows).softmax(1) @ rows.new_tensor(NODES), x)
 
     def impute(self, x: Any) -> Any:
         """Fill each missing cell given the rest of its row: with its mean, or if discrete with its likeliest level.
@@ -270,7 +183,7 @@ class MixedTypeMixture(RegressionState):
         Returns:
             A copy of x; a data frame comes back as one. Observed cells and unused columns are unchanged.
         """
-        return mixed_tables.filled_like(self._evaluate(self._imputed, x, narrow=False), x, self.transform)
+        return mixed_tables.filled_like(self._evaluate(MixedMeasures.imputed, x), x, self.transform)
 
     def sample(self, n: int, seed: int | None = None) -> tuple[Any, Tensor]:
         """Draw rows from the mixture.
@@ -432,39 +345,22 @@ class MixedTypeMixture(RegressionState):
         Returns:
             (m, K), or (m, nodes).
         """
-        transform, (weight, log_probability) = self.transform, class_tables(self.weight, self.log_probability)
-        codes, joint = transform.codes(rows), weight.log()
-        if self.continuous is not None:
-            joint = self.continuous._evaluate(Measures.log_odds, transform.without_piles(rows), None).log_softmax(1)
-        unseen = (codes == UNSEEN).sum(1, keepdim=True).double() * math.log(LEAST_PROBABILITY)
-        return joint + unseen + (log_probability @ transform.items.indicators(codes)).T
+        return self._current().class_joint(rows)
+
+    def _current(self) -> MixedMeasures:
+        return MixedMeasures(self.transform, self.weight, self.log_probability, self.continuous)
 
     @torch.no_grad()
-    def _evaluate(self, measure: Callable[[Tensor], Tensor], x: Any, narrow: bool = True) -> Any:
-        if isinstance(x, Tensor | np.ndarray) and x.ndim > 2:
-            flat = self._evaluate(measure, x.reshape(-1, x.shape[-1]), narrow)
-            return flat.reshape(*x.shape[:-1], *flat.shape[1:])
-        if not (parts := list(map(measure, self.blocks(x)))):
+    def _evaluate(self, measure: Callable[[MixedMeasures, Tensor], Tensor], x: Any, trains: bool | None = None) -> Any:
+        rows, leading = flattened(x)
+        if not (parts := list(map(partial(measure, self._current()), self.blocks(rows)))):
             raise ValueError("x gave no batches. Check that it has rows, and that it was not used up.")
-        values = torch.cat(parts)
+        values = torch.cat(parts).unflatten(0, leading) if leading else torch.cat(parts)
         if isinstance(x, Tensor) and x.is_floating_point() and values.is_floating_point():
-            values = values.to(torch.promote_types(x.dtype, torch.float32) if narrow else x.dtype)
+            values = values.to(
+                x.dtype if measure is MixedMeasures.imputed else torch.promote_types(x.dtype, torch.float32)
+            )
         return like_input(values, x)
-
-    def _log_odds(self, rows: Tensor) -> Tensor:
-        joint = self.class_joint(rows)
-        return joint.logsumexp(1, keepdim=True) if self.model == TRAIT else joint
-
-    def _logits(self, rows: Tensor) -> Tensor:
-        if self.continuous is None:
-            return self._log_odds(rows)
-        measured = self.transform.without_piles(rows)
-        nothing = self.continuous.transform.select(measured).isnan().all(1)
-        density = self.continuous._evaluate(Measures.log_prob, measured, None)
-        return self._log_odds(rows) + density.masked_fill(nothing, 0.0)[:, None]
-
-    def _log_prob(self, rows: Tensor) -> Tensor:
-        return self._logits(rows).logsumexp(1).masked_fill(self.transform.select(rows).isnan().all(1), -torch.inf)
 
     def _probability(self) -> Tensor:
         """(K, L), for a trait over all its nodes."""
@@ -478,31 +374,3 @@ class MixedTypeMixture(RegressionState):
             off_piles = workable(own.means).double(), workable(own.covariances).double()
             found = with_piles(self.transform, own.working_parameters(), self.log_probability, *off_piles)
         return list(map(self._for_user, found))
-
-    def _imputed(self, rows: Tensor) -> Tensor:
-        transform, posterior = self.transform, self.class_joint(rows).softmax(1)
-        items, filled = transform.items, rows.clone()
-        chances = posterior @ class_tables(self.weight, self.log_probability)[1].exp()
-        codes = torch.stack([own.argmax(1) for own in chances.split(items.sizes.tolist(), 1)], 1)
-        filled[:, items.columns] = items.values(codes)
-        if self.continuous is not None:
-            filled[:, transform.columns] = self._conditional_means(self.continuous, rows, posterior)
-        used, missing = torch.zeros_like(rows[:0].sum(0), dtype=torch.bool), transform.blanked(rows).isnan()
-        used[list(transform.types)] = True
-        return filled.where(missing & used, rows)
-
-    def _conditional_means(self, continuous: GaussianMixture, rows: Tensor, posterior: Tensor) -> Tensor:
-        own, p = continuous.transform, continuous.working_parameters()
-        working = own.apply(self.transform.without_piles(rows), torch.float64)
-        if own.projection is not None or not working.isnan().any():
-            return own.select(rows)
-        if self._items.censored:
-            return posterior @ workable(self.means).double()
-        means = conditional.cluster_means(p, own, working, posterior)
-        share, value = pile_shares(self.transform, self.log_probability)
-        for place in share.any(0).nonzero()[:, 0].tolist():
-            off_pile = (posterior * (1 - share[:, place])).clamp_min(1e-300)
-            total = off_pile.sum(1, keepdim=True)
-            given_off = conditional.cluster_means(p, own, working, off_pile / total)[:, place]
-            means[:, place] = value[place].lerp(given_off, total[:, 0])
-        return means

@@ -8,6 +8,7 @@ from torchgmm.data.transform import Transform
 from torchgmm.data.typed import TypedTransform, plain_fields
 from torchgmm.families.discrete.censoring import with_piles
 from torchgmm.families.discrete.product import AnyParameters, parts_of
+from torchgmm.nn.mixed_measures import MixedMeasures
 from torchgmm.nn.posterior import Posterior
 
 
@@ -18,10 +19,10 @@ class MixedPosterior(Posterior):
         return self._pooled_classes(draws, seed).log_prob(x)
 
     def predict_proba(self, x: Any, draws: int = 256, seed: int = 0) -> Any:
-        pooled = self._pooled_classes(draws, seed)
-        return pooled._evaluate(
-            lambda rows: pooled.class_joint(rows).unflatten(1, (-1, self.spec.k)).softmax(2).mean(1), x
-        )
+        def memberships(pooled: MixedMeasures, rows: Tensor) -> Tensor:
+            return pooled.class_joint(rows).unflatten(1, (-1, self.spec.k)).softmax(2).mean(1)
+
+        return self._pooled_classes(draws, seed)._evaluate(memberships, x)
 
     log_predictive.__doc__, predict_proba.__doc__ = Posterior.log_predictive.__doc__, Posterior.predict_proba.__doc__
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import compress
-from numbers import Real
 from typing import Any, Self
 
 import torch
@@ -17,7 +16,6 @@ from torchgmm.bayes.prior import Prior, checked_prior
 from torchgmm.core.background import Background
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import ModelSpec, check_combination, for_width, get_model, subspace_dims
-from torchgmm.data.arrays import as_tensor
 from torchgmm.data.labels import label_codes
 from torchgmm.data.prepare import make_source
 from torchgmm.data.transform import Transform
@@ -36,13 +34,14 @@ from torchgmm.nn.labelled import fit_known_groups
 from torchgmm.nn.measures import Measures
 from torchgmm.nn.posterior import Posterior
 from torchgmm.nn.read_only import read_only
+from torchgmm.nn.scores import Scores
 from torchgmm.nn.starting import untrained_transform
 from torchgmm.nn.state import untrained_values
 from torchgmm.nn.updating import UpdatingState
 from torchgmm.nn.warm_up import WarmUp
 
 
-class GaussianMixture(UpdatingState):
+class GaussianMixture(UpdatingState, Scores):
     """A mixture of Gaussians with covariances λ D A D', made of volume, shape and orientation modules.
 
     The constructor gives an untrained module in training mode: equal weights, unit variances, and random means about
@@ -97,6 +96,7 @@ class GaussianMixture(UpdatingState):
     """
 
     posterior: Posterior | None  # after method="vi"
+    _measures = Measures
 
     def __init__(
         self,
@@ -236,29 +236,9 @@ class GaussianMixture(UpdatingState):
         return module.to(means.device) if isinstance(means, Tensor) else module
 
     @property
-    def model(self) -> str:
-        """The name of the covariance model, such as "VVV"."""
-        return self.fit_spec.model.name
-
-    @property
-    def n_components(self) -> int:
-        """K, the number of components."""
-        return self.fit_spec.k
-
-    @property
-    def n_features(self) -> int:
-        """The width of the rows that the module takes."""
-        return self.transform.width
-
-    @property
     def dims(self) -> tuple[int, ...]:
         """Each component's subspace size; empty for the other models."""
         return self.fit_spec.dims
-
-    @property
-    def n_parameters(self) -> int:
-        """The number of free parameters, as BIC counts them."""
-        return self.fit_spec.n_parameters(self.transform.d, self.equal_weights) + self._n_slopes
 
     @property
     def columns(self) -> list[str] | list[int]:
@@ -349,63 +329,6 @@ class GaussianMixture(UpdatingState):
         corners = torch.stack([background.low, background.high])
         return self._reported(lambda p, transform: units.means(p._replace(mean=corners), transform))
 
-    def forward(self, x: Any, covariates: Any = None) -> Any:
-        """The logits, for a loss such as cross-entropy.
-
-        Args:
-            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
-            covariates: As in `predict_proba`.
-
-        Returns:
-            (n, K) log π_k + log f_k(x), differentiable in x and in the parameters.
-        """
-        if covariates is not None:
-            return Given(self, x, covariates, train=True).logits()
-        return self._evaluate(Measures.logits, x, trains=True)
-
-    def log_prob(self, x: Any, covariates: Any = None) -> Any:
-        """The log density of the mixture.
-
-        Args:
-            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
-            covariates: As in `predict_proba`.
-
-        Returns:
-            (n,) in the data's units, differentiable in x and in the parameters.
-        """
-        if covariates is not None:
-            return Given(self, x, covariates, train=True).log_prob()
-        return self._evaluate(Measures.log_prob, x, trains=True)
-
-    def predict(self, x: Any, covariates: Any = None) -> Any:
-        """Each row's most probable component.
-
-        Args:
-            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
-            covariates: As in `predict_proba`.
-
-        Returns:
-            (n,) whole numbers from 0 to K - 1. After `from_labels`, index `classes` with them to get the labels.
-        """
-        if covariates is not None:
-            return Given(self, x, covariates).labels()
-        return self._evaluate(Measures.labels, x, trains=None)
-
-    def predict_proba(self, x: Any, covariates: Any = None) -> Any:
-        """The posterior probabilities of the components.
-
-        Args:
-            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
-            covariates: After a fit with `covariates=`, those of these rows. Without them, or where a row lacks one, the
-                clusters have their overall `weights`, which are the average over the fitted rows' covariates.
-
-        Returns:
-            (n, K), with rows that sum to 1.
-        """
-        if covariates is not None:
-            return Given(self, x, covariates).posterior()
-        return self._evaluate(Measures.posterior, x, trains=False)
-
     def noise_probability(self, x: Any, covariates: Any = None) -> Any:
         """Each row's posterior probability of being noise. `predict_proba` shares out the rest.
 
@@ -419,20 +342,6 @@ class GaussianMixture(UpdatingState):
         if covariates is not None:
             return Given(self, x, covariates).noise_probability()
         return self._evaluate(Measures.noise_probability, x, trains=False)
-
-    def uncertainty(self, x: Any, covariates: Any = None) -> Any:
-        """One minus the largest posterior probability.
-
-        Args:
-            x: Rows (..., n_features): a tensor, array, data frame or stream of batches. NaN is a missing cell.
-            covariates: As in `predict_proba`.
-
-        Returns:
-            (n,) from 0 to 1 - 1/K.
-        """
-        if covariates is not None:
-            return Given(self, x, covariates).uncertainty()
-        return self._evaluate(Measures.uncertainty, x, trains=False)
 
     def mahalanobis(self, x: Any, relative: bool = False) -> Any:
         """The Mahalanobis distance to each component.
@@ -463,31 +372,6 @@ class GaussianMixture(UpdatingState):
             outside `columns`, missing cells included. Under +log+t a logged cell gets its geometric mean.
         """
         return shaped_like(self._evaluate(Measures.imputed, x, trains=False), x, self.transform)
-
-    @torch.no_grad()
-    def threshold(self, held_out: Any, false_alarm: float = 0.05) -> float:
-        """The `log_prob` below which a row is out of distribution.
-
-        Args:
-            held_out: Ordinary rows (n, n_features) that the mixture was not fitted on. Rows with missing cells are
-                refused: densities over different columns are not comparable.
-            false_alarm: The largest chance that a fresh row from the same source falls below. It holds for any number
-                of rows, however well the mixture fits.
-
-        Returns:
-            A limit to compare with `log_prob`, as in `gmm.log_prob(new) < gmm.threshold(held_out)`.
-        """
-        if not isinstance(false_alarm, Real) or not 0 < false_alarm < 1:
-            raise ValueError(f"false_alarm={false_alarm!r} is not a rate. Give a number between 0 and 1, such as 0.05.")
-        scores = as_tensor(self._evaluate(Measures.complete_log_prob, held_out, trains=None)).flatten()
-        # A fresh row is as likely to take one of the n + 1 ranks as another.
-        rank = min(math.floor(false_alarm * (len(scores) + 1) + 1e-9), len(scores))
-        if rank < 1:
-            raise ValueError(
-                f"{len(scores)} held-out rows are too few for false_alarm={false_alarm}. "
-                f"Give at least {math.ceil(1 / false_alarm) - 1} rows, or a higher rate."
-            )
-        return float(scores.kthvalue(rank).values)
 
     def sample(self, n: int, seed: int | None = None) -> tuple[Tensor, Tensor]:
         """Draw rows from the mixture.

@@ -44,7 +44,7 @@ def with_tail_moments(transform: TypedTransform, p: Parameters, s: Statistics, c
     return s
 
 
-def _clipped_moments(transform: TypedTransform, p: Parameters) -> tuple[Tensor, Tensor]:
+def clipped_moments(transform: TypedTransform, p: Parameters) -> tuple[Tensor, Tensor]:
     """(K, 1) the mean and the variance of the readings as they are recorded, in the data's units."""
     first, second = torch.zeros_like(p.weight), torch.ones_like(p.weight)  # of the standardised reading
     for _, side, z in _tails(transform, p):
@@ -72,7 +72,7 @@ def with_piles(
 ) -> tuple[Tensor, Tensor]:
     """The moments of the columns as they are recorded, from those off the piles. `covariances` may be diagonals."""
     if transform.items.censored:
-        means, variances = _clipped_moments(transform, p)
+        means, variances = clipped_moments(transform, p)
         return means, variances.view_as(covariances)
     share, value = pile_shares(transform, log_probability)
     rest, variances = 1 - share, covariances if covariances.ndim == 2 else covariances.diagonal(0, 1, 2)
