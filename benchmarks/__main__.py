@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import counts, defaults, gpu, iterations, large, latent_classes, many, optima, sweeps, wide
+from benchmarks import counts, defaults, gpu, iterations, large, latent_classes, many, many_sets, optima, sweeps, wide
 from benchmarks.bench import Bench
 from benchmarks.workers import Failure
 
@@ -22,6 +22,8 @@ ROWS = {
     **dict.fromkeys(many.FIXED, many.fixed_fits),
     "W1": many.intents,
     **dict.fromkeys(("W2", "W3"), many.memory),
+    "M1": many_sets.against_a_loop,
+    "M2": many_sets.bootstrap_test,
     "D1": latent_classes.against_polca,
     "items": latent_classes.many_rows,
     "scaling": large.scaling,

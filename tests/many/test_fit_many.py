@@ -1,5 +1,7 @@
 """`fit_many` against the same fits made one at a time, and against SciPy's densities."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -88,6 +90,7 @@ def test_one_column_fits_are_scikit_learns_and_score_as_scipy_does(batched):
         ([RNG.standard_t(2.5, (300, 1)) for _ in range(2)], "+t"),
         ([np.r_[RNG.normal(size=170), RNG.uniform(-25, 25, 30)] for _ in range(2)], "+noise"),
         ([RNG.random((300, 6)) < 1 / (1 + np.exp(-1.5 * RNG.normal(size=(300, 1)))) for _ in range(2)], "trait"),
+        ([RNG.normal(1, 1 + i, 200).clip(0) for i in range(2)], "E"),  # censored
     ],
 )
 def test_the_default_choice_is_fit_selects(tables, winners, batched):
@@ -108,9 +111,17 @@ def test_a_bad_data_set_gets_a_status_and_spoils_no_other():
         assert cause in many.table.status[i] and np.isnan(many.table.bic[i]) and (many.labels[i] == -1).all()
         with pytest.raises(ValueError, match=cause):
             many[i]
+    assert pickle.loads(pickle.dumps(many))[-1].rows == many[-1].rows
     assert np.isnan(many.log_prob(np.zeros((10, 2, 3)))).all(1).tolist() == [True] * 7 + [False] * 3
     with pytest.raises(ValueError, match=r"No data set can be fitted.*infinity"):
         fit_many(bad)
+
+
+def test_a_data_set_that_a_model_cannot_take_spoils_no_other():
+    logs = fit_many([np.exp(PLAIN[0]), PLAIN[1], np.exp(PLAIN[2])], 2, "VVV+log").table.status
+    assert logs[0] == logs[2] == "ok" and "positive" in logs[1]
+    counts = fit_many([ITEMS[0], -1 - ITEMS[1], ITEMS[2]], 2, Poisson()).table
+    assert counts.bic.isna().tolist() == [False, True, False]
 
 
 def test_groups_name_the_data_sets(tmp_path):

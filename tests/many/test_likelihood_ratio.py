@@ -50,6 +50,13 @@ def test_replicates_follow_the_null_model_and_lack_the_same_cells():
     np.testing.assert_allclose(np.cov(complete.T), result.best.covariances[0], rtol=0.05, atol=0.05)
 
 
+def test_replicates_are_clipped_as_the_data_are():
+    x = RNG.normal(1, 1, 400).clip(0)
+    rows = _Null(fit_select(x, 1), x, "E", 1, None, 0).replicates(50, np.random.default_rng(0))
+    assert torch.equal(rows[..., 0].isnan(), rows[..., 1] == 1)
+    assert rows[..., 1].mean() == pytest.approx((x == 0).mean(), abs=0.02)
+
+
 def test_replicates_exceed_a_statistic_as_often_as_tables_with_the_true_k_do():
     """The data's statistic runs to convergence, and a replicate's only until it is clear on which side it falls."""
     x = np.random.default_rng(1).normal(size=(100, 50, 1))

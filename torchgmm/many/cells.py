@@ -55,6 +55,7 @@ class SetStandings(Standings):
         assert layout.data_sets is not None
         return layout.data_sets * self.shape[1] + super().cells(layout)
 
+    @np.errstate(invalid="ignore")
     def behind(self, best: np.ndarray) -> np.ndarray:
         """(B, S) nats by which each cell trails its data set's best."""
         scores = self.scores(best).reshape(self.shape)

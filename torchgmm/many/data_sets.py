@@ -230,5 +230,8 @@ def source_by_component(layout: Layout, sets: DataSets) -> Source:
     if not sets.items:
         return part
     whole = replace(sets.source)
+    if sets.items.censored and sets.transform is not None:  # a limit is placed by the first column's centre and scale
+        centre, scale = (part[own, 0].T for part in (sets.transform.centre, sets.transform.scale))
+        whole.transform = replace(whole.transform, centre=centre, scale=scale)
     whole.cache[ContinuousPart] = part
     return whole

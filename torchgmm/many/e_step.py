@@ -11,20 +11,23 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.layout import Layout
-from torchgmm.core.linalg import identity
+from torchgmm.core.linalg import add_by_label, identity
 from torchgmm.core.products import product
 from torchgmm.core.tensors import join
 from torchgmm.data.source import Source
+from torchgmm.data.typed import typed
 from torchgmm.em.accumulator import Accumulator, EStepInput
 from torchgmm.em.batch import FitBatch
 from torchgmm.em.softmax import Softmax
 from torchgmm.em.tiles import Tile, tile_cells
 from torchgmm.families.base import Family, Flooring, Share, Step
+from torchgmm.families.discrete.censoring import with_tail_moments
 from torchgmm.families.discrete.e_step import ItemFactor
 from torchgmm.families.discrete.family import Counts, LatentClasses
 from torchgmm.families.discrete.product import MixedStatistics, Product, parts_of
 from torchgmm.families.gaussian import reference
 from torchgmm.families.gaussian.family import Gaussian
+from torchgmm.families.gaussian.missing.elimination import inverse_root
 from torchgmm.families.gaussian.routes import choice
 from torchgmm.families.gaussian.routes.accumulators import GaussianAccumulator
 from torchgmm.families.gaussian.routes.densities import LOG2_E, FeatureDensity
@@ -65,7 +68,7 @@ class _Block(Accumulator):
         """Of those same rows, under responsibilities (F, K, m)."""
 
     def add(self, sets: DataSets) -> None:
-        request = self.request
+        request, self.sets = self.request, sets
         own, dtype = sets.tensor(request.layout.data_sets), request.dtype
         for piece in sets.pieces:
             tile, q = Tile(piece.x.x[0].to(dtype)), piece.gaps.shape[2]
@@ -127,12 +130,16 @@ class _Gaussians(_Block, GaussianAccumulator):
         root = _by_fit((identity(p.mean) if p.axes is None else p.axes) * p.variance.rsqrt()[:, None], own)
         precision, mean, d = root @ root.mT, _by_fit(p.mean, own)[:, :, None], p.mean.shape[1]
         offset = (piece.x.x[own, None] - mean).scatter_(3, gaps, 0.0)
-        cells = gaps[..., None] * d + gaps[..., None, :]
-        factor = torch.linalg.cholesky_ex(precision.flatten(2).gather(2, cells.flatten(2)).view(cells.shape))[0]
-        spread = torch.linalg.solve_triangular(factor, identity(factor), upper=False)
-        self.covariance = spread.mT @ spread
-        offset.scatter_(3, gaps, -(self.covariance * (offset @ precision).gather(3, gaps)[..., None, :]).sum(4))
-        volumes = (spread.diagonal(0, 3, 4) * math.sqrt(2 * math.pi)).log_().sum(3)
+        # The places (q, q, F, K, m) of those cells' block in the flat precision matrices.
+        columns, firsts = gaps.movedim(3, 0), torch.arange(len(p.mean), device=own.device).view(len(own), -1, 1) * d * d
+        self.cells = columns[:, None] * d + (columns + firsts)
+        spread, log_determinant = inverse_root(precision.flatten()[self.cells.contiguous()])
+        self.covariance = torch.zeros_like(spread)
+        for j, line in enumerate(spread):
+            self.covariance[: j + 1, : j + 1].addcmul_(line[: j + 1, None], line[: j + 1])
+        slope = (offset @ precision).gather(3, gaps).movedim(3, 0)
+        offset.scatter_(3, gaps, -(self.covariance * slope).sum(1).movedim(0, 3))
+        volumes = log_determinant / LOG2_E + gaps.shape[3] * math.log(2 * math.pi) / 2
         peak = _by_fit(reference.log_normaliser(p), own)[:, :, None] + volumes
         torch.mul(peak - (offset @ root).square_().sum(3) / 2, LOG2_E, out=joint)
         self.completed, self.log_volumes = offset + mean, volumes.flatten(0, 1) * LOG2_E
@@ -143,12 +150,10 @@ class _Gaussians(_Block, GaussianAccumulator):
             return
         d = self.completed.shape[3]
         rows = torch.cat([torch.ones_like(r)[..., None], self.completed], 3)
-        second, chosen = (rows * r[..., None]).mT @ rows, identity(self.completed)[self.gaps][:, None]
-        weighted = (
-            self.covariance
-            * (_by_fit(self.responsibilities, r) if isinstance(self, HeavyTails) else r)[..., None, None]
-        )
-        second[:, :, 1:, 1:] += chosen.flatten(2, 3).mT @ (weighted @ chosen).flatten(2, 3)
+        second = (rows * r[..., None]).mT @ rows
+        weighted = self.covariance * (_by_fit(self.responsibilities, r) if isinstance(self, HeavyTails) else r)
+        hidden = add_by_label(r.new_zeros(r.shape[:2].numel() * d * d), self.cells.flatten(), weighted.flatten())
+        second[:, :, 1:, 1:] += hidden.view(*r.shape[:2], d, d)
         places = feature_index(d, r.device)[0][: len(self.moments.sums)]  # the squares come before the other products
         self.moments.sums += second.flatten(2)[:, :, places].flatten(0, 1).T
 
@@ -156,7 +161,10 @@ class _Gaussians(_Block, GaussianAccumulator):
         logs, s = GaussianAccumulator.finish(self, self.measured)
         if s is None or not isinstance(self.factor, _Items):
             return logs, s
-        return logs, MixedStatistics.of(s, self.factor.finish(source, self.request.layout, logs)[1])
+        layout, counts = self.request.layout, self.factor.finish(source, self.request.layout, logs)[1]
+        if typed(source).items.censored:
+            s = with_tail_moments(typed(source_by_component(layout, self.sets)), self.request.parameters, s, counts)
+        return logs, MixedStatistics.of(s, counts)
 
 
 class _Students(HeavyTails, _Gaussians):

@@ -51,7 +51,7 @@ class Found:
     """
 
     def __init__(self, cells: Cells, options: Options, rival: bool = False) -> None:
-        sets, model, self.options = cells.sets, cells.specs[0].model, options
+        sets, model, self.options = cells.sets, cells.specs[0].model, replace(options, tick=None)
         self.specs, self.kinds, self.ks, self.fits = cells.specs, cells.kinds, cells.ks, cells.fits
         self.like, self.transform, self.family = sets.like, sets.transform, cells.family.inner
         self.n, self.log_offset = sets.n, np.broadcast_to(sets.log_offset, len(sets))

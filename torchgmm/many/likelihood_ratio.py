@@ -76,8 +76,6 @@ class _Null:
         self.options = Options(inner, mixing=Mixing(result.equal_weights), seed=seed)
         self.source = source_for(x, transform, sample_weight, transform.centre.device, result.weight_type)
         self.items = transform.items if isinstance(transform, TypedTransform) else None
-        if self.items and self.items.censored:
-            raise ValueError('The test cannot simulate clipped readings. Fit with column_types="continuous".')
         self.rows = _counted_rows(self.source)
 
     def replicates(self, count: int, rng: np.random.Generator) -> Tensor:
@@ -88,10 +86,14 @@ class _Null:
         if self.box is not None:  # the weights leave out its share
             noise = self.box.low.lerp(self.box.high, weight.new_tensor(rng.random(rows.shape)))
             rows = torch.where(chosen[:, None] == len(weight), noise, rows)
-        columns, listed = self.source.transform.columns.tolist(), self.items.listed if self.items else ()
+        transform = self.source.transform
+        columns, listed = transform.columns.tolist(), self.items.listed if self.items else ()
         for place, item in enumerate(listed, len(columns)):
             if item.column in columns:  # a value on a pile is a missing cell, but no gap in the data
                 column = columns.index(item.column)
+                if item.side:
+                    limit = (float(item.levels[0]) - transform.centre[0]) / transform.scale[0]
+                    rows[:, place] = item.side * (rows[:, 0] - limit) > 0
                 rows[:, column].masked_fill_(rows[:, place] == 1, torch.nan)
                 gaps[:, column] = gaps[:, place]
         return rows.view(shape).masked_fill(gaps, torch.nan)

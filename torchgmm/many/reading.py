@@ -37,7 +37,7 @@ _BATCHED |= {"missing", "equal_weights", "standardize", "reg_covar", "tol", "max
 _LARGEST = 2**17  # cells of a data set, beyond which it gains more from subsamples than from company
 _SHORTEST = 64  # rows, below which data sets of any lengths are padded alike
 _COPIES = 8  # of a batch's rows and statistics that its search holds
-_HUGE = 1e15  # in working coordinates; only a row of weight 0 can be farther out
+_HUGE = 1e15  # in working coordinates. A row of weight 0 is held within it, or its squares could overflow
 
 
 def padded(tables: Sequence[Tensor]) -> Tensor:
@@ -60,7 +60,8 @@ def in_coordinates(like: Source, rows: Tensor, weight: Tensor, lengths: np.ndarr
         return DataSets(like, rows, weight, lengths)
     measured, codes = rows.tensor_split([to.width], 2)
     offset = (to.log_offset(measured) * weight).nansum(1).cpu().numpy()
-    return DataSets(like, torch.cat([to.scaled(measured).clamp_(-_HUGE, _HUGE), codes], 2), weight, lengths, to, offset)
+    x, limit = to.scaled(measured), torch.where(weight[:, :, None] > 0, torch.inf, _HUGE)
+    return DataSets(like, torch.cat([x.clamp_(-limit, limit), codes], 2), weight, lengths, to, offset)
 
 
 def _length_classes(tables: Sequence[Tensor]) -> np.ndarray:
@@ -169,7 +170,7 @@ def _batch_for(call: Call, place: int, source: Source, batches: dict[Any, Batch]
     items = transform.items if isinstance(transform, TypedTransform) else None
     if not source.resident or not max(plan.ks or [FULL_RANGE]) <= source.n_rows <= _LARGEST // source.d:
         return None
-    if transform.continuous.d > WIDE or (items and items.censored):
+    if transform.continuous.d > WIDE:
         return None
     if source.has_missing and not plan.options.family.takes_missing_cells:
         return None

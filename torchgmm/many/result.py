@@ -140,6 +140,8 @@ def _scored(batch: Fitted, tables: list[Any]) -> dict[int, Tensor]:
     given = [as_rows(transform.encoded(as_pandas(tables[p])), transform.names, transform.width) for p in batch.places]
     rows = padded([own if len(own) else own.new_zeros(1, transform.width) for own in given]).to(like.device)
     rows = used_cells(transform, rows.flatten(0, 1)).unflatten(0, rows.shape[:2])
+    if rows.isinf().any():
+        raise ValueError("x has infinity, which has no density. Drop such rows, or write the cells as NaN.")
     for number, found in enumerate(batch.found):
         if len(won := np.flatnonzero(batch.winners == number)):
             for own, values in found.log_prob(rows, found.leaders(won)):

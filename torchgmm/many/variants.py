@@ -151,6 +151,6 @@ def fit_batch(batch: Batch, specs: list[ModelSpec], options: Options) -> list[Fi
             found.append((fit(sets, np.ones(len(sets), bool)), sets))
         elif (positive := positive_columns(batch, sets)).any():
             found += _on_logs(batch, batch.data_sets(positive), positive.sum(1).cpu().numpy() > 1, fit, -np.inf)
-    if plan.models is None and batch.call.searched and sets.measured.d:
+    if plan.models is None and batch.call.searched and sets.measured.d and not (sets.items and sets.items.censored):
         found += _rivals(batch, *found[0])
     return found
