@@ -216,6 +216,17 @@ def test_the_default_search_finds_the_clusters_and_keeps_empty_rows():
     assert_allclose(best.bic, -2 * log_likelihood(result.best, x) + best.n_parameters * np.log(n), rtol=1e-10)
 
 
+def test_a_component_without_enough_complete_rows_is_floored_early():
+    """Its likelihood rises without end, by the same small step each time."""
+    x, labels = clusters(330, 6, 2, spread=20)
+    x = holed(x[(labels == 0) | (np.arange(len(x)) < 60)], 0.3)
+    labels = labels[(labels == 0) | (np.arange(len(labels)) < 60)]
+    assert (~np.isnan(x[labels == 1]).any(1)).sum() < 6 < 22 < labels.sum()
+    result = fit_select(x, 2, "VVV", init=labels)
+    assert result.rows[0]["status"] == "regularized" and result.rows[0]["n_iter"] < 150
+    assert result.rows[0]["log_likelihood"] == pytest.approx(log_likelihood(result.best, x), rel=1e-10)
+
+
 def test_wide_data_takes_missing_cells_by_default():
     x, labels = clusters(240, 60, 2, spread=15)
     result = fit_select(x := holed(x, 0.1), 2)

@@ -13,6 +13,8 @@ SHORTCUT_FROM = 1e6  # multiplications from which the linear and spherical route
 DROPPING_COST = 4e5  # densities that cost as much as taking the finished fits out of a batch
 GPU_SPEEDUP = 50  # a guess at how much cheaper a density is on a GPU; it only says when to drop finished fits
 CHEAP_E_STEP = 1e5  # densities, up to which a subsample saves nothing
+SOFTMAX = 30  # multiplications in a product that cost as much as turning one density into a responsibility
+MISSING_PAIR = 80  # likewise, for each pair of a row's missing cells under a full covariance
 
 # float32 must be followed by steps in float64, which only a job of this size repays.
 FLOAT32_ROWS = 1000

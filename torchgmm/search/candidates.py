@@ -40,8 +40,9 @@ class Candidates:
         self.standings = Standings(source, specs, options, population or source.n)
         self.place = np.full(len(specs), -1)  # of each cell in `fits`
         self.fallbacks: list[FitBatch] = []  # settled runners-up, for cells whose best fit may yet degenerate
-        work = source.n_rows * sum(spec.k for spec in specs) * (source.d + 4)
-        large = source.n_rows >= hardware.FLOAT32_ROWS and work >= hardware.FLOAT32_WORK
+        rows = source.n_rows * self.standings.slowdown  # the complete ones that would take as long
+        work = rows * sum(spec.k for spec in specs) * (source.d + 4)
+        large = rows >= hardware.FLOAT32_ROWS and work >= hardware.FLOAT32_WORK
         self.dtype = torch.float32 if large and not options.hard else torch.float64  # of all but the last iterations
 
     def scores(self) -> np.ndarray:

@@ -56,6 +56,7 @@ MODEL_LEADER_SHARE = 0.02  # each model's best K is quoted too, so its distance 
 LOOSEST, LOOSEST_PER_NUMBER, LOOSEST_PER_PARAMETER = 0.3, 8e-6, 1e-3  # however far behind a cell is
 HOPELESS_PER_ROW = 2.0  # on wide data, a cell this many nats a row behind is exempt from LOOSEST, and gets no restarts
 PATIENCE = 10  # iterations, after which a trailing degenerate fit's tolerance grows; some crawl for thousands
+COMPLETE_ROWS = 4  # for each column and component; with missing cells and fewer of these, a fit may be crawling too
 STEADY = 1.0  # a fit with less than this left to gain is unlikely to degenerate
 SAME_OPTIMUM = 0.1  # a start that is heading for a likelihood this near its cell's best has reached it
 FLOAT64_STEPS = 4  # a lone fit must end in float64, and an easy one is done after these

@@ -8,6 +8,7 @@ import numpy as np
 from torchgmm.core.criteria import penalty
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import WIDE, ModelSpec
+from torchgmm.data.holes import complete_share, slowdown
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
 from torchgmm.em.stopping import HARD_TOLERANCE, LEADER_TOLERANCE
@@ -35,7 +36,11 @@ class Standings:
         self.with_entropy = options.criterion == "icl"
 
         numbers, full = source.n_rows * d, any(spec.model.kind == "full" for spec in specs)
-        self.sizes, self.work = sizes, numbers * (max((d + 3) / 2, 4) if full else 4)  # of one component's densities
+        self.slowdown = slowdown(source) if full else 1.0
+        # With missing cells, a full covariance that has too few complete rows crawls towards a collapse.
+        wanted = config.COMPLETE_ROWS * d * np.array([spec.k * (spec.model.kind == "full") for spec in specs])
+        self.sizes, self.short_of_rows = sizes, source.has_missing & (wanted > source.n_rows * complete_share(source))
+        self.work = numbers * (max((d + 3) / 2, 4) if full else 4) * self.slowdown  # of one component's densities
         # Where iterations on all rows are dear, cells that trail get fewer.
         self.dearness = dearness = float(np.clip(self.work / share / config.LARGE_DATA, 1, config.DEAREST))
         self.tightest, self.gap_share = HARD_TOLERANCE if options.hard else LEADER_TOLERANCE, 0.0
@@ -87,6 +92,6 @@ class Standings:
         slack = np.where(behind > self.hopeless, self.slope * behind, np.minimum(self.slope * counted, self.loosest))
         slack = np.maximum(slack, np.minimum(self.sampling_error, behind / 2))
         slack = np.fmax(slack, config.TOLERANCE_OF_A_RIVAL * (self.to_beat - scores))
-        doubtful = (records["handicap"] > 0) | (self.size_handicap[cells] > 0)
+        doubtful = (records["handicap"] > 0) | (self.size_handicap[cells] > 0) | self.short_of_rows[cells]
         impatience = np.maximum(doubtful * records["n_iter"] / config.PATIENCE, 1) ** 2
         return self.tightest + self.rough[cells] + slack[cells] * impatience + self.gap_share * gap

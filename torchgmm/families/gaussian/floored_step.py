@@ -12,6 +12,7 @@ from torchgmm.families.base import Flooring, Step
 from torchgmm.families.gaussian import degeneracy
 from torchgmm.families.gaussian.floors import Floors, handful, raised, with_floors, working_ridge
 from torchgmm.families.gaussian.m_step import m_step
+from torchgmm.families.gaussian.missing.collapse import collapsing
 from torchgmm.families.gaussian.parameters import Statistics
 
 _REMEDIES = 4  # tied columns, small components, the others, and ties that only then show
@@ -70,6 +71,8 @@ def floored_step(
         if ratio is not None:
             low, high = p.variance.aminmax(dim=1)
             singular |= high > low.mul_(ratio)
+            if source.has_missing:
+                singular |= collapsing(source, layout, s.n_k, weight, precision)
         # Known groups cannot drift onto tied values, so their MLE stands wherever it exists.
         if reg_covar is None and not (labelled and fits.floors is None):
             tied = degeneracy.missing_floor(source, layout, p, precision, degeneracy.column_variance(s))

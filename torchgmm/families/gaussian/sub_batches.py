@@ -9,6 +9,7 @@ from torchgmm.core import hardware
 from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import identity
 from torchgmm.core.models import FactorModel
+from torchgmm.data.holes import slowdown
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch
 from torchgmm.families.base import SubBatch
@@ -54,7 +55,7 @@ def sub_batches(source: Source, fits: FitBatch) -> list[SubBatch]:
     """Each is sorted by K. Diagonal models go apart if what that saves outweighs another batch's bookkeeping."""
     layout, matrices = fits.layout, fits.statistics.scatter.ndim == 3
     diagonal = layout.where(lambda model: model.kind == "diagonal")
-    saving = layout.sizes[diagonal].sum() * (source.n_rows + 200 * source.d) * source.d**2
+    saving = layout.sizes[diagonal].sum() * (source.n_rows * slowdown(source) + 200 * source.d) * source.d**2
     diagonal &= diagonal.all() or saving > hardware.BATCH_OVERHEAD or source.d > 12
     steady = fits.statistics.trace is None  # a subspace model's scatter is known along axes that turn at each step
     order, found = layout.sizes.argsort(kind="stable"), []
