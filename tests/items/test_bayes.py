@@ -48,12 +48,12 @@ def test_the_mode_is_the_fixed_point_of_em_with_pseudo_rows(columns):
 
 def test_no_ordinal_classes_have_a_higher_posterior():
     x, labels = likert(200)
-    x, sd = torch.tensor(x).double(), (2 * polygamma(1, 1)) ** 0.5
+    x, sd = torch.tensor(x).double(), (2 * polygamma(1, 0.5)) ** 0.5
 
     def at(v):
         log_weights, intercepts, slopes = v[:3].log_softmax(0), v[3:43].view(8, 5), v[43:].view(3, 8)
         slopes = slopes - slopes.mean(0)
-        prior = log_weights.sum() + intercepts.log_softmax(1).sum() - (slopes / sd).square().sum() / 2
+        prior = log_weights.sum() + intercepts.log_softmax(1).sum() / 2 - (slopes / sd).square().sum() / 2
         return ordinal_mixture(x, log_weights, intercepts, slopes) + prior
 
     gmm = fit_select(x, 3, "LCA", "map", column_types="ordinal").best
@@ -64,12 +64,12 @@ def test_no_ordinal_classes_have_a_higher_posterior():
 
 
 def test_one_class_has_the_dirichlet_multinomial_evidence_and_beta_intervals():
-    x, prior = X[list(TYPES)], Prior(level_concentration=0.5)
+    x, prior = X[list(TYPES)], Prior(level_concentration=2)
     result = fit_select(x, 1, "LCA", "vi", column_types=TYPES, prior=prior)
-    assert result.rows[0]["elbo"] == pytest.approx(multinomial_evidence(x, 0.5), abs=0.06)
+    assert result.rows[0]["elbo"] == pytest.approx(multinomial_evidence(x, 2.0), abs=0.06)
     found = result.best.posterior.summary().set_index("column")
     for name in "plan", "rating":
-        counts = x[name].value_counts().sort_index() + 0.5
+        counts = x[name].value_counts().sort_index() + 2
         wanted = stats.beta(counts, counts.sum() - counts).interval(0.9)
         assert_allclose(found[found.index.str.startswith(name, na=False)][["lower", "upper"]].T, wanted, atol=0.01)
 
@@ -77,7 +77,7 @@ def test_one_class_has_the_dirichlet_multinomial_evidence_and_beta_intervals():
 def test_one_cluster_has_the_evidence_of_its_two_parts():
     both = fit_select(X, 1, "EEE", "vi", column_types=TYPES).rows[0]["elbo"]
     measured = fit_select(X[["age", "spend"]], 1, "EEE", "vi").rows[0]["elbo"]
-    assert both == pytest.approx(measured + multinomial_evidence(X[list(TYPES)], 1.0), abs=0.1)
+    assert both == pytest.approx(measured + multinomial_evidence(X[list(TYPES)], 0.5), abs=0.1)
 
 
 def test_the_elbo_of_two_classes_is_just_below_the_enumerated_evidence():
@@ -85,7 +85,7 @@ def test_the_elbo_of_two_classes_is_just_below_the_enumerated_evidence():
     first = np.array(list(product(*map(range, counts + 1))))  # how many rows of each pattern are in class 0
     terms = np.log(comb(counts, first)).sum(1) + betaln(first.sum(1) + 1, (counts - first).sum(1) + 1)
     terms += sum(betaln(own @ patterns + 1, own @ (1 - patterns) + 1).sum(1) for own in (first, counts - first))
-    result = fit_select(patterns, 2, "LCA", "vi", sample_weight=counts)
+    result = fit_select(patterns, 2, "LCA", "vi", sample_weight=counts, prior=Prior(level_concentration=1))
     assert 0 < logsumexp(terms) - result.rows[0]["elbo"] < 1
 
 
@@ -131,7 +131,7 @@ def test_draws_are_about_the_fit_with_its_piles(piled):
 
 def test_the_predictive_of_one_class_is_laplaces_rule():
     x = pd.DataFrame({"a": list("xxxxxxxxyyz" * 2), "b": list("uv" * 11)})
-    posterior = fit_select(x, 1, "LCA", "vi").best.posterior
+    posterior = fit_select(x, 1, "LCA", "vi", prior=Prior(level_concentration=1)).best.posterior
     assert_allclose(np.exp(posterior.log_predictive(x[7:11], 4000)), np.array([17, 5, 5, 3]) / 25 / 2, rtol=0.05)
 
 

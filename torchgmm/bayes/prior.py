@@ -21,7 +21,8 @@ class Prior:
             clusters that are far narrower than the data as a whole.
         shape_dof: The degrees of freedom of a covariance's shape. More makes shapes more like that of S.
         level_concentration: Each cluster's probabilities of a discrete column's levels are Dirichlet with this
-            concentration, which acts as so many rows at each level. More also makes ordinal slopes more alike.
+            concentration, which acts as so many rows at each level. The default is Jeffreys'. More also makes ordinal
+            slopes more alike.
 
     Raises:
         ValueError: If a setting is not a positive, finite number.
@@ -39,7 +40,7 @@ class Prior:
     mean_sd: float = 2.0
     rate: float = 0.05
     shape_dof: float = 2.0
-    level_concentration: float = 1.0
+    level_concentration: float = 0.5
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -199,7 +199,9 @@ class Posterior(ExactBuffers):
         tensors = self._guide
         source = source_for(x, self._table, sample_weight, tensors["loc"].device, weight_type)
         settings = dict(zip(SAVED_SETTINGS, tensors["prior"].tolist(), strict=True))
-        prior = Prior(**settings, level_concentration=float(tensors.get("level_concentration", 1)))
+        prior = Prior(
+            **settings, level_concentration=float(tensors.get("level_concentration", Prior.level_concentration))
+        )
         target = Target(source, prior, tensors["spread"], tensors["scale"], tensors.get("correlated"), self._mixing)
         return (
             new_model(target, *self._maps(), lambda p: self._reported(self._ordered(p))),
