@@ -30,9 +30,12 @@ from torchgmm.search.trust import size_handicap
 from torchgmm.search.variants import family_of
 
 # Nobody reads the whole table of each of many data sets, so trailing cells are left rougher than in `fit_select`.
-TOLERANCE_PER_NAT_BEHIND, LOOSEST = 0.02, 2.0
+_TOLERANCE_PER_NAT_BEHIND, _LOOSEST = 0.03, 2.0
 _FIRST_NOISE_ODDS = 0.05
-_LEFT_BY_BINS = 0.25  # share of what bins cost a fit's likelihood that EM on the rows may yet add to it
+_LOST_IN_BINS = (
+    0.008  # nats a row, at most; on 500 rows the median is 0.2 nats in all, and one fit in a hundred loses 1.5
+)
+_LEFT_BY_BINS = 0.25  # share of that loss which EM on the rows may yet add
 
 
 class SetStandings(Standings):
@@ -49,6 +52,7 @@ class SetStandings(Standings):
                 cost[place, s] += size_handicap(specs[s], n, d)
         self.penalty = (cost[which] - np.reshape(sets.log_offset, (-1, 1))).ravel()
         self.best, self.entropy = np.full(cost.size, -np.inf), np.zeros(cost.size)
+        self.slope = _TOLERANCE_PER_NAT_BEHIND
         self.bar = np.full(len(sets), -np.inf)  # the score of each one's best fit outside these cells
 
     def cells(self, layout: Layout) -> np.ndarray:
@@ -67,7 +71,7 @@ class SetStandings(Standings):
         gap = best[cells] - merit
         if self.with_entropy:
             self.entropy[cells[gap == 0]] = records["entropy"][gap == 0]
-        slack = np.minimum(TOLERANCE_PER_NAT_BEHIND * self.behind(best).ravel()[cells], LOOSEST)
+        slack = np.minimum(self.slope * self.behind(best).ravel()[cells], _LOOSEST)
         impatience = np.maximum((records["handicap"] > 0) * records["n_iter"] / config.PATIENCE, 1) ** 2
         return np.maximum(self.tightest, slack * impatience) + self.gap_share * gap
 
@@ -145,13 +149,15 @@ class Cells(Candidates):
         self.keep_best(fits)
 
     def _leave_bins(self, sets: DataSets) -> None:
+        """Cells that cannot win keep their bound, until `Found.results` scores them."""
         self.run_to_convergence()
         self.sets = self.family.sets = sets
         self.source = sets.source
         if self.options.mixing.leaves_rows:
             self.options = replace(self.options, mixing=OwnNoise.of(sets, self.options.equal_weights))
-        if self.fits.usable.any():
-            self._rescore(np.flatnonzero(self.fits.usable), statistics=True)
+        close = self.standings.behind(self.standings.best) < _LOST_IN_BINS * sets.n[:, None]
+        if close.any():
+            self._rescore(self.place[close.ravel()], statistics=True)
 
     def finish(self, searched: bool = True) -> None:
         """Converge as `fit_grid` does, and record the likelihood of each fit's last parameters, in float64."""

@@ -209,7 +209,7 @@ def blocks(sizes: np.ndarray, numbers: int, device: torch.device) -> Iterator[np
     """The places of equal `sizes`, in blocks that suit the cache if each place takes that many `numbers`."""
     order = sizes.astype(np.int16).argsort(kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(sizes[order])) + 1):
-        yield from np.array_split(places, min(-(-len(places) * numbers // (8 * tile_cells(device))), len(places)) or 1)
+        yield from np.array_split(places, min(-(-len(places) * numbers // (4 * tile_cells(device))), len(places)) or 1)
 
 
 class OverDataSets:

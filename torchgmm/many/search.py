@@ -85,12 +85,14 @@ def _contenders(cells: Cells, wanted: np.ndarray) -> np.ndarray:
 
 def _split_and_merge(cells: Cells, chosen: np.ndarray, seed: list[int]) -> None:
     """New starts for the `chosen` cells (B, S), from the best fit at their K and at each beside it."""
-    ks, rng = cells.ks, np.random.default_rng(seed)
+    ks, top, rng = cells.ks, cells.ks[cells.leaders()[0], None], np.random.default_rng(seed)
     for k in np.unique(ks).tolist():
         leader, score = cells.leaders(ks == k)
-        parents = np.flatnonzero((chosen & (abs(ks - k) <= 1)).any(1) & (score > -np.inf))
+        # On a line, merging pays only where the smaller K has lost.
+        near = chosen & (abs(ks - k) <= 1) & ((ks >= k) | (top >= k) | _has_directions(cells))
+        parents = np.flatnonzero(near.any(1) & (score > -np.inf))
         for places, joint in cells.log_joints(parents, leader[parents]):
-            add_moves(cells, parents[places], joint, chosen[parents[places]], seed)
+            add_moves(cells, parents[places], joint, near[parents[places]], seed)
     for _ in range(_has_directions(cells) * max(CONTENDERS // max((ks > 1).sum(), 1), 1)):  # few cells can afford more
         add_kmeans(cells, chosen, rng)
         add_kmeans(cells, chosen, rng, sphere=True)

@@ -27,6 +27,8 @@ from torchgmm.search.log_columns import likeliest_log_columns
 from torchgmm.search.options import Options
 from torchgmm.search.starts import single_starts
 
+_RIVAL_TOLERANCE = 0.1  # for each nat behind; most rivals only creep towards the plain fit that they hold
+
 Fitted = tuple[Found, DataSets]
 Fitter = Callable[[DataSets, np.ndarray], Found]  # of the data sets that a mask (B,) wants
 
@@ -102,6 +104,7 @@ def _rival(
     if isinstance(sets, Binned) and sets is not plain_sets:
         plain_sets = Binned(plain_sets.whole, sets)
     family, chosen, cells.standings.bar = OverDataSets(plain.family, plain_sets), ks & wanted[:, None], plain.best()
+    cells.standings.slope = _RIVAL_TOLERANCE
     cells.standings.bar += BOX_FLATTERY * sets.measured.d * specs[0].model.noise
     for k in np.unique(cells.ks).tolist():
         here, scores = chosen & (cells.ks == k), np.where(plain.ks == k, plain.scores, -np.inf)
