@@ -56,7 +56,7 @@ def first_grid(
 
 
 def _fit_specs(
-    options: Options, refine: Refine | None, source: Source, specs: list[ModelSpec], start: Start
+    refine: Refine | None, source: Source, specs: list[ModelSpec], start: Start, options: Options
 ) -> list[FitResult]:
     logs = start.log_columns(source) if isinstance(start, GivenStart) else None
     return fit_table_variants(
@@ -90,9 +90,7 @@ def fit_cells(x: Any, source: Source, plan: Plan, options: Options) -> Fitted:
 
         cells, optima = fit_bayes_cells(source, grid, start, options, plan.prior, plan.method == "vi", with_rivals)
     else:
-        table = Table(
-            source, options, start, partial(table_grid, source, dims=dims), partial(_fit_specs, options, refine)
-        )
+        table = Table(source, options, start, partial(table_grid, source, dims=dims), partial(_fit_specs, refine))
         # K finds itself unless it was given in some way, or the search is mclust's.
         growing = plan.ks is None and grid[0].k < grid[-1].k and set(plan.models or ()) != set(FAMILIES["all"])
         growing &= not options.mixing.by_row  # each cluster would add to the coefficients, and to their cost

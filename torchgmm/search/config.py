@@ -50,6 +50,7 @@ LEAST_LIKELY_ROWS = 64  # among which new components are seeded
 
 # How far a fit is run
 TOLERANCE_PER_NAT_BEHIND = 3e-3  # how a cell's tolerance grows with its distance from the best cell
+TOLERANCE_OF_A_RIVAL = 0.05  # likewise, for cells that are fitted only to see whether they beat an earlier winner
 LARGE_DATA = 1.6e5  # multiplications for each component, from which iterations are dear and trailing cells run less
 DEAREST = 100  # times that, beyond which they run no less
 MODEL_LEADER_SHARE = 0.02  # each model's best K is quoted too, so its distance counts for this share only
@@ -121,7 +122,6 @@ AFTER_A_LARGE_SAMPLE = ON_MORE_ROWS._replace(parents=1, best_splits=1, best_merg
 RIVALS = Effort(
     rounds=1, from_random_models=0, splits=0, merges=0, best_splits=4, best_thin_splits=0, run=ShortRun(0.3, 0.2, 0.15)
 )
-TOLERANCE_OF_A_RIVAL = 0.05  # for each nat by which it trails the fit that it has to beat
 RIVAL_KS = 9  # values of K, up to the winner's
 RIVALS_KEPT = 3  # leading cells of each suffix that go on from a sample to more rows
 RIVAL_MODELS_UP_TO = 20  # components; with more, only the winner's model gets suffixes

@@ -80,8 +80,9 @@ class Table:
     options: Options
     start: Start
     specs: Callable[[list[Model], list[int]], list[ModelSpec]]
-    fit: Callable[[Source, list[ModelSpec], Start], list[FitResult]]
+    fit: Callable[[Source, list[ModelSpec], Start, Options], list[FitResult]]
     cells: list[FitResult] = field(default_factory=list)
+    racing: bool = False  # whether further cells matter only if they come near the best
 
     @property
     def models(self) -> list[Model]:
@@ -110,7 +111,8 @@ class Table:
             for spec in self.specs(list(models), sorted(set(ks)))
             if (searched or spec[:2] not in places) and not too_many_parameters(spec, source.n, source.d)
         ]
-        for cell in self.fit(source, specs, self.start if searched else self.quick_start) if specs else []:
+        options = replace(self.options, to_beat=self.score(self.best())) if self.racing else self.options
+        for cell in self.fit(source, specs, self.start if searched else self.quick_start, options) if specs else []:
             if (place := places.get(cell.spec[:2])) is None:
                 self.cells.append(cell)
             elif self.score(cell) > self.score(self.cells[place]):
@@ -142,8 +144,9 @@ class Table:
     def add_peaks(self, models: Sequence[Model]) -> None:
         """Items have no part in this: each further latent class gains something, so climbing finds them."""
         if (source := continuous_part(self.source)).d:
-            views = views_for(source, self.specs(list(models), [1]))
-            self.add(models, {round_peak(source, view) for view in views if view != "sphered"})
+            for model in models:
+                views = [view for view in views_for(source, self.specs([model], [1])) if view != "sphered"]
+                self.add([model], {round_peak(source, views[-1])})
 
 
 def _has_had_room(source: Source, winner: ModelSpec, top: int) -> bool:
@@ -163,15 +166,18 @@ def _grow(table: Table) -> None:
         return
     if items_stay_correlated(table.source, winner, ladder(top, config.MOST_COMPONENTS)):
         return
-    # While clusters are merged, the leading models say little about their shape.
-    climbers = list(dict.fromkeys([*table.leaders(models, 2), models[0]]))
-    table.add_peaks(climbers)
-    table.climb(climbers, "icl", fine=False)
-    table.climb(table.leaders(climbers, 1, "icl"), "icl")
+    # While clusters are merged, the leading models say little about their shape, so round ones jump to the tree's K.
+    # The others climb to theirs: on skewed rows the tree's is in the hundreds, where they would take minutes.
+    leaders, plain = table.leaders(models, 2), [own for own in models if own.kind == "diagonal" and not own.varies]
+    jumpers, table.racing = plain or models[:1], True
+    table.add_peaks(jumpers)
+    table.climb([own for own in leaders if own not in jumpers] or leaders, "icl", fine=False)
+    table.climb(table.leaders([*leaders, *jumpers], 1, "icl"), "icl")
     found = table.best(criterion="icl")
     if found.spec.k <= top or found.entropy > config.DISTINCT * table.source.n:
         table.cells = grid
         return
+    table.racing = False
     table.polish(models, "icl")
     k = table.best(criterion="icl").spec.k
     bar = max(table.score(cell) for cell in table.cells if cell.spec.k <= k)
@@ -180,6 +186,6 @@ def _grow(table: Table) -> None:
 
 def fill(table: Table, grid: list[ModelSpec], growing: bool) -> None:
     """Fit the grid, and if `growing` any larger K that the rows call for."""
-    table.cells = table.fit(table.source, grid, table.start)
+    table.cells = table.fit(table.source, grid, table.start, table.options)
     if growing:
         _grow(table)

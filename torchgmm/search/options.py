@@ -24,6 +24,7 @@ class Options:
     compared: bool = True  # a fit that has no rival needs no handicap
     tick: Callable[[int], None] | None = None  # told how many fits are running
     rough: bool = False  # stop well short of the optimum, which is only one of very many
+    to_beat: float = -math.inf  # the `score` of a fit from elsewhere; cells that trail it far need not converge
 
     @property
     def equal_weights(self) -> bool:

@@ -32,7 +32,7 @@ class Standings:
             share * (penalty(options.criterion, sizes, population) + self.size_handicap) + (1 - share) * sizes
         )
         self.best, self.entropy = np.full(len(specs), -np.inf), np.zeros(len(specs))
-        self.to_beat = -np.inf  # the score of a cell from outside this grid
+        self.to_beat = share * options.to_beat - source.log_offset  # among the `scores`
         self.with_entropy = options.criterion == "icl"
 
         numbers, full = source.n_rows * d, any(spec.model.kind == "full" for spec in specs)

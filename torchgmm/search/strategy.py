@@ -1,6 +1,7 @@
 """The search: partitions of a sample, then rounds of splits and merges, then ever more of the rows."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -83,12 +84,16 @@ def search(
     """The best fit that can be found for each of `specs`, converged."""
     candidates = _split_and_merged(source, specs, options, first_starts)
     candidates.run_to_convergence()
+    small = source.resident and source.n_rows <= 2 * config.FIRST_SAMPLE
     if len({spec.k for spec in specs}) == 1 and specs[0].k > 1:
         # One K has few neighbours to learn from, and a race can drop the start that would have ended best.
-        plain = from_starts(source, specs, cheap_single_starts(source, options.family, specs, options.seed), options)
+        starts = cheap_single_starts(source, options.family, specs, options.seed)
+        if not small:
+            options = replace(options, to_beat=candidates.scores().max() + source.log_offset)
+        plain = from_starts(source, specs, starts, options)
         plain.run_to_convergence()
         candidates.keep_best(concatenate([candidates.fits, plain.fits]))
         candidates.run_to_convergence()
-    if source.resident and source.n_rows <= 2 * config.FIRST_SAMPLE and source.d <= WIDE:
+    if small and source.d <= WIDE:
         confirm_leader(candidates)
     return candidates

@@ -32,8 +32,9 @@ def subsample_schedule(source: Source, specs: Sequence[ModelSpec]) -> list[Sourc
 
 def candidates_on(sample: Source, source: Source, specs: Sequence[ModelSpec], options: Options) -> Candidates:
     """With no fits yet. On a mere sample a collapse is no reason to give up, even if the caller wants no floors."""
-    if sample is not source and not options.floor_share:
-        options = replace(options, floor_share=1.0)
+    if sample is not source:
+        to_beat = options.to_beat - source.log_offset  # which a sample does not have
+        options = replace(options, floor_share=options.floor_share or 1.0, to_beat=to_beat)
     return Candidates(sample, specs, options, source.n)
 
 

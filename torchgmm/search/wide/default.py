@@ -67,7 +67,7 @@ def _add_shared_axes(table: Table, allowed: Sequence[int] | None) -> None:
         starts = from_partitions(sample, options.family, specs, labels[None], [spec.k])
         return from_starts(source, specs, starts, replace(options, rough=True))
 
-    [cell] = table.fit(source, [spec], Strategy(run))
+    [cell] = table.fit(source, [spec], Strategy(run), table.options)
     # A shared covariance cannot collapse onto a component, however few rows that has.
     cell.handicap = 0.0
     table.cells.append(cell)
@@ -128,7 +128,7 @@ def fill_wide(table: Table, grid: list[ModelSpec], growing: bool, checked: bool)
     if not checked:
         fill(table, grid, growing)
         return notes
-    table.cells = table.fit(table.source, grid, table.quick_start if growing else table.start)
+    table.cells = table.fit(table.source, grid, table.quick_start if growing else table.start, table.options)
     if table.best().parameters is None:
         return notes
     models, allowed = table.models, None if growing else sorted({spec.k for spec in grid})
