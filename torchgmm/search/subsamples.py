@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchgmm.core.models import ModelSpec
 from torchgmm.data.source import Source
+from torchgmm.data.wild import bulk_of
 from torchgmm.em.batch import FitBatch, concatenate
 from torchgmm.search import config
 from torchgmm.search.candidates import Candidates
@@ -59,6 +60,10 @@ def warm_start(larger: Candidates, smaller: Candidates, run: config.ShortRun, se
             needless = gain <= growth * smaller.standings.tolerance(smaller.fits)
         needless[smaller.place[smaller.scores().argmax()]] = False
         starts.records["remaining"], settled = (own[usable] for own in source.ranks.agree((gain, needless)))
+    if wild is not None and len(wild) and (bulk := bulk_of(source)) and bulk.wild_rows:
+        # A typo drags a fit apart for a hundred steps. Raced against these starts, it is given up after a few.
+        _start_at_wild_rows(larger, fits, wild)
+        run, wild = config.AT_WILD_ROWS, None
     larger.run_starts(starts.select(np.flatnonzero(~settled)), run)
     if settled.any():
         _carry_over(larger, smaller, starts.select(np.flatnonzero(settled)))
