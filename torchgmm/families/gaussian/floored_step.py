@@ -59,7 +59,7 @@ def floored_step(
 ) -> Step:
     """The M-step of `fits` for the statistics `s`. Those that `flooring` allows get the floors they need, in `fits`."""
     layout, labelled = fits.layout, fits.labels is not None
-    floored, ratio = np.full(len(fits), bool(reg_covar)), None
+    floored, postponed, ratio = np.full(len(fits), bool(reg_covar)), np.zeros(len(fits), bool), None
     if reg_covar is None and not labelled and s.trace is None:
         ratio = torch.where(s.n_k < layout.derived(handful, source.d), *layout.derived(_collapse_ratios, source))
     for remedies in range(_REMEDIES + 1):
@@ -86,8 +86,10 @@ def floored_step(
         tied = None if tied is None else torch.where(chosen[:, None], tied, 0.0)
         fits.floors = raised(source, layout, s, fits.floors or Floors.none(s), singular & chosen, tied, labelled)
         floored |= mended
-        if flooring.postpone and s.trace is None:  # the next step starts from these variances
-            return Step(
-                p._replace(variance=p.variance.masked_fill(chosen[:, None], 1.0)), degenerate, floored, False, mended
-            )
-    return Step(p, degenerate, floored)
+        if flooring.postpone and s.trace is None:
+            postponed = mended
+            break
+    if degenerate.any() and s.trace is None:
+        # Their own would take the E-step's slowest route for nothing. A postponed step starts from these.
+        p = p._replace(variance=p.variance.masked_fill(layout.tensor(degenerate[layout.owner])[:, None], 1.0))
+    return Step(p, degenerate, floored, False, postponed)
