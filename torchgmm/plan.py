@@ -6,6 +6,7 @@ from typing import Any
 from torchgmm import request
 from torchgmm.bayes import checks
 from torchgmm.bayes.prior import Prior, checked_prior
+from torchgmm.core.hardware import density_cost
 from torchgmm.core.models import FAMILIES, WIDE, Model, named_models
 from torchgmm.data.column_types import ColumnTypes
 from torchgmm.families.base import Family, OwnModel
@@ -52,10 +53,12 @@ class Plan:
         by_values = self.models is None and not self.reduced and self.dims is None
         return None if self.own_family else self.columns.reading(by_values)
 
-    @property
-    def work(self) -> int:
-        """About how many components there will be."""
-        return sum(self.ks or range(FULL_RANGE + 1)) * len(self.models or FAMILIES["all"])
+    def work(self, width: int) -> float:
+        """About how many multiplications an E-step of the whole grid takes, for each row of that width."""
+        full = [model.kind == "full" for model in self.models or FAMILIES["all"]]
+        if self.models is None and width > WIDE:
+            full = [False] * len(full)
+        return sum(self.ks or range(FULL_RANGE + 1)) * sum(density_cost(width, own) for own in full)
 
     def copes_with_any_column(self, width: int) -> bool:
         """Whether constant, two-valued and collinear columns can stay, in a table of that width."""

@@ -21,7 +21,29 @@ def devices(module):
     return {tensor.device.type for tensor in module.state_dict().values()}
 
 
-def test_a_large_array_goes_to_the_gpu_and_its_results_come_back():
+@pytest.mark.parametrize(
+    ("shape", "options", "chosen"),
+    [
+        ((150, 4), {}, "cpu"),
+        ((9000, 4), {}, "cpu"),
+        ((100, 300), {}, "cpu"),
+        ((300_000, 16), {"n_components": 5, "models": "VVI"}, "cpu"),
+        ((3000, 50), {}, "cuda"),
+        ((300_000, 8), {}, "cuda"),
+        ((3000, 384), {"n_components": 16, "models": "VVV"}, "cuda"),
+    ],
+)
+def test_an_array_goes_to_the_gpu_only_if_its_arithmetic_outweighs_the_launches(shape, options, chosen, monkeypatch):
+    def stop(reader, ranks, device, seed):
+        raise LookupError(device.type)
+
+    monkeypatch.setattr("torchgmm.data.prepare.summarise", stop)
+    with simulated(), pytest.raises(LookupError, match=chosen):
+        fit_select(np.zeros(shape, np.float32), **options)
+
+
+def test_a_large_array_goes_to_the_gpu_and_its_results_come_back(monkeypatch):
+    monkeypatch.setattr("torchgmm.core.hardware.GPU_STEP", 1e7)
     x, labels = clusters(20_000, 10, 2, spread=12)
     with simulated() as ledger:
         result = fit_select(x.astype(np.float32), [1, 2, 100], "VVI", max_iter=3, init="random")

@@ -16,6 +16,11 @@ CHEAP_E_STEP = 1e5  # densities, up to which a subsample saves nothing
 SOFTMAX = 30  # multiplications in a product that cost as much as turning one density into a responsibility
 MISSING_PAIR = 80  # likewise, for each pair of a row's missing cells under a full covariance
 
+# Choosing a GPU. An iteration is some 250 operators and 8 waits (`python -m benchmarks counts`), or about 2 ms there
+# however small the job, and a search's 150 or so must also repay the second that CUDA takes to start.
+GPU_STEP = 1.5e8  # multiplications in a typical E-step, which take a CPU about 5 ms
+SAMPLE_ROWS, WHOLE_STEPS = 2000, 1 / 30  # most of a search's E-steps read a sample, and this share reads all rows
+
 # float32 must be followed by steps in float64, which only a job of this size repays.
 FLOAT32_ROWS = 1000
 FLOAT32_WORK = 5e5  # rows × components × columns
@@ -24,3 +29,8 @@ FLOAT32_WORK = 5e5  # rows × components × columns
 LISTS_FROM = 6  # columns, beyond which it pays to list each component's own rows
 BY_LABEL_FROM = 12  # components to a fit, from which hard assignments add up faster by label than by a product
 GROUP_ROWS = 128  # of each known group in a chunk, to repay a matrix product of its own
+
+
+def density_cost(d: int, full: bool) -> float:
+    """Multiplications for one row of d columns under one component."""
+    return SOFTMAX + (d * (d + 3) / 2 if full else 2 * d)

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from torchgmm.core import hardware
+
 CPU = torch.device("cpu")
 RESIDENT_BYTES = 2**27  # the largest working copy on the CPU
-_GPU_WORK = 2e7  # cells × components below which launching kernels costs more than it gains
 
 Block = tuple[Tensor, Tensor | None]  # rows and their weights
 
@@ -37,9 +38,10 @@ def checked_device(device: torch.device | str | int) -> torch.device:
         raise ValueError(f"device={device!r} cannot be used ({reason}). Pass device='cpu' or a CUDA device.") from None
 
 
-def best_device(work: float) -> torch.device:
-    """For data that have no device of their own."""
-    return checked_device("cuda") if work >= _GPU_WORK and torch.cuda.is_available() else CPU
+def best_device(rows: int, work: float) -> torch.device:
+    """For data that have no device of their own, where an E-step takes `work` multiplications for each row."""
+    step = work * (min(rows, hardware.SAMPLE_ROWS) + rows * hardware.WHOLE_STEPS)
+    return checked_device("cuda") if step >= hardware.GPU_STEP and torch.cuda.is_available() else CPU
 
 
 def copy_budget(device: torch.device) -> int:

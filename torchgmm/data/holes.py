@@ -28,4 +28,4 @@ def slowdown(source: Source) -> float:
     if not source.has_missing:
         return 1.0
     m = _missing_counts(source)
-    return 1 + hardware.MISSING_PAIR * float((m * (m + 1)).mean()) / (source.d * (source.d + 3) / 2 + hardware.SOFTMAX)
+    return 1 + hardware.MISSING_PAIR * float((m * (m + 1)).mean()) / hardware.density_cost(source.d, full=True)

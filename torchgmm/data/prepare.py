@@ -32,6 +32,7 @@ from torchgmm.data.weights import check_weight_type
 from torchgmm.data.wild import bulk_centre, without_wild_rows
 
 Device = torch.device | str | int | None
+Work = Callable[[int], float] | None
 
 
 def make_source(
@@ -49,7 +50,7 @@ def make_source(
     seed: int = 0,
     device: Device = None,
     process_group: Any = None,
-    work: float = 1.0,
+    work: Work = None,
 ) -> Source:
     """Check x, choose its working coordinates, and give the source of its rows.
 
@@ -59,7 +60,7 @@ def make_source(
     `drop_wild_rows` leaves out a few rows of absurd size. It is for callers that show the notes, which name them.
     `raw` gives every column as it is, neither centred nor scaled, for families that are not Gaussian.
     `types` finds the discrete columns, which follow the continuous ones as codes. Without it all are continuous.
-    `work` is the rough number of components to be fitted, which decides whether a GPU would gain.
+    `work` gives the multiplications for each row of an E-step, from the width. They decide whether a GPU would gain.
     """
     ranks = Ranks(process_group)
     with ranks.together():
@@ -136,7 +137,7 @@ def source_for(
     """New rows in a fitted model's working coordinates, where their mean need not be 0."""
     ranks = Ranks()
     reader = open_reader(x, sample_weight, transform.names, transform.width, transform.missing, transform.encoded)
-    place = _choose_device(x, reader, ranks, device, work=1.0)
+    place = _choose_device(x, reader, ranks, device, work=None)
     transform = transform.to(place)
     summary = summarise(reader, ranks, place, 0, lambda rows: transform.apply(rows, torch.float64))
     _check_overflow(summary)
@@ -151,7 +152,7 @@ def source_for(
     return _source(summary, weight_type, transform, torch.from_numpy(summary.moments.variance), log_offset)
 
 
-def _choose_device(x: Any, reader: Reader, ranks: Ranks, device: Device, work: float) -> torch.device:
+def _choose_device(x: Any, reader: Reader, ranks: Ranks, device: Device, work: Work) -> torch.device:
     """The device to work on. A table is moved there, if it is a GPU with room for it."""
     if device is not None:
         chosen = checked_device(device)
@@ -161,7 +162,7 @@ def _choose_device(x: Any, reader: Reader, ranks: Ranks, device: Device, work: f
         # Under gloo, ranks may not have a GPU each.
         chosen = checked_device("cuda") if ranks.needs_gpu else CPU
     else:
-        chosen = best_device((reader.length or 0) * (reader.width or 0) * work)
+        chosen = best_device(reader.length or 0, work(reader.width or 0)) if work else CPU
     upload = chosen.type == "cuda" and reader.device == CPU
     if upload and isinstance(reader, TableReader) and reader.table.nbytes <= copy_budget(chosen):
         reader.upload(chosen)

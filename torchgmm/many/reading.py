@@ -109,7 +109,8 @@ class Call:
             return checked_device(self.options["device"])
         if isinstance(first := self.tables.table(0), Tensor):
             return checked_device(first.device)
-        return best_device(sum(own.numel() for own in self.numbers if own is not None) * self.plan.work)
+        # The data sets are not sampled, so every E-step reads them all.
+        return best_device(1, sum(len(own) * self.plan.work(own.shape[1]) for own in self.numbers if own is not None))
 
     def source(self, place: int) -> Source:
         options, plan = self.options | self.tables.options(place), self.plan

@@ -9,6 +9,7 @@ import torch
 from sklearn import get_config
 from torch import Tensor
 
+from torchgmm.core.hardware import density_cost
 from torchgmm.core.layout import Layout
 from torchgmm.core.linalg import identity, triangular_axes
 from torchgmm.core.models import ModelSpec, for_width, get_model
@@ -114,7 +115,7 @@ def of_module(module: GaussianMixture, kind: str, dtype: np.dtype) -> Arrays:
 
 def scores(x: np.ndarray, arrays: Arrays, kind: str, reduce: Callable[[Tensor], Tensor]) -> np.ndarray:
     """`reduce` of the log joint densities (m, K), for each chunk of the rows."""
-    device = best_device(x.size * len(arrays.weights))
+    device = best_device(len(x), len(arrays.weights) * density_cost(x.shape[1], kind in ("full", "tied")))
     transform = _transform(np.mean(arrays.means, 0), 1.0).to(device)
     dtype = torch.float32 if x.dtype == np.asarray(arrays.means).dtype == np.float32 else torch.float64
     scorer = Scorer(_working(arrays, kind, transform), dtype, len(x))
