@@ -16,6 +16,7 @@ ROWS = {
     **dict.fromkeys(("S5", "S6"), iterations.whole_grid),
     **dict.fromkeys(defaults.LARGE, defaults.large_table),
     "L4": defaults.missing_cells,
+    "typo": defaults.typo,
     "counts": counts.compare,
     "S7": sweeps.million_rows,
     **dict.fromkeys(iterations.FITS, iterations.one_fit),

@@ -1,5 +1,6 @@
-"""The default call where people wait for it, beside the last release: large tables (L1-L3), and missing cells (L4)."""
+"""The default call where people wait for it, beside the last release: large tables (L1-L3), holes (L4) and a typo."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from benchmarks.workloads import simulate, with_holes
 LARGE = {"L1": (1_000_000, 8, 5, 3), "L2": (100_000, 16, 6, 3), "L3": (3000, 50, 4, 4)}
 _HOLES = {(450, 10, 3): (0.1, 0.3), (50_000, 10, 5): (0.1,)}
 _HOLES_TARGET = 4  # times the complete table's time
+_TYPOS = [(450, 10, 3), (3000, 30, 4), (50_000, 10, 5)]
+_TYPO_TARGET = 3  # times the same table's time without it
 
 
 class Call(NamedTuple):
@@ -77,3 +80,15 @@ def missing_cells(bench: Bench, row: str) -> None:
             bench.say(
                 f"{ratio:.1f}× the complete table's time; target at most {_HOLES_TARGET}×", ratio <= _HOLES_TARGET
             )
+
+
+def typo(bench: Bench, row: str) -> None:
+    for (full, d, k), share in product(_TYPOS, (0, 0.1)):
+        x = with_holes(simulate(bench.rows(full), d, k)[0], share)
+        bench.title(f"{len(x):,} × {d} with {share:.0%} missing: the default call, and again with one cell at 3.3e7")
+        clean = bench.worker().run(call, x, {}, 3)
+        x[7, 2] = 3.3e7
+        wild = bench.worker().run(call, x, {}, 3)
+        ratio = wild.seconds / clean.seconds
+        bench.say(str(clean))
+        bench.say(f"{wild}: {ratio:.1f}×; target under {_TYPO_TARGET}×", ratio < _TYPO_TARGET)

@@ -1,14 +1,12 @@
-"""What missing cells cost: `python -m benchmarks.missing [CASE ...]`. The status is 1 if a target is missed."""
+"""What missing cells cost one fit: `python -m benchmarks.missing [CASE ...]`. The status is 1 on a missed target."""
 
 import sys
 from functools import partial
 
-import numpy as np
-
 from benchmarks.bench import duration
 from benchmarks.hardware import describe
 from benchmarks.workers import timed
-from benchmarks.workloads import simulate
+from benchmarks.workloads import simulate, with_holes
 from torchgmm import fit_select
 
 _SHARE = 0.1
@@ -17,7 +15,6 @@ _TEN_ITERATIONS = {"n_components": 5, "init": "kmeans++", "tol": 0, "max_iter": 
 
 # rows, columns, options, and whether the target applies
 CASES = {
-    "default": (50_000, 10, {}, True),
     "cell": (50_000, 10, {"n_components": 5, "models": "VVV"}, True),
     "iterations": (50_000, 10, {"models": "VVV", **_TEN_ITERATIONS}, True),
     "diagonal": (50_000, 10, {"n_components": 5, "models": "VVI"}, True),
@@ -29,7 +26,7 @@ CASES = {
 def measure(name: str) -> bool:
     n, d, options, has_target = CASES[name]
     x = simulate(n, d, 5)[0]
-    holed = np.where(np.random.default_rng(1).random(x.shape) < _SHARE, np.nan, x)
+    holed = with_holes(x, _SHARE)
     (complete, _), (missing, result) = (
         timed(partial(fit_select, rows, progress=False, **options), 2) for rows in (x, holed)
     )
