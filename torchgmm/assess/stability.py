@@ -11,11 +11,12 @@ from torch import Tensor
 
 from torchgmm.assess.bootstrap import Bootstrap
 from torchgmm.assess.fitted import Fitted, coordinate_names
-from torchgmm.assess.trainable import AnyParameters, Mixture, continuous_of, continuous_parameters, joint_parameters
+from torchgmm.assess.trainable import AnyParameters, Mixture, continuous_of, joint_parameters
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
 from torchgmm.core.tensors import join
 from torchgmm.data.transform import Transform
+from torchgmm.families.discrete.product import parts_of
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.nn import moments, units
 from torchgmm.nn.mixed import MixedTypeMixture
@@ -75,12 +76,11 @@ class Stability:
         """Along a first axis, for each of the fits in `p`."""
         k, name = len(self.jaccard), one_of("name", name, ["weights", *self._columns, *self._shared])
         if name == "probabilities" and isinstance(self.mixture, MixedTypeMixture):
-            items = self.mixture.transform.items
-            shown = np.array([not item.side for item in items.listed])[items.owner]  # a censored tail is no parameter
+            shown = self.mixture.transform.items.free
             return p.log_probability.exp().unflatten(0, (-1, k)).numpy(force=True)[..., shown]
         if name in _OF_COLUMNS:
-            measured, own = continuous_of(self.mixture), continuous_parameters(p)
-            assert measured is not None and own is not None
+            measured, own = continuous_of(self.mixture), parts_of(p)[0]
+            assert measured is not None
             return _OF_COLUMNS[name](own, measured.transform).unflatten(0, (-1, k)).numpy(force=True)
         if name == "dof":
             return p.dof[::k].numpy(force=True)

@@ -22,7 +22,7 @@ from torchgmm.em.loop import Settings, run_em
 from torchgmm.families.base import Family
 from torchgmm.families.discrete.family import LatentClasses, Profiles
 from torchgmm.families.discrete.models import TRAIT
-from torchgmm.families.discrete.product import MixedParameters, Product
+from torchgmm.families.discrete.product import AnyParameters, MixedParameters, table_family
 from torchgmm.families.gaussian.parameters import Parameters
 from torchgmm.families.gaussian.scoring import Scorer
 from torchgmm.mixing.base import Mixing
@@ -35,7 +35,6 @@ from torchgmm.nn.online import with_extra_axes
 from torchgmm.search.variants import family_of
 
 Mixture = GaussianMixture | MixedTypeMixture
-AnyParameters = Parameters | Profiles | MixedParameters
 
 
 def as_trainable(gmm: Any) -> Mixture:
@@ -51,10 +50,6 @@ def as_trainable(gmm: Any) -> Mixture:
 
 def continuous_of(gmm: Mixture) -> GaussianMixture | None:
     return gmm.continuous if isinstance(gmm, MixedTypeMixture) else gmm
-
-
-def continuous_parameters(p: AnyParameters) -> Parameters | None:
-    return p.continuous if isinstance(p, MixedParameters) else p if isinstance(p, Parameters) else None
 
 
 def joint_parameters(gmm: Mixture) -> AnyParameters:
@@ -76,10 +71,7 @@ def transform_of(gmm: Mixture) -> Transform:
 
 
 def family_for(gmm: Mixture, reg_covar: float | None) -> Family:
-    if not isinstance(gmm, MixedTypeMixture):
-        return family_of(gmm.fit_spec.model, reg_covar)
-    classes = LatentClasses(gmm.transform.items)
-    return classes if gmm.continuous is None else Product(family_of(gmm.continuous.fit_spec.model, reg_covar), classes)
+    return table_family(family_of(gmm.fit_spec.model, reg_covar), gmm.transform)
 
 
 def mixing_for(gmm: Mixture) -> Mixing:

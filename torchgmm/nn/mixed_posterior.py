@@ -24,8 +24,6 @@ class MixedPosterior(Posterior):
 
         return self._pooled_classes(draws, seed)._evaluate(memberships, x)
 
-    log_predictive.__doc__, predict_proba.__doc__ = Posterior.log_predictive.__doc__, Posterior.predict_proba.__doc__
-
     @property
     def _table(self) -> TypedTransform:
         mixture = self._mixture[0]
