@@ -8,7 +8,7 @@ from scipy.special import logsumexp
 
 from tests.oracles import clusters
 from tests.test_missing import by_row, holed, log_likelihood, random_parameters
-from torchgmm import fit_select
+from torchgmm import fit_many, fit_select
 from torchgmm.core import hardware
 from torchgmm.core.layout import Layout
 from torchgmm.core.models import ModelSpec, get_model
@@ -21,6 +21,7 @@ from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.families.gaussian.missing.methods import Centred
 from torchgmm.families.gaussian.routes.densities import CentredDensity
 from torchgmm.families.student.family import StudentT
+from torchgmm.search.wide.units import units_differ
 
 
 @pytest.mark.parametrize("name", ["VVI", "VVV", "AkjBkQkDk", "VVV+t"])
@@ -78,3 +79,31 @@ def test_only_a_few_huge_cells_are_wild(value, count, wild):
     source = make_source(x, drop_wild_rows=True)
     assert ((bulk := bulk_of(source)) and bulk.wild_rows) == wild
     assert abs(float(source.transform.centre[0]) - (x[:, 0].mean() if value < 1e3 or not wild else 1.7)) < 0.05
+
+
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_a_typo_beside_a_discrete_column(share, monkeypatch):
+    """In float32, against the fit that takes all of them through the centred formula."""
+    x, labels = clusters(2000, 3, 2, spread=12)
+    x = np.c_[holed(x, share), labels ^ (np.arange(len(x)) % 5 == 0)]
+    x[7, :3], labels[7] = (1, 2, 3e9), 2
+    options = {"models": "EEE", "column_types": {3: "nominal"}, "init": labels, "tol": 0, "max_iter": 3}
+    rows, densities = [], Centred.densities
+    monkeypatch.setattr(Centred, "densities", lambda *args: rows.append(args[1].size) or densities(*args))
+    found = fit_select(x.astype(np.float32), **options).rows[0]["log_likelihood"]
+    assert set(rows) == {1}
+    monkeypatch.setattr("torchgmm.families.gaussian.missing.accumulators.bulk_of", lambda _: None)
+    assert found == pytest.approx(fit_select(x.astype(np.float32), **options).rows[0]["log_likelihood"], abs=0.01)
+
+
+def test_a_typo_is_not_taken_for_a_unit_in_wide_data():
+    x = clusters(200, 60, 2)[0]
+    x[7, 2] = 3e7
+    assert not units_differ(make_source(x, drop_wild_rows=True))
+
+
+def test_many_data_sets_take_a_typo_among_holes():
+    x = holed(clusters(200, 3, 2, spread=12)[0], 0.1)
+    x[7] = 1, 2, 3e7
+    result = fit_many([x, x[::-1].copy()], 3, "EEE")[0]
+    assert result.rows[0]["log_likelihood"] == pytest.approx(log_likelihood(result.best, x), abs=1e-3)

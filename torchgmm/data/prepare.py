@@ -97,9 +97,9 @@ def make_source(
             items += types.piles(summary, used, len(items), weight_type, wanted=not keep)
             summary = _without_piles(summary, transform, Items(items, CPU), seed)
         transform = _centred_and_scaled(transform, summary, used, bool(standardize))
-    centre = bulk_centre(summary) if drop_wild_rows and not (raw or items) and reduce is None else None
+    centre = bulk_centre(summary, transform.columns.numpy()) if drop_wild_rows and not raw and reduce is None else None
     if centre is not None:
-        transform = replace(transform, centre=torch.from_numpy(centre)[transform.columns])
+        transform = replace(transform, centre=torch.from_numpy(centre))
     columns, transform = transform.columns.numpy(), transform.to(summary.device)
     if reasons and summary.counts.has_nan:
         # Without those columns there may be no missing cell left, or more rows with nothing observed.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchgmm.data.arrays import cell_label
 from torchgmm.data.devices import block_rows
 from torchgmm.data.source import Source
-from torchgmm.data.summary import DataSummary, summarise
+from torchgmm.data.summary import DataSummary, Moments, summarise
 
 _PROBE_ROWS = 64
 # A robust spread is the unit of the next three.
@@ -82,11 +82,13 @@ def without_wild_rows(summary: DataSummary, seed: int) -> tuple[DataSummary, lis
     return summarise(summary.reader, summary.ranks, summary.device, seed), [note]
 
 
-def bulk_centre(summary: DataSummary) -> np.ndarray | None:
-    """(width,) an origin among the ordinary rows, if a few others may have wild cells; otherwise None."""
-    probe, moments = summary.pool.probe(_PROBE_ROWS), summary.moments
+def bulk_centre(summary: DataSummary, columns: np.ndarray) -> np.ndarray | None:
+    """An origin among the ordinary rows, if a few others may have wild cells in these columns; otherwise None."""
+    if not len(columns):
+        return None
+    probe, moments = summary.pool.probe(_PROBE_ROWS)[:, columns], Moments(*(own[columns] for own in summary.moments))
     centre, spread = robust_spread(probe)
-    farthest = np.minimum(np.abs(summary.extremes - centre).max(0), np.sqrt(2 * moments.squares))
+    farthest = np.minimum(np.abs(summary.extremes[:, columns] - centre).max(0), np.sqrt(2 * moments.squares))
     if not (farthest > _PLAUSIBLE * spread).any():
         return None
     if (np.abs(probe - centre) > _PLAUSIBLE * spread).any(1).sum() > _few(len(probe)):

@@ -118,7 +118,7 @@ class DataSets:
     def source(self) -> Source:
         """For the EM loop, which reads only its sizes."""
         ones = torch.ones_like(self.like.variance)
-        return replace(self.like, n=float(self.n.max()), n_rows=self.x.shape[1], variance=ones)
+        return replace(self.like, n=float(self.n.max()), n_rows=self.x.shape[1], variance=ones, may_be_wild=False)
 
     @cached_property
     def measured(self) -> Source:

@@ -60,7 +60,7 @@ class ItemFactor(Factor):
         """With `beta` 0, `joint` is overwritten."""
         self.indicators = tile.columns(self.chunk.indicators, self.chunk.start).to(joint.dtype)
         if beta:
-            joint += product(self.coefficients, self.indicators)
+            joint += product(self.coefficients.to(joint.dtype), self.indicators)
         else:
             product(self.coefficients, self.indicators, out=joint)
 

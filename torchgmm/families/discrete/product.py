@@ -26,6 +26,7 @@ from torchgmm.families.discrete.models import ItemModel, plain_layout, plain_spe
 from torchgmm.families.gaussian import scoring
 from torchgmm.families.gaussian.degeneracy import column_variance
 from torchgmm.families.gaussian.family import Gaussian
+from torchgmm.families.gaussian.missing.accumulators import beside_wild_rows
 from torchgmm.families.gaussian.missing.rows import SortedRows
 from torchgmm.families.gaussian.parameters import Parameters, Statistics
 from torchgmm.families.gaussian.routes.accumulators import row_dtype
@@ -214,17 +215,19 @@ class Product(Family):
         return [Share(_Both(source, inner, own(fits)), fits) for inner, fits in shares]
 
     def chunks(self, source: Source, accumulators: Sequence[Any]) -> Iterator[ItemChunk]:
-        inner, has_missing = [accumulator.inner for accumulator in accumulators], continuous_part(source).has_missing
+        inner, part = [accumulator.inner for accumulator in accumulators], continuous_part(source)
+        bulk = beside_wild_rows(part)
 
         def prepared(chunk: Chunk) -> Tile | SortedRows:
             chunk = chunk._replace(x=self._measured(chunk.x).contiguous())
-            if has_missing:
-                return SortedRows(chunk, empty_rows_count=True)
+            if part.has_missing or bulk:
+                return SortedRows(chunk, empty_rows_count=True, bulk=bulk)
             tile = Tile(*chunk)
             tile.kept = tile.size == source.local_rows
             return tile
 
-        return item_chunks(source, row_dtype(inner), max(accumulator.width for accumulator in inner), prepared)
+        dtype = torch.float64 if bulk else row_dtype(inner)
+        return item_chunks(source, dtype, max(accumulator.width for accumulator in inner), prepared)
 
     def likeliest_density(self, source: Source, parameters: MixedParameters) -> Iterator[tuple[Tile, Tensor]]:
         for chunk in source.chunks(block_rows(parameters.log_probability.shape[1], source.device), torch.float64):

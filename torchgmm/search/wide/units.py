@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchgmm.data.devices import block_rows
 from torchgmm.data.source import Source
+from torchgmm.data.wild import bulk_of
 from torchgmm.search.tree import tree_of
 
 _PILE = 0.25  # share of the rows with one value, from which a column is a pixel or a count rather than a measurement
@@ -28,7 +29,7 @@ def units_differ(source: Source) -> bool:
     pixels and an encoder's dead outputs distort nothing. Mostly tied columns, and principal components, whose variances
     fall from first to last, have one unit however unequal they are.
     """
-    variance = source.variance.cpu()
+    variance = (bulk.mean_square if (bulk := bulk_of(source)) else source.variance).cpu()  # a typo is no unit
     lifted = variance.clamp_min(variance.median())
     if source.transform.projection is not None or lifted.mean() <= _UNEQUAL * lifted.log().mean().exp():
         return False

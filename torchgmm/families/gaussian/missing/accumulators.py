@@ -31,10 +31,10 @@ _METHODS: dict[Route, type[Method]] = {Route.SUBSPACE: Subspace, Route.CENTRED: 
 
 
 def is_irregular(source: Source) -> bool:
-    return source.has_missing or _beside_wild_rows(source) is not None
+    return source.has_missing or beside_wild_rows(source) is not None
 
 
-def _beside_wild_rows(source: Source) -> Bulk | None:
+def beside_wild_rows(source: Source) -> Bulk | None:
     """The ordinary rows, if there are others."""
     return bulk if (bulk := bulk_of(source)) and bulk.wild_rows else None
 
@@ -55,7 +55,7 @@ def _far_means(p: Parameters, bulk: Bulk) -> Tensor:
 def choose(source: Source, request: EStepInput, spread: Tensor) -> choice.Shares:
     """As `choice.choose`, but a zero in a missing cell is as far from a component on one route as on another."""
     layout, p, dtype = request.layout, request.parameters, request.dtype
-    if bulk := _beside_wild_rows(source):
+    if bulk := beside_wild_rows(source):
         far = _far_means(p, bulk)
         p, spread = p._replace(mean=p.mean - far), spread * (far == 0)
     loss, fastest = choice.cancellation(layout, p, spread), choice.fastest(layout, p, request.statistics)
@@ -71,7 +71,7 @@ class IrregularRows(GaussianAccumulator):
     def __init__(self, source: Source, request: EStepInput, route: Route) -> None:
         super().__init__(source, request, route)
         p, self.for_wild_rows = request.parameters, None
-        if bulk := _beside_wild_rows(source):
+        if bulk := beside_wild_rows(source):
             self.for_wild_rows = Centred(source, request._replace(dtype=torch.float64), Route.CENTRED)
             self.far = _far_means(p, bulk)
             request = request._replace(parameters=p._replace(mean=p.mean - self.far))
@@ -111,6 +111,6 @@ class IrregularRows(GaussianAccumulator):
 
 
 def chunks_for(source: Source, accumulators: Sequence[IrregularRows]) -> Iterator[SortedRows]:
-    bulk = _beside_wild_rows(source)
+    bulk = beside_wild_rows(source)
     dtype = torch.float64 if bulk else row_dtype(accumulators)  # float32 would move a wild row off its component
     return sorted_chunks(source, max(accumulator.width for accumulator in accumulators), dtype, bulk)
