@@ -58,7 +58,7 @@ def warm_start(larger: Candidates, smaller: Candidates, run: config.ShortRun, se
         gain = _expected_gain(smaller, growth)
         with np.errstate(invalid="ignore"):
             needless = gain <= growth * smaller.standings.tolerance(smaller.fits)
-        needless[smaller.place[smaller.scores().argmax()]] = False
+        needless[usable[smaller.scores()[smaller.standings.cells(fits.layout)[usable]].argmax()]] = False
         starts.records["remaining"], settled = (own[usable] for own in source.ranks.agree((gain, needless)))
     if wild is not None and len(wild) and (bulk := bulk_of(source)) and bulk.wild_rows:
         # A typo drags a fit apart for a hundred steps. Raced against these starts, it is given up after a few.
