@@ -102,6 +102,12 @@ def test_the_default_choice_is_fit_selects(tables, winners, batched):
         assert_allclose(many.log_prob(tables)[i], many[i].best.log_prob(x), rtol=1e-6)
 
 
+def test_a_lone_k_finds_a_rare_cluster_and_a_wide_one(batched):
+    z, rare = np.random.default_rng(2).normal(size=300), np.arange(300) < 8
+    x = np.stack([np.where(rare, z / 4 + 4, z), z * np.where(np.arange(300) < 100, 4, 1)])
+    assert_allclose(fit_many(x, 2, "V").table.bic, [fit_select(own, 2, "V").table.bic[0] for own in x], atol=0.02)
+
+
 def test_a_bad_data_set_gets_a_status_and_spoils_no_other():
     x = TABLES[0]
     bad = [np.r_[x, [[np.inf, 0, 0]]], x * np.nan, x[:1], x[:0], np.ones_like(x), np.r_[x, [[-9999, 0, 0]]], None]

@@ -20,7 +20,8 @@ from torchgmm.families.discrete.product import table_family
 from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.many.bins import Binned
 from torchgmm.many.data_sets import DataSets
-from torchgmm.many.e_step import OverDataSets, OwnNoise
+from torchgmm.many.e_step import OwnNoise
+from torchgmm.many.family import OverDataSets
 from torchgmm.many.partitions import members
 from torchgmm.search import config
 from torchgmm.search.candidates import Candidates
@@ -32,9 +33,7 @@ from torchgmm.search.variants import family_of
 # Nobody reads the whole table of each of many data sets, so trailing cells are left rougher than in `fit_select`.
 _TOLERANCE_PER_NAT_BEHIND, _LOOSEST = 0.03, 2.0
 _FIRST_NOISE_ODDS = 0.05
-_LOST_IN_BINS = (
-    0.008  # nats a row, at most; on 500 rows the median is 0.2 nats in all, and one fit in a hundred loses 1.5
-)
+_LOST_IN_BINS = 0.008  # nats a row, at most. Of fits to 500 rows, half lose 0.2 nats, and one in a hundred 1.5
 _LEFT_BY_BINS = 0.25  # share of that loss which EM on the rows may yet add
 
 

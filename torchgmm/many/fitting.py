@@ -12,7 +12,7 @@ from torchgmm.core.models import FACTOR_MODELS, FAMILIES, ModelSpec
 from torchgmm.data.arrays import like_input
 from torchgmm.families.base import Family
 from torchgmm.families.discrete.models import TRAIT
-from torchgmm.many.e_step import OverDataSets
+from torchgmm.many.family import OverDataSets
 from torchgmm.many.found import Found
 from torchgmm.many.reading import Batch, Call, read
 from torchgmm.many.result import Fitted, ManyResults

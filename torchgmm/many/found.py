@@ -11,13 +11,14 @@ from torch import Tensor
 from torchgmm.core.background import Background
 from torchgmm.core.criteria import OVERWHELMING, penalty
 from torchgmm.core.fit_result import REGULARIZED, FitResult
+from torchgmm.core.layout import Layout
 from torchgmm.data.source import Source
 from torchgmm.em.batch import FitBatch, Status
 from torchgmm.em.softmax import first_largest
 from torchgmm.families.discrete.product import parts_of
 from torchgmm.many.cells import Cells
 from torchgmm.many.data_sets import DataSets
-from torchgmm.many.e_step import OverDataSets
+from torchgmm.many.family import OverDataSets
 from torchgmm.many.reading import in_coordinates
 from torchgmm.search import config
 from torchgmm.search.grid import results_of
@@ -52,7 +53,8 @@ class Found:
 
     def __init__(self, cells: Cells, options: Options, rival: bool = False) -> None:
         sets, model, self.options = cells.sets, cells.specs[0].model, replace(options, tick=None)
-        self.specs, self.kinds, self.ks, self.fits = cells.specs, cells.kinds, cells.ks, cells.fits
+        self.specs, self.kinds, self.ks = cells.specs, cells.kinds, cells.ks
+        self.fits = replace(cells.fits, layout=Layout.joined([cells.fits.layout]))  # the old one's cache holds the rows
         self.like, self.transform, self.family = sets.like, sets.transform, cells.family.inner
         self.n, self.log_offset = sets.n, np.broadcast_to(sets.log_offset, len(sets))
         self.box, self.rival = sets.box if model.noise else None, rival

@@ -26,7 +26,7 @@ from torchgmm.fitting import first_grid
 from torchgmm.given import GivenStart
 from torchgmm.many.bins import LEAST_ROWS, Binned
 from torchgmm.many.data_sets import DataSets, coordinates, feature_count
-from torchgmm.many.e_step import blocks
+from torchgmm.many.family import blocks
 from torchgmm.many.tables import Tables
 from torchgmm.plan import checked_plan
 from torchgmm.search.config import FULL_RANGE, MANY

@@ -8,22 +8,22 @@ from torchgmm.core.criteria import OVERWHELMING
 from torchgmm.em.softmax import first_largest
 from torchgmm.many import partitions
 from torchgmm.many.cells import Cells
-from torchgmm.many.e_step import blocks
+from torchgmm.many.family import blocks
 from torchgmm.search import config
 
 RACE = config.ShortRun(tolerance=0.1, gap_share=0.3)
-CONTENDERS = 4  # cells of a data set that get new starts in a round
-ROUNDS = 10
-PROGRESS = 0.5  # nats
+_CONTENDERS = 4  # cells of a data set that get new starts in a round
+_ROUNDS = 10
+_PROGRESS = 0.5  # nats
 _AXES = 3  # across which a cluster is cut, one in each round
 
 
-def _has_directions(cells: Cells) -> bool:
-    """On a line, clusters can be parted in few ways, and a search needs less."""
-    return cells.sets.points.shape[1] > 1
+def _is_thorough(cells: Cells) -> bool:
+    """On a line, clusters can be parted in few ways, and splits from every smaller K find nearly all."""
+    return cells.sets.points.shape[1] > 1 or len(set(cells.ks)) < cells.ks[-1]
 
 
-def add_kmeans(
+def _add_kmeans(
     cells: Cells, wanted: np.ndarray, rng: np.random.Generator, tries: int = 1, sphere: bool = False
 ) -> None:
     """A start for each cell of the mask `wanted` (B, S)."""
@@ -46,11 +46,11 @@ def _without(joint: Tensor, component: int) -> Tensor:
     return first_largest(torch.cat([joint[:, :component], joint[:, component + 1 :]], 1))
 
 
-def add_moves(cells: Cells, data_sets: np.ndarray, joint: Tensor, wanted: np.ndarray, seed: list[int]) -> None:
+def _add_moves(cells: Cells, data_sets: np.ndarray, joint: Tensor, wanted: np.ndarray, seed: list[int]) -> None:
     """Starts for the `wanted` cells (F, S) with about as many components as the fits with this `joint` (F, K, n)."""
     sets, k, own = cells.sets, joint.shape[1], cells.sets.tensor(data_sets)
     z, weight, density = sets.points[own], sets.weight[own], joint.amax(1).double()
-    labels, several = first_largest(joint.clone()), z.shape[1] > 1
+    labels = first_largest(joint.clone())
     fewer, same, more = (wanted & (cells.ks == k + change) for change in (-1, 0, 1))
     if more.any():
         for j in range(k):
@@ -59,9 +59,16 @@ def add_moves(cells: Cells, data_sets: np.ndarray, joint: Tensor, wanted: np.nda
         cells.add(data_sets, partitions.around_worst_row(z, weight, labels, density, k), more)
     for j in range(k * (k > 2 and fewer.any())):
         cells.add(data_sets, _without(joint, j), fewer)
-    if k > 1 and same.any() and several:
+    if k > 1 and same.any() and _is_thorough(cells):
         rng = np.random.default_rng([*seed, k])
         cells.add(data_sets, partitions.shuffled(labels, k, rng.uniform(*config.SHUFFLED_SHARES), rng), same)
+        if k - 1 not in cells.ks:  # no parent will offer stray rows, so the smallest cluster makes way for them
+            smallest = partitions.members(labels, k, weight).sum(2).argmin(1, True)
+            others = joint.scatter(1, smallest[:, :, None].expand(-1, 1, joint.shape[2]), -torch.inf)
+            fewer_labels = first_largest(others)
+            fewer_labels -= (fewer_labels > smallest).long()
+            cells.add(data_sets, partitions.with_stray_rows(weight, fewer_labels, density, k - 1), same)
+            cells.add(data_sets, partitions.around_worst_row(z, weight, fewer_labels, density, k - 1), same)
         for j in range(k * (k > 2)):
             halved = int(rng.integers(k - 1))
             cells.add(data_sets, partitions.split(z, weight, _without(joint, j), halved, k - 1, seed[-1] % _AXES), same)
@@ -74,9 +81,9 @@ def _contenders(cells: Cells, wanted: np.ndarray) -> np.ndarray:
     close = behind < OVERWHELMING + np.sqrt(cells.sets.n)[:, None]
     best, models = cells.leaders()[0][:, None], np.array([spec.model.name for spec in cells.specs])
     near = abs(ks - ks[best]) <= 1
-    if not _has_directions(cells):  # the last model at each K holds the other
+    if not _is_thorough(cells):  # the last model at each K holds the other
         return close & near & (np.diff(ks, append=0) != 0)
-    chosen = close & ((behind.argsort(1, kind="stable").argsort(1) < CONTENDERS) | (near & (models == models[best])))
+    chosen = close & ((behind.argsort(1, kind="stable").argsort(1) < _CONTENDERS) | (near & (models == models[best])))
     for k in np.unique(ks).tolist():
         leader = cells.leaders(ks == k)[0]
         chosen[every, leader] |= close.any(1) & (near & (behind < np.inf))[every, leader]
@@ -89,13 +96,13 @@ def _split_and_merge(cells: Cells, chosen: np.ndarray, seed: list[int]) -> None:
     for k in np.unique(ks).tolist():
         leader, score = cells.leaders(ks == k)
         # On a line, merging pays only where the smaller K has lost.
-        near = chosen & (abs(ks - k) <= 1) & ((ks >= k) | (top >= k) | _has_directions(cells))
+        near = chosen & (abs(ks - k) <= 1) & ((ks >= k) | (top >= k) | _is_thorough(cells))
         parents = np.flatnonzero(near.any(1) & (score > -np.inf))
         for places, joint in cells.log_joints(parents, leader[parents]):
-            add_moves(cells, parents[places], joint, near[parents[places]], seed)
-    for _ in range(_has_directions(cells) * max(CONTENDERS // max((ks > 1).sum(), 1), 1)):  # few cells can afford more
-        add_kmeans(cells, chosen, rng)
-        add_kmeans(cells, chosen, rng, sphere=True)
+            _add_moves(cells, parents[places], joint, near[parents[places]], seed)
+    for _ in range(_is_thorough(cells) * max(_CONTENDERS // max((ks > 1).sum(), 1), 1)):  # few cells can afford more
+        _add_kmeans(cells, chosen, rng)
+        _add_kmeans(cells, chosen, rng, sphere=True)
     cells.run(RACE)
 
 
@@ -113,20 +120,20 @@ def _pass_on(cells: Cells, new: np.ndarray, wanted: np.ndarray) -> None:
 
 def improve(cells: Cells, wanted: np.ndarray) -> None:
     """Rounds of new starts, for each data set until they bring it no progress."""
-    idle, patience = np.zeros(len(wanted), int), 1 + _has_directions(cells)
-    for number in range(ROUNDS):
+    idle, patience = np.zeros(len(wanted), int), 1 + _is_thorough(cells)
+    for number in range(_ROUNDS):
         if not (chosen := _contenders(cells, wanted) & (idle < patience)[:, None]).any():
             return
         before = cells.table()
         _split_and_merge(cells, chosen, [cells.options.seed, number])
-        first = number == 0 and _has_directions(cells)
-        _pass_on(cells, chosen & ((cells.table() > before + PROGRESS) | first), wanted)
-        idle = np.where(cells.leaders()[1] > before.max(1) + PROGRESS, 0, idle + 1)
+        first = number == 0 and _is_thorough(cells)
+        _pass_on(cells, chosen & ((cells.table() > before + _PROGRESS) | first), wanted)
+        idle = np.where(cells.leaders()[1] > before.max(1) + _PROGRESS, 0, idle + 1)
 
 
 def search(cells: Cells, wanted: np.ndarray) -> None:
     """Fit the `wanted` cells (B, S)."""
-    add_kmeans(cells, wanted, np.random.default_rng(cells.options.seed), tries=3)
+    _add_kmeans(cells, wanted, np.random.default_rng(cells.options.seed), tries=3)
     cells.run(RACE)
     improve(cells, wanted)
     cells.finish()

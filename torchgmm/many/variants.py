@@ -18,7 +18,7 @@ from torchgmm.families.discrete.models import beside_items
 from torchgmm.many.bins import Binned
 from torchgmm.many.cells import Cells
 from torchgmm.many.data_sets import DataSets
-from torchgmm.many.e_step import OverDataSets
+from torchgmm.many.family import OverDataSets
 from torchgmm.many.found import BOX_FLATTERY, Found
 from torchgmm.many.reading import Batch, padded
 from torchgmm.many.search import RACE, improve, search
