@@ -44,7 +44,7 @@ class Standings:
         # Where iterations on all rows are dear, cells that trail get fewer.
         self.dearness = dearness = float(np.clip(self.work / share / config.LARGE_DATA, 1, config.DEAREST))
         self.tightest, self.gap_share = HARD_TOLERANCE if options.hard else LEADER_TOLERANCE, 0.0
-        self.slope = config.TOLERANCE_PER_NAT_BEHIND * dearness**0.5
+        self.slope = config.TOLERANCE_PER_NAT_BEHIND * dearness**0.75
         self.model_leader_share = config.MODEL_LEADER_SHARE * dearness
         self.loosest = config.LOOSEST + config.LOOSEST_PER_NUMBER * numbers * dearness
         self.loosest += config.LOOSEST_PER_PARAMETER * sizes * share * (dearness - 1)
