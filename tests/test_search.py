@@ -163,3 +163,26 @@ def test_a_long_run_can_show_progress(capsys):
     assert "Fitting" in capsys.readouterr().err
     fit_select(load_iris().data, 2)
     assert capsys.readouterr().err == ""
+
+
+def test_cells_far_behind_on_a_sample_are_not_run_on_all_rows_but_are_scored_there():
+    x, labels = clusters(60_000, 8, 3, seed=2)
+    result = fit_select(x, range(1, 4), ["EII", "VVI", "VVV"])
+    assert result.best.n_components == 3 and adjusted_rand_score(labels, result.labels) > 0.9
+    carried = [row for row in result.rows if row["n_iter"] == 1 and row["n_components"] > 1]
+    assert carried
+    for row in carried:
+        gmm = result[row["model"], row["n_components"]]
+        assert row["log_likelihood"] == pytest.approx(log_likelihood(gmm, x), abs=1e-4)
+        gain = fit_select(x, models=gmm.model, init=gmm, tol=0.1).winner.log_likelihood - row["log_likelihood"]
+        assert gain < 0.05 * (row["bic"] - result.rows[0]["bic"]) / 2
+
+
+def test_many_stretched_clusters_are_not_cut_into_round_slices():
+    rng, k, d = np.random.default_rng(0), 25, 6
+    labels, x = rng.integers(k, size=1500), rng.normal(size=(1500, d))
+    for c in range(k):
+        axes = np.exp(0.8 * rng.normal(size=d))[:, None] * np.linalg.qr(rng.normal(size=(d, d)))[0]
+        x[labels == c] = x[labels == c] @ axes + 8 * rng.normal(size=d)
+    result = fit_select(x)
+    assert abs(result.best.n_components - k) <= 1 and adjusted_rand_score(labels, result.labels) > 0.97

@@ -103,7 +103,7 @@ class FitBatch:
         """The same parameters with a clean record, as for other rows. Failures stand."""
         fresh = replace(self, records=FitBatch.start(self.layout, self.statistics).records)
         fresh.records[~self.usable] = self.records[~self.usable]
-        for kept in "noise_odds", "n_best_starts", "n_starts":
+        for kept in "shortcut", "noise_odds", "n_best_starts", "n_starts":
             fresh.records[kept] = self.records[kept]
         return fresh
 

@@ -94,7 +94,8 @@ class _Run:
         self.floored |= newly_floored
         unassigned = [] if result.unassigned is None else [result.unassigned]
         figures = torch.cat([*result.logs, *unassigned, result.statistics.n_k]).cpu().numpy()  # the host waits once
-        classification, reached, *left_over, n_k = np.split(figures, len(fits) * np.arange(1, 3 + len(unassigned)))
+        n_k = figures[-len(fits.layout.owner) :]
+        classification, reached, *left_over = figures[: -len(n_k)].reshape(-1, len(fits))
         broken = ~np.isfinite(reached) | self.step.degenerate
         fell = (reached < records["log_likelihood"]) & (self.iteration > 0)
         tentative = self.step.tentative & ~self.floored & ~self.extended

@@ -26,7 +26,7 @@ from torchgmm.many.partitions import members
 from torchgmm.search import config
 from torchgmm.search.candidates import Candidates
 from torchgmm.search.options import Options
-from torchgmm.search.standings import Standings
+from torchgmm.search.standings import Standings, impatience
 from torchgmm.search.trust import size_handicap
 from torchgmm.search.variants import family_of
 
@@ -64,15 +64,8 @@ class SetStandings(Standings):
         scores = self.scores(best).reshape(self.shape)
         return np.maximum(scores.T.copy().max(0), self.bar)[:, None] - scores
 
-    def tolerance(self, fits: FitBatch) -> np.ndarray:
-        best, cells, merit, records = self.best.copy(), self.cells(fits.layout), fits.merit, fits.records
-        np.fmax.at(best, cells, merit)
-        gap = best[cells] - merit
-        if self.with_entropy:
-            self.entropy[cells[gap == 0]] = records["entropy"][gap == 0]
-        slack = np.minimum(self.slope * self.behind(best).ravel()[cells], _LOOSEST)
-        impatience = np.maximum((records["handicap"] > 0) * records["n_iter"] / config.PATIENCE, 1) ** 2
-        return np.maximum(self.tightest, slack * impatience) + self.gap_share * gap
+    def _slack(self, best: np.ndarray, cells: np.ndarray, records: np.ndarray) -> np.ndarray:
+        return np.minimum(self.slope * self.behind(best).ravel()[cells], _LOOSEST) * impatience(records)
 
 
 class Cells(Candidates):

@@ -17,13 +17,18 @@ from torchgmm.search.options import Options
 from torchgmm.search.trust import HOPELESS, size_handicap
 
 
+def impatience(records: np.ndarray, may_crawl: np.ndarray | bool = False) -> np.ndarray:
+    """A factor on the slack of degenerate fits, which grows as they run."""
+    return np.maximum((may_crawl | (records["handicap"] > 0)) * records["n_iter"] / config.PATIENCE, 1) ** 2
+
+
 class Standings:
     """The best merit so far in each cell. A fit that cannot change the choice needs no precise likelihood."""
 
     def __init__(self, source: Source, specs: Sequence[ModelSpec], options: Options, population: float) -> None:
         """`population` is the n on which the cells will be compared in the end, if `source` is a sample."""
         d, share = source.d, source.n / population
-        sizes = np.array(
+        self.sizes = sizes = np.array(
             [spec.n_parameters(d, options.equal_weights) + options.mixing.n_slopes(spec.k) for spec in specs]
         )
         self.size_handicap = np.array([size_handicap(spec, population, d) for spec in specs])
@@ -35,23 +40,26 @@ class Standings:
         self.to_beat = share * options.to_beat - source.log_offset  # among the `scores`
         self.with_entropy = options.criterion == "icl"
 
-        numbers, full = source.n_rows * d, any(spec.model.kind == "full" for spec in specs)
-        self.slowdown = slowdown(source) if full else 1.0
-        # With missing cells, a full covariance that has too few complete rows crawls towards a collapse.
-        wanted = config.COMPLETE_ROWS * d * np.array([spec.k * (spec.model.kind == "full") for spec in specs])
-        self.sizes, self.short_of_rows = sizes, source.has_missing & (wanted > source.n_rows * complete_share(source))
-        self.work = numbers * (max((d + 3) / 2, 4) if full else 4) * self.slowdown  # of one component's densities
-        # Where iterations on all rows are dear, cells that trail get fewer.
+        full = np.array([spec.model.kind == "full" for spec in specs])
+        self.slowdown = slowdown(source) if full.any() else 1.0
+        # Multiplications for one component's densities. Where those on all rows are dear, trailing cells run less.
+        self.work = source.n_rows * d * (max((d + 3) / 2, 4) if full.any() else 4) * self.slowdown
         self.dearness = dearness = float(np.clip(self.work / share / config.LARGE_DATA, 1, config.DEAREST))
+
+        # The parts of a tolerance, in nats
         self.tightest, self.gap_share = HARD_TOLERANCE if options.hard else LEADER_TOLERANCE, 0.0
         self.slope = config.TOLERANCE_PER_NAT_BEHIND * dearness**0.75
-        self.model_leader_share = config.MODEL_LEADER_SHARE * dearness
-        self.loosest = config.LOOSEST + config.LOOSEST_PER_NUMBER * numbers * dearness
+        self.loosest = config.LOOSEST + config.LOOSEST_PER_NUMBER * source.n_rows * d * dearness
         self.loosest += config.LOOSEST_PER_PARAMETER * sizes * share * (dearness - 1)
         self.sampling_error = config.ROUGH_PER_PARAMETER * sizes * (1 - share) * (1 - 1 / dearness)  # more rows undo it
         rough = np.minimum(config.ROUGH_PER_ROW * source.n, config.ROUGH_PER_PARAMETER * sizes)
         self.rough = rough * (options.rough and not options.hard)
         self.hopeless = config.HOPELESS_PER_ROW * source.n_rows if d > WIDE else HOPELESS / 2
+        # Too large a model may crawl towards a collapse, and so may a full covariance with few complete rows.
+        self.may_crawl = self.size_handicap > 0
+        if source.has_missing:
+            wanted = config.COMPLETE_ROWS * d * full * [spec.k for spec in specs]
+            self.may_crawl |= wanted > source.n_rows * complete_share(source)
 
         grid = Layout(specs, source.device)
         self._models, self._rows = grid.model_index, {model: row for row, model in enumerate(grid.models)}
@@ -84,14 +92,16 @@ class Standings:
         gap = best[cells] - merit
         if self.with_entropy:
             self.entropy[cells[gap == 0]] = records["entropy"][gap == 0]
+        return self.tightest + self._slack(best, cells, records) + self.gap_share * gap
+
+    def _slack(self, best: np.ndarray, cells: np.ndarray, records: np.ndarray) -> np.ndarray:
+        """The further nats that fits in these `cells` may leave ungained, mostly because they trail."""
         scores = self.scores(best)
         model_best = np.full(len(scores), -np.inf)
         np.fmax.at(model_best, self._models, scores)
-        behind = model_best.max() - scores
-        counted = np.minimum(behind, 10 * (model_best[self._models] - scores) + self.model_leader_share * behind)
+        behind, in_model = model_best.max() - scores, model_best[self._models] - scores
+        counted = np.minimum(behind, 10 * in_model + config.MODEL_LEADER_SHARE * self.dearness * behind)
         slack = np.where(behind > self.hopeless, self.slope * behind, np.minimum(self.slope * counted, self.loosest))
         slack = np.maximum(slack, np.minimum(self.sampling_error, behind / 2))
         slack = np.fmax(slack, config.TOLERANCE_OF_A_RIVAL * (self.to_beat - scores))
-        doubtful = (records["handicap"] > 0) | (self.size_handicap[cells] > 0) | self.short_of_rows[cells]
-        impatience = np.maximum(doubtful * records["n_iter"] / config.PATIENCE, 1) ** 2
-        return self.tightest + self.rough[cells] + slack[cells] * impatience + self.gap_share * gap
+        return self.rough[cells] + slack[cells] * impatience(records, self.may_crawl[cells])

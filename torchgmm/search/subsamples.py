@@ -50,45 +50,39 @@ def warm_start(larger: Candidates, smaller: Candidates, run: config.ShortRun, se
         larger.keep_best(fits.select(failed))
     if not len(usable := np.flatnonzero(wanted & fits.usable)):
         return
-    family = larger.options.family
-    wild = wild_rows(source, smaller.source, family, smaller.leader(), config.WILD_ROWS) if searching else None
-    starts, settled = fits.select(usable), np.zeros(len(usable), bool)
-    if wild is not None and not len(wild):
-        growth = source.n / smaller.source.n
-        gain = _expected_gain(smaller, growth)
-        with np.errstate(invalid="ignore"):
-            needless = gain <= growth * smaller.standings.tolerance(smaller.fits)
-        needless[usable[smaller.scores()[smaller.standings.cells(fits.layout)[usable]].argmax()]] = False
-        starts.records["remaining"], settled = (own[usable] for own in source.ranks.agree((gain, needless)))
-    if wild is not None and len(wild) and (bulk := bulk_of(source)) and bulk.wild_rows:
+    starts, family = fits.select(usable), larger.options.family
+    if not searching:
+        larger.run_starts(starts, run)
+    elif not len(wild := wild_rows(source, smaller.source, family, smaller.leader(), config.WILD_ROWS)):
+        _run_or_carry_over(larger, smaller, starts, run)
+    elif (bulk := bulk_of(source)) and bulk.wild_rows:
         # A typo drags a fit apart for a hundred steps. Raced against these starts, it is given up after a few.
         _start_at_wild_rows(larger, fits, wild)
-        run, wild = config.AT_WILD_ROWS, None
-    larger.run_starts(starts.select(np.flatnonzero(~settled)), run)
-    if settled.any():
-        _carry_over(larger, smaller, starts.select(np.flatnonzero(settled)))
-    if wild is not None:
+        larger.run_starts(starts, config.AT_WILD_ROWS)
+    else:
+        larger.run_starts(starts, run)
         _start_at_wild_rows(larger, fits, wild)
 
 
-def _carry_over(larger: Candidates, smaller: Candidates, fits: FitBatch) -> None:
-    """Keep a sample's fits as they are, each as far behind the best as it was there, row for row."""
-    growth, before = larger.source.n / smaller.source.n, smaller.fits
-    records = before.records[smaller.place[smaller.standings.cells(fits.layout)]]
-    behind, entropy = larger.source.ranks.agree((before.merit.max() - records["log_likelihood"], records["entropy"]))
-    fits.records["log_likelihood"], fits.records["entropy"] = (
-        larger.fits.merit.max() - growth * behind,
-        growth * entropy,
-    )
-    larger.keep_best(concatenate([larger.fits, fits]))
-
-
-def _expected_gain(smaller: Candidates, growth: float) -> np.ndarray:
-    """(F,) nats that a sample's fits have left to gain on more rows: on the sample, about half of one a parameter."""
-    fits = smaller.fits
-    sizes = smaller.standings.sizes[smaller.standings.cells(fits.layout)]
+@np.errstate(invalid="ignore")
+def _run_or_carry_over(larger: Candidates, smaller: Candidates, starts: FitBatch, run: config.ShortRun) -> None:
+    """Run the sample's fits on more rows, except those that trail so far that they are within their tolerance there."""
+    source, standings, growth = larger.source, smaller.standings, larger.source.n / smaller.source.n
+    cells = standings.cells(starts.layout)
+    fits, scores = smaller.fits.select(smaller.place[cells]), smaller.scores()[cells]
+    # On its sample's scale, a regular fit falls short of the optimum on many rows by half a nat for each parameter.
     regular = (fits.layout.sizes > 1) & (fits.records["handicap"] == 0) & ~fits.floored
-    return np.where(regular, growth * fits.records["remaining"] + (growth - 1) * sizes / 2, np.inf)
+    gain = np.where(regular, growth * fits.records["remaining"] + (growth - 1) * standings.sizes[cells] / 2, np.inf)
+    behind = growth * (scores.max() - scores)
+    settled = (behind > 0) & (gain <= growth * standings.tolerance(fits))
+    gain, behind, settled, entropy = source.ranks.agree((gain, behind, settled, growth * fits.records["entropy"]))
+    starts.records["remaining"] = gain
+    larger.run_starts(starts.select(np.flatnonzero(~settled)), run)
+    if settled.any():
+        # They keep their distance from the leader, row for row, until the last E-step gives their own likelihood.
+        price = larger.standings.penalty[larger.standings.cells(starts.layout)] + entropy * standings.with_entropy
+        starts.records["log_likelihood"], starts.records["entropy"] = larger.scores().max() - behind + price, entropy
+        larger.keep_best(concatenate([larger.fits, starts.select(np.flatnonzero(settled))]))
 
 
 def _start_at_wild_rows(larger: Candidates, fits: FitBatch, wild: Tensor) -> None:
