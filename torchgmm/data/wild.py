@@ -106,7 +106,7 @@ class Bulk(NamedTuple):
 
     def excludes(self, x: Tensor) -> Tensor:
         """(m,) which of the rows x are wild."""
-        return (x.abs() > self.radius).any(1)
+        return (x.abs() > self.radius).sum(1) > 0  # several times quicker than `any`
 
 
 def bulk_of(source: Source) -> Bulk | None:

@@ -41,16 +41,16 @@ class SortedRows:
     """With `bulk`, the rows outside it come last, and are sorted among themselves."""
 
     def __init__(self, chunk: Chunk, empty_rows_count: bool = False, bulk: Bulk | None = None) -> None:
-        missing = chunk.x.isnan()
-        if not empty_rows_count:  # a row with nothing observed then weighs 0, so any values will do
-            missing &= ~missing.all(1, keepdim=True)
-        keys, kinds = missing.sum(1), missing.shape[1] + 1
-        if bulk is not None:
-            keys += kinds * bulk.excludes(chunk.x)
-        host = keys.cpu().numpy()
-        places = host.astype(np.min_scalar_type(2 * kinds)).argsort(kind="stable")  # a radix sort, for short integers
-        order = torch.from_numpy(places).to(keys.device)
-        self.counts, self.ordinary = host[places] % kinds, int((host < kinds).sum())
+        missing, d = chunk.x.isnan(), chunk.x.shape[1]
+        counts = missing.sum(1).cpu().numpy()
+        # A row with nothing observed then weighs 0, so any values will do.
+        if not empty_rows_count and (empty := counts == d).any():
+            missing[torch.from_numpy(empty).to(missing.device)], counts[empty] = False, 0
+        wild = np.zeros(len(counts), bool) if bulk is None else bulk.excludes(chunk.x).cpu().numpy()
+        keys = (counts + (d + 1) * wild).astype(np.min_scalar_type(2 * d + 1))  # short integers get a radix sort
+        places = keys.argsort(kind="stable")
+        order = torch.from_numpy(places).to(missing.device)
+        self.counts, self.ordinary = counts[places], int((~wild).sum())
         self.missing, self.places = missing.index_select(0, order), order + chunk.start
         weight = None if chunk.weight is None else chunk.weight[order]
         self.tile = Tile(chunk.x.index_select(0, order).nan_to_num_(), weight)
