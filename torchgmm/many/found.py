@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgmm.core.background import Background
-from torchgmm.core.criteria import OVERWHELMING, penalty
+from torchgmm.core.criteria import penalty
 from torchgmm.core.fit_result import REGULARIZED, FitResult
 from torchgmm.core.layout import Layout
 from torchgmm.data.source import Source
@@ -20,26 +20,20 @@ from torchgmm.many.cells import Cells
 from torchgmm.many.data_sets import DataSets
 from torchgmm.many.family import OverDataSets
 from torchgmm.many.reading import in_coordinates
-from torchgmm.search import config
 from torchgmm.search.grid import results_of
 from torchgmm.search.items import fit_table_variants
 from torchgmm.search.options import Options
-from torchgmm.search.rivals import with_rival_handicap
-
-BOX_FLATTERY = 2.0  # nats for each column
+from torchgmm.search.rivals import box_flattery, stray_handicap, with_rival_handicap
 
 
 def _rival_handicaps(sets: DataSets, fits: FitBatch) -> np.ndarray:
     """(F,) what `with_rival_handicap` adds."""
     layout, weight, own = fits.layout, fits.parameters.weight.cpu().numpy(), fits.layout.data_sets
     total, n = np.add.reduceat(weight, layout.bounds[:-1]), sets.n[own]
-    smallest = np.minimum.reduceat(weight, layout.bounds[:-1]) / total
-    found = OVERWHELMING * ((smallest < config.STRAY_SHARE) & (smallest * n < config.STRAY_ROWS))
+    found = stray_handicap(np.minimum.reduceat(weight, layout.bounds[:-1]) / total, n)
     if layout.models[0].noise:
-        found += BOX_FLATTERY * sets.measured.d
-        if sets.ties is not None:
-            steps = sets.ties.finest.nan_to_num(posinf=0.0) / (sets.box[1] - sets.box[0])[:, 0]
-            found += n * (1 - total) * steps.log1p().sum(1).cpu().numpy()[own]
+        places, (low, high) = sets.tensor(own), sets.box
+        found += box_flattery(n * (1 - total), sets.ties.finest[places] if sets.ties else None, (high - low)[places, 0])
     return found
 
 

@@ -19,12 +19,13 @@ from torchgmm.many.bins import Binned
 from torchgmm.many.cells import Cells
 from torchgmm.many.data_sets import DataSets
 from torchgmm.many.family import OverDataSets
-from torchgmm.many.found import BOX_FLATTERY, Found
+from torchgmm.many.found import Found
 from torchgmm.many.reading import Batch, padded
 from torchgmm.many.search import RACE, improve, search
 from torchgmm.search import config
 from torchgmm.search.log_columns import likeliest_log_columns
 from torchgmm.search.options import Options
+from torchgmm.search.rivals import box_flattery
 from torchgmm.search.starts import single_starts
 
 _RIVAL_TOLERANCE = 0.1  # for each nat behind; most rivals only creep towards the plain fit that they hold
@@ -105,7 +106,8 @@ def _rival(
         plain_sets = Binned(plain_sets.whole, sets)
     family, chosen, cells.standings.bar = OverDataSets(plain.family, plain_sets), ks & wanted[:, None], plain.best()
     cells.standings.slope = _RIVAL_TOLERANCE
-    cells.standings.bar += BOX_FLATTERY * sets.measured.d * specs[0].model.noise
+    if specs[0].model.noise:
+        cells.standings.bar += box_flattery(0, None, sets.box[1])  # the least that it can be
     for k in np.unique(cells.ks).tolist():
         here, scores = chosen & (cells.ks == k), np.where(plain.ks == k, plain.scores, -np.inf)
         if len(own := np.flatnonzero(here.any(1))):
@@ -138,7 +140,7 @@ def _rivals(batch: Batch, plain: Found, sets: DataSets) -> list[Fitted]:
     below = fit(fewer)
     best_below = np.max([np.full(len(sets), -np.inf), *(own.best() for own, _ in below)], 0)
     level = fit((plain.ks == top) & ~fewer & (best_below > best)[:, None])
-    admitted = np.any([own.best() > best_below + OVERWHELMING * (not sets.items) for own, _ in level], 0)
+    admitted = np.any([own.best() > best_below + OVERWHELMING for own, _ in level], 0)
     for own, _ in level:
         own.shown &= admitted[:, None]
     return below + level

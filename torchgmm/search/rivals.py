@@ -7,11 +7,12 @@ asked for, or if one wins below it and is then overwhelmingly worse than one at 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from torchgmm.core.background import Background
 from torchgmm.core.criteria import OVERWHELMING, penalty
 from torchgmm.core.fit_result import FitResult
 from torchgmm.core.models import FACTOR_MODELS, FAMILIES, ModelSpec, for_width, get_model
@@ -105,26 +106,29 @@ def from_gaussians(
     return candidates
 
 
-def _box_flattery(source: Source, box: Background) -> float:
+def stray_handicap(smallest: Any, n: Any) -> Any:
+    """In nats. A rival is there to do without components for stray rows, so one whose `smallest` weight says that it
+    has any needs overwhelming evidence. The arguments may be arrays."""
+    return OVERWHELMING * ((smallest < config.STRAY_SHARE) & (smallest * n < config.STRAY_ROWS))
+
+
+def box_flattery(noise_rows: Any, finest: Tensor | None, width: Tensor) -> Any:
     """In nats. Noise counts as two parameters, so it could pass for a cheap cluster. But its box is fitted too.
 
-    Each of the box's faces flatters it by about a nat, and on rounded values the box lacks half a step at each end.
+    Each of the box's faces flatters it by about a nat. On values rounded to steps of `finest` (..., d), its `width`
+    lacks half a step at each end.
     """
-    flattery = 2.0 * source.d
-    if (ties := ties_of(source)) is not None:
-        steps = ties.finest.nan_to_num(posinf=0.0)
-        flattery += source.n * float(box.share * (steps / (box.high - box.low)).log1p().sum())
-    return flattery
+    rounding = 0.0 if finest is None else (finest.nan_to_num(posinf=0.0) / width).log1p().sum(-1).cpu().numpy()
+    return 2.0 * width.shape[-1] + noise_rows * rounding
 
 
 def with_rival_handicap(source: Source, result: FitResult) -> FitResult:
-    """A rival is there to do without components for stray rows, so one that has any needs overwhelming evidence."""
     assert result.parameters is not None
-    smallest = float(result.parameters.weight.min())
-    handicap = OVERWHELMING * (smallest < config.STRAY_SHARE and smallest * source.n < config.STRAY_ROWS)
-    if result.background is not None:
-        handicap += _box_flattery(source, result.background)
-    return replace(result, handicap=result.handicap + handicap)
+    handicap = stray_handicap(float(result.parameters.weight.min()), source.n)
+    if (box := result.background) is not None:
+        ties = ties_of(source)
+        handicap += box_flattery(source.n * float(box.share), ties.finest if ties else None, box.high - box.low)
+    return replace(result, handicap=result.handicap + float(handicap))
 
 
 def may_take_logs(source: Source, options: Options) -> bool:
