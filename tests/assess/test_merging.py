@@ -5,8 +5,9 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import entr
+from sklearn.datasets import make_circles, make_moons
 
-from torchgmm import GaussianMixture, merge_components
+from torchgmm import GaussianMixture, fit_select, merge_components, metrics
 
 
 def mixture(means, n=400):
@@ -37,6 +38,16 @@ def test_every_level_matches_trying_every_pair(n):
             options[-1][:, first] += posterior[:, second]
         posterior = min(options, key=lambda option: entr(option).sum())
     assert_array_equal(found.predict(x, 8), gmm.predict(x))
+
+
+@pytest.mark.parametrize(
+    "rows, k",
+    [(make_moons(600, noise=0.08, random_state=0), 8), (make_circles(600, noise=0.05, factor=0.5, random_state=1), 12)],
+)
+def test_bent_clusters_are_suggested_whole(rows, k):
+    x, truth = rows
+    found = merge_components(fit_select(x, k, "VVV"), x)
+    assert found.suggested == 2 and metrics.ari(found.predict(x), truth) > 0.98
 
 
 def test_clusters_that_lie_apart_are_kept_and_join_nearest_first():

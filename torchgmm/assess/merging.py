@@ -185,21 +185,24 @@ class _Clusters:
 
 
 def _elbow(entropy: np.ndarray) -> int:
-    """The number of clusters at the break of the best two-piece linear fit; both pieces hold the break."""
+    """The number of clusters at which the curve's slope changes, from merges that remove little to those that do much.
 
-    def misfit(values: np.ndarray) -> float:
-        steps = np.arange(len(values))
-        return float(np.square(values - np.polyval(np.polyfit(steps, values, 1), steps)).sum())
+    The slopes are fitted, and not the entropies, which are running sums: any later bend would draw the break to itself.
+    A merge removes about as many nats as its two clusters share rows, and square roots give such counts one variance.
+    """
+    roots = np.sqrt(np.diff(entropy).clip(min=0))
 
-    breaks = range(2, len(entropy))
-    return min(breaks, key=lambda at: misfit(entropy[:at]) + misfit(entropy[at - 1 :]), default=len(entropy))
+    def misfit(clusters: int) -> float:
+        return sum(float(piece.var()) * len(piece) for piece in np.split(roots, [clusters - 1]))
+
+    return min(range(2, len(entropy)), key=misfit, default=len(entropy))
 
 
 @torch.no_grad()
 def merge_components(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_type: str | None = None) -> Hierarchy:
     """Join components two at a time, always the pair whose union lowers the entropy of the posteriors most.
 
-    `suggested` is the break of a two-piece linear fit to the entropies. Such a fit has a break even when nothing
+    `suggested` is where the slope of the entropies changes most clearly. There is such a place even when nothing
     overlaps, so the suggestion stops before the first merge of clusters that hardly overlap, or that have a deep
     valley in the density between them. Rows count as far as they are no noise.
 
