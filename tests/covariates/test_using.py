@@ -125,6 +125,30 @@ def test_the_fit_table_classifies_with_the_covariates(result):
     assert row["entropy"] == pytest.approx(1 + (posterior * np.log(posterior)).sum(1).mean() / np.log(3))
 
 
+@pytest.mark.parametrize("model, x", [("EEE", X), ("EII+noise", X), ("LCA", answers(TRUTH))])
+def test_the_metrics_are_those_of_the_fit(model, x):
+    holes = Z.assign(age=Z["age"].mask(Z.index % 4 == 0))
+    fitted, kept = fit_select(x, models=model, covariates=holes, init=TRUTH), Z.index % 4 > 0
+    indices = metrics.fit_indices(fitted, x, covariates=holes)._asdict()
+    for name in "log_likelihood", "n_parameters", "aic", "bic", "icl":
+        assert indices[name] == pytest.approx(fitted.rows[0][name])
+    if model == "LCA":
+        posterior, chances = fitted.best.predict_proba(x, holes)[kept], fitted.best.probabilities
+        expected = np.einsum("k,ka,kb->ab", posterior.sum(0), chances[0], chances[1])
+        pearson = (np.square(pd.crosstab(*x[kept, :2].T) - expected) / expected).to_numpy().sum()
+        pairs = metrics.bivariate_residuals(fitted, x, covariates=holes).set_index(["first", "second"])
+        assert pairs.residual[0, 1] == pytest.approx(pearson)
+    else:
+        widths = metrics.silhouette(fitted, x, covariates=holes)
+        assert kept[widths.rows].all() and (widths.labels == fitted.labels[widths.rows]).all()
+
+
+def test_the_fit_table_says_when_it_lacks_the_covariates(result):
+    with pytest.warns(UserWarning, match="Pass covariates=") as caught:
+        metrics.fit_table(result, X)
+    assert caught[0].filename == __file__
+
+
 def test_the_bootstrap_refits_with_the_covariates():
     x, _, truth = simulated(400, spread=1.5, k=2)
     z = truth + np.random.default_rng(0).normal(0, 0.3, 400)  # which says more of the cluster than x does
@@ -177,6 +201,7 @@ def test_a_fit_that_makes_no_sense_is_refused(options, cause):
         (lambda gmm: GaussianMixture(2, 2).predict(X, Z), "fitted without covariates"),
         (lambda gmm: gmm.update(X), "would go stale"),
         (lambda gmm: metrics.stability(gmm, X), "refits need them"),
+        (lambda gmm: metrics.fit_indices(gmm, X), "conditional on them"),
         (lambda gmm: metrics.class_predictors(gmm, X, Z), "already has covariates"),
     ],
 )

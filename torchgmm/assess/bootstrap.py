@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchgmm.assess.fitted import Fitted, weight_type_of
-from torchgmm.assess.rows import generator, with_covariates
+from torchgmm.assess.rows import generator, refuse_without_covariates, with_covariates
+from torchgmm.assess.stand_ins import stand_ins
 from torchgmm.assess.trainable import (
     AnyParameters,
     as_trainable,
@@ -23,6 +24,8 @@ from torchgmm.assess.trainable import (
 )
 from torchgmm.core.memory import working_budget
 from torchgmm.core.tensors import take
+from torchgmm.data.arrays import as_tensor
+from torchgmm.data.distinct import distinct_rows
 from torchgmm.data.prepare import source_for
 from torchgmm.data.source import Source
 from torchgmm.data.streams import is_stream
@@ -50,19 +53,21 @@ class Refits(NamedTuple):
     jaccard: np.ndarray  # (refits, K); NaN where a resample has no row of the cluster
 
 
-def _resamples(source: Source, count: int, at_once: int, seed: int) -> Iterator[Tensor]:
+def _resamples(source: Source, stands_for: np.ndarray, count: int, at_once: int, seed: int) -> Iterator[Tensor]:
     """Slices (F, rows) of what each resample multiplies the rows' own weights by."""
     own = source.row_weights().cpu().numpy()
     rng, n, counted = generator(seed), len(own), own > 0
+    # Under sampling weights the row is what was sampled, and a heavy row is no likelier to be drawn again.
+    if source.weight_type == "sampling":
+        own = counted * stands_for
     for start in range(0, count, at_once):
         factors = np.zeros((min(at_once, count - start), n))
-        # Under sampling weights the row is what was sampled, and a heavy row is no likelier to be drawn again.
-        if source.weight_type == "sampling" or (own == 1).all():
+        if (own[counted] == 1).all():
             shape = len(factors), int(counted.sum())
             drawn = rng.integers(shape[1], size=shape) + shape[1] * np.arange(len(factors))[:, None]
             factors[:, counted] = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(shape)
         else:
-            times = rng.multinomial(round(source.n), own[counted] / own.sum(), len(factors))
+            times = rng.multinomial(round(own.sum()), own[counted] / own.sum(), len(factors))
             factors[:, counted] = times / own[counted]
         yield torch.as_tensor(factors, device=source.device)
 
@@ -97,6 +102,7 @@ class Bootstrap:
     Attributes:
         labels: (n,) the rows' clusters.
         weight: (n,) as much of the rows' weights as belongs to the clusters, and not to noise.
+        sampled: Whether `rows_per_cluster` has left only a sample of the rows. The refits then vary about its fit.
     """
 
     def __init__(
@@ -107,6 +113,8 @@ class Bootstrap:
         weight_type: str | None,
         method: str | None = None,
         covariates: Any = None,
+        rows_per_cluster: int | None = None,
+        seed: int = 0,
     ) -> None:
         weight_type = weight_type_of(gmm, weight_type)
         self.hard = (one_of("method", method, ("em", "cem")) if method else getattr(gmm, "method", None)) == "cem"
@@ -118,16 +126,23 @@ class Bootstrap:
             )
         if covariates is not None:
             matrix, sample_weight = with_covariates(mixture, x, covariates, sample_weight)
-        elif mixture.covariates:
-            raise ValueError(
-                "The mixture was fitted with covariates, and its refits need them. Pass them as covariates=."
-            )
+        else:
+            refuse_without_covariates(mixture, "its refits need them")
         transform, self.mixing = transform_of(mixture), mixing_for(mixture)
-        self.source = source = source_for(x, transform, sample_weight, transform.centre.device, weight_type)
+        source = source_for(x, transform, sample_weight, transform.centre.device, weight_type)
         if source.n < 2:
             raise ValueError(f"x has {source.n:g} rows by weight, too few to resample. Pass the rows that were fitted.")
+        kept: Any = slice(None)
+        self.sampled, self._stands_for = False, np.ones(())
+        if rows_per_cluster is not None and source.n_rows > rows_per_cluster:
+            if covariates is None and (distinct := distinct_rows(source)) is not source:  # which loses nothing
+                source, x = distinct, distinct.input_rows()
+            elif few := stand_ins(source, as_tensor(mixture.predict(x)).numpy(force=True), rows_per_cluster, seed):
+                source, kept, self._stands_for = few
+                x, self.sampled = source.input_rows(), True
+        self.source = source
         if regression := mixture._regression:
-            self.mixing = WithCovariates.of(regression.design, matrix, source).over(self.mixing)
+            self.mixing = WithCovariates.of(regression.design, matrix[kept], source).over(self.mixing)
         self.labels, self.weight = torch.as_tensor(mixture.predict(x), device=source.device), source.row_weights()
         if mixture.fit_spec.model.noise:
             self.weight = self.weight * (1 - torch.as_tensor(mixture.noise_probability(x), device=source.device))
@@ -158,8 +173,14 @@ class Bootstrap:
         numbers = source.n_rows + sum(field.numel() for field in p if field is not None)
         at_once = max(working_budget(source.device) // (8 * _COPIES * numbers), 1)
         [rng] = generator(seed).spawn(1)
-        for weights in _resamples(source, count, at_once, seed):
-            starts = copies(self.gmm, source, self.mixing, len(weights))
+        start = copies(self.gmm, source, self.mixing, 1)
+        if self.sampled and (own := refitted(source, start, settings)).usable.all():
+            # The sample's own fit is what its refits start from, and what their clusters are compared with.
+            start = replace(start, parameters=own.parameters, mixing=own.mixing)
+            found = settings.family.finished(own.layout, own.parameters)
+            self.labels = torch.cat([logits[0].argmax(0) for _, logits in self._logits(found, 1)])
+        for weights in _resamples(source, self._stands_for, count, at_once, seed):
+            starts = start.select(np.zeros(len(weights), int))
             fits = refitted(source, replace(starts, weights=weights), settings)
             for _ in range(restarts if fit.k > 1 else 0):
                 fits = _challenged(source, fits, settings, rng)

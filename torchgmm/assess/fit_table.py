@@ -1,6 +1,7 @@
 """The table by number of clusters that latent profile and latent class studies print."""
 
 import math
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _COLUMNS = ["n_components", "log_likelihood", "n_parameters", "aic", "bic", "sabic", "caic", "icl"]
 _COLUMNS += ["entropy", "smallest_class", "lowest_posterior", "n_best_starts"]
+WITHOUT_COVARIATES = "The entropy, the smallest class and the lowest posterior leave out the fit's covariates."
 
 
 def _classification(scores: Scores) -> dict[str, float]:
@@ -52,7 +54,7 @@ def fit_table(
         model: One of the models in `result.table`. The default is the winner's.
         lrt: Whether to test each K against K - 1, as `likelihood_ratio_test` does.
         sample_weight: (n,) the row weights that it was fitted with.
-        covariates: Likewise. Without them, the entropy and the next two are those of the rows' own columns alone.
+        covariates: Likewise. Without them it warns, and the entropy and the next two are those of x alone.
         n_replicates: Of that test, for each K.
         seed: Of that test.
 
@@ -81,6 +83,8 @@ def fit_table(
         raise ValueError(
             f"This table compares fits, and was given a {type(result).__name__}. Pass fit_select's result."
         )
+    if covariates is None and result.best.covariates:
+        warnings.warn(WITHOUT_COVARIATES + " Pass covariates= for the fit's own.", stacklevel=3)
     name = (result.best if model is None else result[model]).model
     cells = {cell.spec.k: cell for cell in result.cells if cell.spec.model.name == name}
     rows = []

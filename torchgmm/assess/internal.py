@@ -6,10 +6,19 @@ import numpy as np
 import torch
 
 from torchgmm.assess.fitted import Fitted, as_mixture, weight_type_of
-from torchgmm.assess.rows import Scores, imputed_rows, is_noise, sample_rows
+from torchgmm.assess.rows import (
+    Scores,
+    covariates_at,
+    imputed_rows,
+    is_noise,
+    refuse_without_covariates,
+    sample_rows,
+    with_covariates,
+)
 from torchgmm.core.counts import whole_number
 from torchgmm.core.criteria import penalty
 from torchgmm.core.models import WIDE
+from torchgmm.data.variables import named_columns
 from torchgmm.data.weights import WeightSums
 from torchgmm.nn import GaussianMixture
 
@@ -40,14 +49,19 @@ class FitIndices(NamedTuple):
 
 
 @torch.no_grad()
-def fit_indices(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_type: str | None = None) -> FitIndices:
+def fit_indices(
+    gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_type: str | None = None, covariates: Any = None
+) -> FitIndices:
     """The log-likelihood, information criteria and entropy of a mixture on x.
+
+    It takes no row's class as known, so after a fit with `labels=` the likelihood is not the one in `result.table`.
 
     Args:
         gmm: A mixture, or a result of `fit_select` for its best one.
         x: Rows (n, n_features), in any form that the mixture scores.
         sample_weight: (n,) row weights, as in `fit_select`.
         weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
+        covariates: The rows' own, which a mixture that was fitted with covariates needs.
 
     Returns:
         A named tuple of `n`, `n_parameters`, `log_likelihood`, `deviance`, `aic`, `bic`, `icl` and `entropy`.
@@ -60,7 +74,15 @@ def fit_indices(gmm: Fitted, x: Any, *, sample_weight: Any = None, weight_type: 
         >>> round(torchgmm.metrics.fit_indices(result, x).bic, 1)
         562.6
     """
-    scores, sums = Scores(gmm, x, sample_weight, weight_type), []
+    scores = Scores(gmm, x, sample_weight, weight_type, covariates)
+    if covariates is None:
+        refuse_without_covariates(scores.gmm, "its likelihood is conditional on them")
+    return indices_of(scores)
+
+
+@torch.no_grad()
+def indices_of(scores: Scores) -> FitIndices:
+    sums = []
     for block in scores:
         log_density, log_posterior, noise, weight, _ = block
         largest = torch.maximum(log_posterior.amax(0) + (-noise).log1p(), noise.log())
@@ -133,6 +155,7 @@ def silhouette(
     seed: int = 0,
     sample_weight: Any = None,
     weight_type: str | None = None,
+    covariates: Any = None,
 ) -> Silhouette:
     """Silhouette widths by Euclidean distance between z-scores, so that the columns' units do not matter.
 
@@ -148,6 +171,7 @@ def silhouette(
         seed: The same seed gives the same sample.
         sample_weight: (n,) row weights, as in `fit_select`. Mean distances and mean widths are weighted.
         weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
+        covariates: Those that the mixture was fitted with, if any. Without them, x alone decides each row's cluster.
 
     Returns:
         A named tuple with the widths as `values`, and their means as `mean` and `by_cluster`.
@@ -161,10 +185,14 @@ def silhouette(
         0.37
     """
     gmm, weight_type = as_mixture(gmm), weight_type_of(gmm, weight_type)
+    columns = {}
+    if covariates is not None:
+        sample_weight = with_covariates(gmm, x, covariates, sample_weight)[1]
+        columns = named_columns(covariates, len(x), "covariates")
     sample = sample_rows(gmm, x, whole_number("max_rows", max_rows, 2), whole_number("seed", seed, 0), sample_weight)
-    if (noise := is_noise(gmm, sample.rows)).any() and not noise.all():
+    if (noise := is_noise(gmm, sample.rows, covariates_at(columns, sample.positions))).any() and not noise.all():
         sample = sample.only(~noise)
-    labels = gmm.predict(sample.rows).numpy(force=True)
+    labels = gmm.predict(sample.rows, covariates_at(columns, sample.positions)).numpy(force=True)
     weight = np.ones(len(labels)) if sample.weight is None else sample.weight
     if (labels == labels[0]).all():
         values = np.full(len(labels), np.nan)

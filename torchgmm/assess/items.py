@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgmm.assess.rows import Scores
+from torchgmm.assess.rows import Scores, covariates_at
 from torchgmm.data.items import UNSEEN
 from torchgmm.families.discrete.dependence import PairTables, class_tables
 from torchgmm.nn.mixed import MixedTypeMixture
@@ -28,12 +28,12 @@ def as_mixed(gmm: Any) -> MixedTypeMixture:
     return mixture
 
 
-def _coded(scores: Scores) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Blocks of rows, their items' codes with NaN for a level that the fit never saw, and their weights."""
+def _coded(scores: Scores) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """Blocks of rows, their items' codes with NaN for a level that the fit never saw, their weights and places in x."""
     transform = as_mixed(scores.gmm).transform
-    for rows, weight, *_ in scores.rows():
+    for rows, weight, _, places in scores.rows():
         codes = transform.codes(rows)
-        yield rows, codes.masked_fill(codes == UNSEEN, torch.nan), weight
+        yield rows, codes.masked_fill(codes == UNSEEN, torch.nan), weight, places
 
 
 class GoodnessOfFit(NamedTuple):
@@ -82,7 +82,7 @@ def goodness_of_fit(gmm: Any, x: Any, *, sample_weight: Any = None, weight_type:
         raise ValueError("With continuous columns there is no table of patterns. Use metrics.bivariate_residuals.")
     if mixture.covariates:
         raise ValueError("With covariates, a pattern has no one probability to test. Use metrics.bivariate_residuals.")
-    blocks = [torch.cat([codes, mixture.log_prob(rows)[:, None], w[:, None]], 1) for rows, codes, w in _coded(scores)]
+    blocks = [torch.column_stack([codes, mixture.log_prob(rows), weight]) for rows, codes, weight, _ in _coded(scores)]
     table = torch.cat(blocks).cpu().numpy()
     if not len(table := table[~np.isnan(table).any(1)]):
         raise ValueError(
@@ -99,7 +99,7 @@ def goodness_of_fit(gmm: Any, x: Any, *, sample_weight: Any = None, weight_type:
 
 @torch.no_grad()
 def bivariate_residuals(
-    gmm: Any, x: Any, *, sample_weight: Any = None, weight_type: str | None = None
+    gmm: Any, x: Any, *, sample_weight: Any = None, weight_type: str | None = None, covariates: Any = None
 ) -> "pd.DataFrame":
     """Which pairs of discrete columns the clusters do not make independent.
 
@@ -108,6 +108,7 @@ def bivariate_residuals(
         x: The rows (n, n_features) that it was fitted to.
         sample_weight: (n,) row weights.
         weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
+        covariates: Those that it was fitted with, if any. Without them, the expected tables use the overall weights.
 
     Returns:
         A DataFrame with a row for each pair, `first` and `second`, by falling `residual`. That is Pearson's X² between
@@ -122,13 +123,14 @@ def bivariate_residuals(
     """
     import pandas as pd
 
-    mixture, scores = as_mixed(gmm), Scores(gmm, x, sample_weight, weight_type)
+    mixture, scores = as_mixed(gmm), Scores(gmm, x, sample_weight, weight_type, covariates)
     transform = mixture.transform
     tables = PairTables(
         transform.items, transform.items.probabilities(class_tables(mixture.weight, mixture.log_probability)[1])
     )
-    for rows, codes, weight in _coded(scores):
-        tables.add(codes, mixture.class_joint(rows).softmax(1), weight)
+    for rows, codes, weight, places in _coded(scores):
+        given = covariates_at(scores.covariates, places.cpu().numpy())
+        tables.add(codes, (mixture(rows, given) if given else mixture.class_joint(rows)).softmax(1), weight)
     first, second, *figures = tables.residuals(scores.scale)
     keys = np.array([transform.key(item.column) for item in transform.items.listed], object)
     columns = dict(

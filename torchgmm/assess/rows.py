@@ -30,6 +30,17 @@ def with_covariates(gmm: Any, x: Any, covariates: Any, sample_weight: Any) -> tu
     return matrix, complete_weights(matrix, sample_weight)
 
 
+def refuse_without_covariates(gmm: Any, why: str) -> None:
+    """For a call that was given none."""
+    if gmm.covariates:
+        raise ValueError(f"The mixture was fitted with covariates, and {why}. Pass them as covariates=.")
+
+
+def covariates_at(columns: dict[Any, Any], places: np.ndarray) -> dict[Any, Any] | None:
+    """Those rows of the covariates' `named_columns`, as a mixture's scores take them; None if there are no columns."""
+    return {name: own.array[places] for name, own in columns.items()} or None
+
+
 class Block(NamedTuple):
     """What a mixture makes of m rows, in float64."""
 
@@ -90,7 +101,7 @@ class Scores:
         self.scale = sums.scale(self.weight_type)
 
     def _block(self, rows: Tensor, weight: Tensor, complete: Tensor, places: Tensor) -> Block:
-        given = {name: own.array[places.cpu().numpy()] for name, own in self.covariates.items()} or None
+        given = covariates_at(self.covariates, places.cpu().numpy())
         gmm, model, joint = self.gmm, self.gmm.fit_spec.model, self.gmm(rows, given).T
         log_density = gmm.log_prob(rows, given) if model.log or model.noise else joint.logsumexp(0)
         noise = gmm.noise_probability(rows, given) if model.noise else torch.zeros_like(weight)
@@ -165,6 +176,6 @@ def imputed_rows(gmm: GaussianMixture, rows: Tensor) -> Tensor:
     return transform.apply(gmm.impute(rows) if transform.select(rows).isnan().any() else rows, torch.float64)
 
 
-def is_noise(gmm: GaussianMixture, rows: Tensor) -> np.ndarray:
+def is_noise(gmm: GaussianMixture, rows: Tensor, covariates: Any = None) -> np.ndarray:
     """(m,) which rows are more likely noise than not."""
-    return gmm.noise_probability(rows).numpy(force=True) > 0.5
+    return gmm.noise_probability(rows, covariates).numpy(force=True) > 0.5

@@ -37,6 +37,7 @@ _OF_COLUMNS: dict[str, Callable[[Parameters, Transform], Tensor]] = {
     "covariances": moments.covariances,
 }
 _SHARED = ("dof", "noise_weight")  # by all components
+_SHARES = ("weights", "noise_weight", "probabilities")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +56,7 @@ class Stability:
     n_refits: int
     n_failed: int
     _parameters: AnyParameters
+    _sampled: bool = False  # whether the refits saw only a sample of the rows
 
     @property
     def _shared(self) -> list[str]:
@@ -98,7 +100,14 @@ class Stability:
         Returns:
             (n_refits, K, ...) in the mixture's units.
         """
-        return self._values(name, self._parameters).copy()
+        draws = self._values(name, self._parameters).copy()
+        if not self._sampled:
+            return draws
+        # They have the right spread, but about the sample's estimates.
+        with np.errstate(invalid="ignore"):
+            shift = self._values(name, joint_parameters(self.mixture)) - draws.mean(0)
+        draws += np.where(np.isfinite(shift), shift, 0.0)
+        return draws.clip(0, 1) if name in _SHARES else draws
 
     @np.errstate(invalid="ignore")  # a mean that does not exist is inf
     def standard_error(self, name: str) -> np.ndarray:
@@ -172,6 +181,7 @@ def stability(
     sample_weight: Any = None,
     weight_type: str | None = None,
     covariates: Any = None,
+    rows_per_cluster: int | None = None,
     seed: int = 0,
 ) -> Stability:
     """Bootstrap a mixture, for the stability of its clusters and the standard errors of its parameters.
@@ -190,6 +200,8 @@ def stability(
             draws rows, which keep their weights.
         weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
         covariates: Those that the mixture was fitted with, if any, for the refits.
+        rows_per_cluster: For speed on a large table: about so many of each cluster's rows stand in for all of them.
+            Standard errors are still those of the whole table. Rows that repeat are counted instead, if few differ.
         seed: The same seed gives the same resamples.
 
     Returns:
@@ -205,7 +217,9 @@ def stability(
         (True, (3, 4))
     """
     n_refits, seed = whole_number("n_refits", n_refits, 2), whole_number("seed", seed, 0)
-    bootstrap = Bootstrap(gmm, x, sample_weight, weight_type, method, covariates)
+    if rows_per_cluster is not None:
+        rows_per_cluster = whole_number("rows_per_cluster", rows_per_cluster, 100)
+    bootstrap = Bootstrap(gmm, x, sample_weight, weight_type, method, covariates, rows_per_cluster, seed)
     if restarts is None:
         # Under CEM and on wide data the posteriors are 0 or 1, so a refit stays near its start and looks stable.
         restarts = _RESTARTS if bootstrap.hard or bootstrap.gmm.transform.continuous.d > WIDE else 0
@@ -213,4 +227,4 @@ def stability(
     parts, done = bootstrap.run(n_refits, restarts, seed, lambda refits: (refits.parameters, refits.jaccard))
     parameters, jaccards = zip(*parts, strict=True)
     jaccard = np.ma.masked_invalid(np.concatenate(jaccards)).mean(0).filled(0.0)
-    return Stability(bootstrap.gmm, jaccard, done, n_refits - done, join(parameters))
+    return Stability(bootstrap.gmm, jaccard, done, n_refits - done, join(parameters), bootstrap.sampled)

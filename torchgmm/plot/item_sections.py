@@ -70,8 +70,8 @@ def clusters(gmm: MixedTypeMixture, sizes: np.ndarray, refits: Stability | bool,
     ]
 
 
-def fit_to_items(result: Result, x: Any, sample_weight: Any) -> list[str]:
-    parts, pairs = [], bivariate_residuals(result, x, sample_weight=sample_weight)
+def fit_to_items(result: Result, x: Any, sample_weight: Any, covariates: Any) -> list[str]:
+    parts, pairs = [], bivariate_residuals(result, x, sample_weight=sample_weight, covariates=covariates)
     try:
         fit = goodness_of_fit(result, x, sample_weight=sample_weight)
     except ValueError:  # there is no table of patterns

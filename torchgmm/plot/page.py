@@ -13,8 +13,9 @@ import torch
 from matplotlib.figure import Figure
 
 from torchgmm.assess import external, internal
+from torchgmm.assess.fit_table import WITHOUT_COVARIATES
 from torchgmm.assess.merging import merge_components
-from torchgmm.assess.rows import row_weights, with_covariates
+from torchgmm.assess.rows import Scores, row_weights, with_covariates
 from torchgmm.assess.stability import Stability, stability
 from torchgmm.core.counts import whole_number
 from torchgmm.core.models import WIDE
@@ -32,6 +33,7 @@ from torchgmm.summary import remarks
 
 _MOST_WORK = 3e6  # rows × parameters, up to which the page bootstraps unasked
 _REFITS = 200
+_ROWS_PER_CLUSTER = 2000  # in a refit; their chance then adds less error to a standard error than that of 200 refits
 _WIDE_PANEL = (10.5, 4.6)
 _MOST_CLASSES = 30
 _TOP_FITS = 10  # fits that are listed before the fold
@@ -88,12 +90,14 @@ def _intervals(
     if n_refits is None:
         if is_stream(x) or gmm.classes is not None:  # a refit would not know the classes
             return False, ""
-        if result.n_rows * gmm.n_parameters > _MOST_WORK or gmm.transform.continuous.d > WIDE:
+        refitted_rows = min(result.n_rows, _ROWS_PER_CLUSTER * gmm.n_components)
+        if refitted_rows * gmm.n_parameters > _MOST_WORK or gmm.transform.continuous.d > WIDE:
             return False, f"Standard errors would take long for so large a fit. For them, pass n_refits={_REFITS}."
     elif not whole_number("n_refits", n_refits, 0):
         return False, ""
     try:
-        refits = stability(result, x, n_refits or _REFITS, sample_weight=sample_weight, covariates=covariates)
+        fitted = {"sample_weight": sample_weight, "covariates": covariates}
+        refits = stability(result, x, n_refits or _REFITS, rows_per_cluster=_ROWS_PER_CLUSTER, **fitted)
     except ValueError as error:
         if n_refits is not None:
             raise
@@ -121,7 +125,7 @@ def _separation(gmm: GaussianMixture, x: Any, sample_weight: Any, weight_type: s
     if gmm.n_components == 1:
         return []
     hierarchy = merge_components(gmm, x, sample_weight=sample_weight, weight_type=weight_type)
-    entropy = internal.fit_indices(gmm, x, sample_weight=sample_weight).entropy
+    entropy = internal.indices_of(Scores(gmm, x, sample_weight, weight_type)).entropy
     widths = "Near 1, a row is far nearer its own cluster than the next."
     wanted: list[Panel] = [
         (partial(rows.uncertainty, gmm, x, sample_weight=sample_weight), "How unsure each row's cluster is."),
@@ -227,10 +231,11 @@ def report(
     settings = {"svg.fonttype": "none", "svg.hashsalt": "torchgmm"}
     with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        warnings.filterwarnings("ignore", WITHOUT_COVARIATES)  # the page says so itself
         parts = [*_choice(result, reword), *tables.fits_by_k(result, x, sample_weight, covariates)]
         if isinstance(gmm, MixedTypeMixture):
             parts += item_sections.clusters(gmm, sizes, intervals, reword(source))
-            parts += item_sections.fit_to_items(result, x, sample_weight)
+            parts += item_sections.fit_to_items(result, x, sample_weight, covariates)
         else:
             parts += _clusters(gmm, x, sample_weight, intervals)
             parts += tables.parameters(gmm, sizes, intervals, reword(source))

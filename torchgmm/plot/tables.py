@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchgmm.assess.estimates import estimates
-from torchgmm.assess.fit_table import fit_table
+from torchgmm.assess.fit_table import WITHOUT_COVARIATES, fit_table
 from torchgmm.assess.fitted import coordinate_names
 from torchgmm.assess.stability import Stability
 from torchgmm.nn import GaussianMixture
@@ -39,6 +39,7 @@ _SHARED = {"dof": "degrees of freedom", "noise_weight": "share of noise"}
 def fits_by_k(result: Result, x: Any, sample_weight: Any, covariates: Any) -> list[str]:
     """For the winner's model; and for the best that has every K, since a rival is tried at only a few."""
     counts, parts = Counter(row["model"] for row in result.rows), []
+    lacking = covariates is None and bool(result.best.covariates)
     fullest = max((row["model"] for row in result.rows if not math.isnan(row["bic"])), key=counts.__getitem__)
     for model in dict.fromkeys([result.best.model, fullest]):
         rows = fit_table(result, x, model, sample_weight=sample_weight, covariates=covariates)
@@ -48,7 +49,7 @@ def fits_by_k(result: Result, x: Any, sample_weight: Any, covariates: Any) -> li
             for row in cells
         ]
         parts.append(table(f"{model} for each K.", [[heading for heading, _ in _FIT_COLUMNS.values()], *lines]))
-    return [*parts, tag("p", _FIT_LEGEND)]
+    return [*parts, tag("p", _FIT_LEGEND + f" {WITHOUT_COVARIATES}" * lacking)]
 
 
 def estimate_cells(figures: np.ndarray, form: str, credible: bool) -> list[str]:
