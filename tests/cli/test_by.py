@@ -1,3 +1,4 @@
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -20,6 +21,15 @@ def test_by_fits_each_group_and_writes_its_model(command, blobs):
     assert "200 has no fit. The data has only one row" in command("fit sites.csv --by site --components 1").out
     assert command("fit sites.csv --by site --merge").refused("--merge is about one fit")
     assert command("fit sites.csv --by region").refused("no column 'region'")
+
+
+@pytest.mark.parametrize(("matching", "split"), [("majority", 0), ("one-to-one", 50)])
+def test_by_scores_each_group_against_the_labels(command, matching, split):
+    labels = ["p", "q"] * 20 + ["p"] * 40 + [None] * 40 + ["p"]
+    x = np.random.default_rng(0).normal(size=121) + 20 * (np.arange(121) % 2)
+    pd.DataFrame({"x": x, "site": np.arange(121) // 40, "kind": labels}).to_csv("sites.csv", index=False)
+    rows = command(f"fit sites.csv --by site --labels kind --matching {matching} --components 2 --json").json["table"]
+    assert [row["mismatch"] for row in rows] == [0, split, None, None]
 
 
 def test_lrt_adds_p_values_to_the_fit_table(command, blobs):
