@@ -186,3 +186,11 @@ def test_many_stretched_clusters_are_not_cut_into_round_slices():
         x[labels == c] = x[labels == c] @ axes + 8 * rng.normal(size=d)
     result = fit_select(x)
     assert abs(result.best.n_components - k) <= 1 and adjusted_rand_score(labels, result.labels) > 0.97
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_k_grows_although_the_first_winner_is_not_at_the_edge(seed):
+    labels = np.arange(640) % 16
+    x = 6 * np.c_[labels // 4, labels % 4] + np.random.default_rng(seed).normal(size=(640, 2))
+    assert fit_select(x, range(1, 10), "all").best.n_components < 9
+    assert fit_select(x).best.n_components == 16

@@ -152,7 +152,7 @@ class Table:
 def _has_had_room(source: Source, winner: ModelSpec, top: int) -> bool:
     """Whether a winner from K = 1 to `top` would have taken another component if its clusters held several groups."""
     price = penalty("bic", winner.n_parameters(source.d) / winner.k, source.n)
-    return winner.k < config.NEAR_THE_EDGE or (winner.k < top and price < config.HIDDEN_GROUP * source.n)
+    return winner.k < config.NEAR_THE_EDGE or (winner.k < top and price < config.HIDDEN_GROUP * source.n * source.d)
 
 
 def _grow(table: Table) -> None:
