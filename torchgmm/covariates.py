@@ -14,7 +14,7 @@ from torchgmm.data.logs import with_logs
 from torchgmm.data.reader import TableReader
 from torchgmm.data.source import Source
 from torchgmm.data.typed import continuous_part, rejoined
-from torchgmm.data.variables import Design, complete_weights
+from torchgmm.data.variables import Design, complete_weights, named_columns, refuse_codes_in
 from torchgmm.em.loop import Settings
 from torchgmm.fitting import Fitted
 from torchgmm.mixing.covariates import WithCovariates
@@ -26,15 +26,17 @@ from torchgmm.search.variants import options_for
 class Covariates:
     """The `mixing` for these predictors of the clusters, and the `source` without the rows that lack one.
 
-    `read` makes the source again, under another `sample_weight`.
+    `read` makes the source again, under another `sample_weight`. `codes_known` says that `missing=` was given.
     """
 
-    def __init__(self, given: Any, source: Source, read: Callable[..., Source]) -> None:
+    def __init__(self, given: Any, source: Source, read: Callable[..., Source], codes_known: bool) -> None:
         if not isinstance(source.reader, TableReader) or source.ranks.size > 1:
             raise ValueError(
                 "covariates= needs every row in one table, to be matched by position, and x is a stream or a shard. "
                 "Pass a table or a memmap in one process."
             )
+        if not codes_known:
+            refuse_codes_in(named_columns(given, source.n_rows, "covariates"))
         design = Design.of(given, source.n_rows, source.transform.missing)
         fitted = set(source.transform.names or ()) - set(source.left_out)
         if both := [repr(name) for name in design.names if name in fitted]:

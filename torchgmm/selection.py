@@ -12,6 +12,7 @@ from torchgmm.bayes.prior import Prior
 from torchgmm.covariates import Covariates, add_errors
 from torchgmm.data.prepare import make_source
 from torchgmm.data.ranks import Ranks
+from torchgmm.data.variables import check_same_order
 from torchgmm.families.base import Family
 from torchgmm.families.gaussian.dims import Dims
 from torchgmm.fitting import fit_cells
@@ -151,7 +152,8 @@ def fit_select(
         work=plan.work,
     )
     source = read(sample_weight=sample_weight)
-    if predictors := covariates is not None and Covariates(covariates, source, read):
+    check_same_order(x, covariates, "covariates")
+    if predictors := covariates is not None and Covariates(covariates, source, read, missing is not None):
         source, plan = predictors.source, replace(plan, options=replace(plan.options, mixing=predictors.mixing))
     with progress_bar(progress) as tick:
         fitted = fit_cells(x, source, plan, replace(plan.options, tick=tick))

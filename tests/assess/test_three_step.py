@@ -106,3 +106,17 @@ def test_bad_input():
         class_means(fit_select(x, 1, "EII"), x, z)
     with pytest.raises(ValueError, match="no value in some cluster"):
         class_means(gmm, x, np.where(gmm.predict(x), z, np.nan), n_refits=3)
+
+
+@pytest.mark.parametrize("relate", [class_means, class_predictors])
+def test_no_data_codes_and_reordered_rows_are_not_taken_at_face_value(relate):
+    gmm, x, z, _, _ = study(200)
+    coded = np.where(np.arange(200) % 9, z, -9999)
+    want = relate(gmm, x, np.where(coded == -9999, np.nan, z), n_refits=3)
+    pd.testing.assert_frame_equal(relate(gmm, x, coded, n_refits=3, missing=-9999), want)
+    knowing = fit_select(x, init=gmm, missing=-9999)
+    assert_allclose(relate(knowing, x, coded, n_refits=3)["upper"], want["upper"], rtol=0.05)
+    with pytest.raises(ValueError, match="pass missing=-9999"):
+        relate(gmm, x, coded)
+    with pytest.raises(ValueError, match="another order"):
+        relate(gmm, pd.DataFrame(x), pd.Series(z)[::-1])

@@ -177,3 +177,10 @@ def test_options_that_rule_out_a_batch_still_work():
 def test_bad_calls_say_what_to_do(x, options, message):
     with pytest.raises(ValueError, match=message):
         fit_many(x, **options)
+
+
+def test_a_row_with_nothing_observed_is_not_the_likeliest():
+    many, new = fit_many(PLAIN, 1, "EII"), np.stack([x[:2] for x in PLAIN])
+    new[:, 0] = np.nan
+    assert_allclose(many.log_prob(new), [own.best.log_prob(rows) for own, rows in zip(many, new, strict=True)])
+    assert np.isneginf(many.log_prob(new)[:, 0]).all()

@@ -86,3 +86,8 @@ def test_the_fit_table_has_the_same_p_values():
 def test_bad_calls_say_what_to_do(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         likelihood_ratio_test(X, *arguments, **options)
+
+
+def test_the_fit_table_tests_only_the_rows_that_were_fitted():
+    with pytest.raises(ValueError, match="with their sample_weight"):
+        fit_table(fit_select(X, [1, 2], "EII", sample_weight=np.full(120, 2)), X, lrt=True)

@@ -12,7 +12,7 @@ from torchgmm.assess.fitted import Fitted, any_mixture, weight_type_of
 from torchgmm.data.devices import CPU
 from torchgmm.data.reader import Reader, TableReader, joined, open_reader
 from torchgmm.data.streams import is_stream
-from torchgmm.data.variables import complete_weights, named_columns
+from torchgmm.data.variables import check_same_order, complete_weights, named_columns
 from torchgmm.data.weights import WeightSums, check_weights
 from torchgmm.nn import GaussianMixture
 from torchgmm.nn.covariates import regression_of
@@ -26,6 +26,7 @@ def with_covariates(gmm: Any, x: Any, covariates: Any, sample_weight: Any) -> tu
     """The design matrix of the table x, and its row weights with 0 for the rows that lack a covariate."""
     if is_stream(x):
         raise ValueError("covariates= is matched to the rows by position, and x is a stream. Pass a table or a memmap.")
+    check_same_order(x, covariates, "covariates")
     matrix = regression_of(gmm).design.matrix(covariates, len(x), gmm.transform.missing)
     return matrix, complete_weights(matrix, sample_weight)
 

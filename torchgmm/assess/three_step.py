@@ -19,7 +19,8 @@ from torchgmm.assess.true_classes import Logit, bch_means, error_rates
 from torchgmm.core.counts import is_count, whole_number
 from torchgmm.core.logit import odds_table
 from torchgmm.data.arrays import as_tensor
-from torchgmm.data.variables import Design, Variable, named_columns
+from torchgmm.data.codes import checked_codes
+from torchgmm.data.variables import Design, Variable, check_same_order, named_columns, refuse_codes_in
 from torchgmm.nn.posterior import checked_level
 
 if TYPE_CHECKING:
@@ -59,6 +60,15 @@ class _Assignments:
 
         n_refits, seed = whole_number("n_refits", n_refits, 2), whole_number("seed", seed, 0)
         return np.concatenate(self.bootstrap.run(n_refits, 0, seed, keep)[0])
+
+
+def _columns(gmm: Fitted, x: Any, table: Any, argument: str, missing: Any, n: int) -> dict[str, Any]:
+    """The other variables by name, with their no-data codes as missing cells."""
+    check_same_order(x, table, argument)
+    if (codes := checked_codes(missing)) is not None:
+        return named_columns(table, n, argument, codes)
+    refuse_codes_in(columns := named_columns(table, n, argument, as_trainable(gmm).transform.missing))
+    return columns
 
 
 def _wald_test(means: np.ndarray, draws: np.ndarray) -> dict[str, float]:
@@ -102,6 +112,7 @@ def class_means(
     outcomes: Any,
     *,
     level: float = 0.95,
+    missing: Any = None,
     n_refits: int = 200,
     sample_weight: Any = None,
     weight_type: str | None = None,
@@ -116,6 +127,8 @@ def class_means(
         outcomes: A table or vector with a row for each row of x. For text, categories and booleans, each level's share
             is estimated. A missing cell leaves its row out for that outcome alone.
         level: The probability inside each confidence interval.
+        missing: No-data codes in those variables, or () for none. By default they are the fit's, and any other value
+            that looks like one is refused.
         n_refits: The number of bootstrap resamples behind the standard errors. Each refits the mixture.
         sample_weight: (n,) row weights, as in `fit_select`.
         weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
@@ -139,7 +152,7 @@ def class_means(
     import pandas as pd
 
     level, assigned = checked_level(level), _Assignments(gmm, x, sample_weight, weight_type, covariates)
-    columns = named_columns(outcomes, len(assigned.labels), "outcomes")
+    columns = _columns(gmm, x, outcomes, "outcomes", missing, len(assigned.labels))
     outcomes = [Variable.of(*own) for own in columns.items()]
     values = [own.values(columns[own.name]) for own in outcomes]
     estimate = bch_means(np.concatenate(values, 1), assigned.labels, assigned.k)
@@ -157,6 +170,7 @@ def class_predictors(
     *,
     reference: int = 0,
     level: float = 0.95,
+    missing: Any = None,
     n_refits: int = 200,
     sample_weight: Any = None,
     weight_type: str | None = None,
@@ -171,6 +185,8 @@ def class_predictors(
             categories and booleans are compared with the first. Rows with a missing cell here are left out.
         reference: The cluster against which the odds are taken.
         level: The probability inside each confidence interval.
+        missing: No-data codes in those variables, or () for none. By default they are the fit's, and any other value
+            that looks like one is refused.
         n_refits: The number of bootstrap resamples behind the standard errors. Each refits the mixture.
         sample_weight: (n,) row weights, as in `fit_select`.
         weight_type: As in `fit_select`. By default it is the one that a result was fitted with, or "auto".
@@ -200,7 +216,8 @@ def class_predictors(
     level, assigned = checked_level(level), _Assignments(gmm, x, sample_weight, weight_type)
     if not is_count(reference, 0) or reference >= assigned.k:
         raise ValueError(f"reference={reference!r} is no cluster. Give a whole number from 0 to {assigned.k - 1}.")
-    design = Design.of(covariates, n := len(assigned.labels))
+    covariates = _columns(gmm, x, covariates, "covariates", missing, n := len(assigned.labels))
+    design = Design.of(covariates, n)
     logit = Logit(
         design.matrix(covariates, n), design.terms, assigned.labels, assigned.weight, assigned.errors, int(reference)
     )

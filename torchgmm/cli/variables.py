@@ -58,6 +58,7 @@ def relate(result: Any, table: Table, others: dict[str, pd.DataFrame], settings:
     calls: dict[str, Callable[..., Any]]
     calls = {"outcomes": torchgmm.metrics.class_means, "predictors": torchgmm.metrics.class_predictors}
     options: dict[str, Any] = {"sample_weight": table.weights, "seed": settings.get("seed", 0)}
+    options["missing"] = ()  # the reader has settled which values are codes
     if "refits" in settings:
         options["n_refits"] = settings["refits"]
     if "covariates" in others:

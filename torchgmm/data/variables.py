@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from torchgmm.data.arrays import as_numbers, column_label, like_input, listed
-from torchgmm.data.codes import Codes
-from torchgmm.data.frames import as_pandas, column_keys
+from torchgmm.data.codes import Codes, is_code, missing_codes, spelt
+from torchgmm.data.frames import as_pandas, column_keys, is_pandas
 from torchgmm.data.reader import TableReader
 
 _MOST_LEVELS = 50
@@ -51,10 +51,24 @@ def _text(level: Any) -> str:
     return str(int(level) if isinstance(level, float) and level.is_integer() else level)
 
 
+def _is_a_few_words(table: Any, n_rows: int) -> bool:
+    return isinstance(table, list) and 0 < len(table) < min(n_rows, 20) and all(isinstance(own, str) for own in table)
+
+
+def _blanked(column: Any, codes: Codes) -> Any:
+    if not codes:
+        return column
+    if column.dtype.kind == "f":  # in which a code may have been rounded
+        return column.mask(is_code(column.to_numpy(float, na_value=np.nan), codes))
+    return column.mask(column.isin(codes)).infer_objects()
+
+
 def named_columns(table: Any, n_rows: int, argument: str, codes: Codes = ()) -> dict[str, Any]:
     """The columns of a table, or one vector, as pandas Series. Those `codes` are missing cells."""
     import pandas as pd
 
+    if isinstance(table, str) or (n_rows > 1 and _is_a_few_words(table, n_rows)):
+        raise ValueError(f"{argument}={table!r} holds names. Pass those columns themselves, and leave them out of x.")
     table = like_input(table, None) if isinstance(table, Tensor) else as_pandas(table)
     frame = pd.DataFrame(table) if isinstance(table, dict) or np.ndim(table) in (1, 2) else pd.DataFrame()
     if len(frame) != n_rows or not frame.shape[1]:
@@ -62,11 +76,33 @@ def named_columns(table: Any, n_rows: int, argument: str, codes: Codes = ()) -> 
             f"{argument} has {len(frame)} rows and {frame.shape[1]} columns, and x has {n_rows} rows. "
             "Give a table or a vector with a row for each, in the same order."
         )
-    names, columns = column_keys(frame), (frame.mask(frame.isin(codes)) if codes else frame).infer_objects().items()
-    found = {column_label(names, place): column for place, (_, column) in enumerate(columns)}
+    names, columns = column_keys(frame), frame.infer_objects().items()
+    found = {column_label(names, place): _blanked(column, codes) for place, (_, column) in enumerate(columns)}
     if len(found) < frame.shape[1]:
         raise ValueError(f"{argument} has several columns of one name. Rename them, or give each once.")
     return found
+
+
+def refuse_codes_in(columns: dict[str, Any]) -> None:
+    """For `named_columns` of which nobody has said whether they hold no-data codes. One -9999 would ruin a slope."""
+    for name, column in columns.items():
+        if column.dtype.kind in "iuf" and (codes := missing_codes(column.to_numpy(float, na_value=np.nan))):
+            raise ValueError(
+                f"{name!r} has {spelt(codes)}, far from its other values. If that marks a missing cell, pass "
+                f"missing={spelt(codes)}; if it is a measurement, pass missing=()."
+            )
+
+
+def check_same_order(x: Any, table: Any, argument: str) -> None:
+    """Rows are matched by position. Refuse pandas tables whose indexes say that one is the other, reordered."""
+    if not all(is_pandas(own, "DataFrame") or is_pandas(own, "Series") for own in (x, table)):
+        return
+    ours, theirs = x.index, table.index
+    if len(ours) == len(theirs) and not ours.equals(theirs) and ours.is_unique and ours.isin(theirs).all():
+        raise ValueError(
+            f"{argument} has the index of x in another order, and rows are matched by position. Pass "
+            f"{argument}.loc[x.index], or {argument}.set_axis(x.index) if the rows already match."
+        )
 
 
 def complete_weights(matrix: np.ndarray, sample_weight: Any) -> Any:

@@ -75,6 +75,11 @@ class _Null:
             self.p = joint_parameters(mixture)
         self.options = Options(inner, mixing=Mixing(result.equal_weights), seed=seed)
         self.source = source_for(x, transform, sample_weight, transform.centre.device, result.weight_type)
+        if not np.isclose(self.source.n, result.n):
+            raise ValueError(
+                f"The result was fitted to n = {result.n:,.10g}, and x has n = {self.source.n:,.10g}. The test needs "
+                "the rows that were fitted, with their sample_weight."
+            )
         self.items = transform.items if isinstance(transform, TypedTransform) else None
         self.rows = _counted_rows(self.source)
 

@@ -111,7 +111,7 @@ class ManyResults:
             x: (B, m, d), or a list of B tables of any lengths, in the order of `table`.
 
         Returns:
-            (B, m), or a list of B arrays. A data set without a fit gets NaN.
+            (B, m), or a list of B arrays. A data set without a fit gets NaN, and a row with nothing observed -inf.
         """
         stacked = isinstance(x, Tensor | np.ndarray)
         if not (x.ndim in (2, 3) if stacked else isinstance(x, Sequence)) or len(x) != len(self):
@@ -142,8 +142,10 @@ def _scored(batch: Fitted, tables: list[Any]) -> dict[int, Tensor]:
     rows = used_cells(transform, rows.flatten(0, 1)).unflatten(0, rows.shape[:2])
     if rows.isinf().any():
         raise ValueError("x has infinity, which has no density. Drop such rows, or write the cells as NaN.")
+    empty = rows.isnan().all(2)  # their density of 1 would pass for the likeliest of all
     for number, found in enumerate(batch.found):
         if len(won := np.flatnonzero(batch.winners == number)):
             for own, values in found.log_prob(rows, found.leaders(won)):
+                values = values.masked_fill(empty[torch.as_tensor(own, device=empty.device)], -torch.inf)
                 scores |= {int(batch.places[b]): row[: len(given[b])] for b, row in zip(own, values, strict=True)}
     return scores

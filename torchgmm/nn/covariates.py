@@ -8,6 +8,7 @@ from torch import Tensor
 from torchgmm.core.logit import Regression
 from torchgmm.data.arrays import as_tensor, like_input
 from torchgmm.data.devices import workable
+from torchgmm.data.variables import check_same_order
 from torchgmm.io.archive import as_bytes, from_bytes
 from torchgmm.io.format_1.covariates import read_regression, regression_header
 from torchgmm.nn.parts import ExactBuffers
@@ -87,6 +88,7 @@ class Given:
 
     def __init__(self, mixture: Any, x: Any, covariates: Any, train: bool = False) -> None:
         self.mixture, self.x, regression = mixture, x, regression_of(mixture)
+        check_same_order(x, covariates, "covariates")
         self.graph = isinstance(x, Tensor) and torch.is_grad_enabled() and (train or x.requires_grad)
         self.overall = self._score(mixture.forward)
         if self.overall.ndim > 2 and tuple(getattr(covariates, "shape", ()))[:2] == self.overall.shape[:2]:
