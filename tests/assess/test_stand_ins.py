@@ -1,4 +1,4 @@
-"""The bootstrap of a large table on a few of its rows, against the formulas for clusters that lie apart."""
+"""The bootstrap of a large table on a few of its rows, against sandwich formulas for clusters that lie apart."""
 
 import numpy as np
 import pytest
@@ -22,18 +22,24 @@ def test_standard_errors_are_those_of_all_rows(case):
     result = fit_select(X, models="VVI", init=TRUTH, **options)
     assert Bootstrap(result, X, options.get("sample_weight"), None, None, options.get("covariates"), 1000).sampled
     refits = metrics.stability(result, X, 300, rows_per_cluster=1000, **options)
-    sizes = np.bincount(TRUTH, weight)
-    if case == "sampling":
-        sizes = sizes**2 / np.bincount(TRUTH, weight**2)
-    share, variances = (
-        result.best.weights.numpy(force=True),
-        result.best.covariances.diagonal(0, 1, 2).numpy(force=True),
-    )
-    assert_allclose(refits.standard_error("weights"), np.sqrt(share * (1 - share) / sizes.sum()), rtol=0.2)
-    assert_allclose(refits.standard_error("means"), np.sqrt(variances / sizes[:, None]), rtol=0.2)
-    assert_allclose(refits.standard_error("variances"), variances * np.sqrt(2 / sizes[:, None]), rtol=0.3)
+    members, draws = np.eye(3)[TRUTH], weight**2 if case == "sampling" else weight
+    sizes = weight @ members
+    offsets = X - ((weight * members.T) @ X / sizes[:, None])[TRUTH]
+    squares = offsets**2 - ((weight * members.T) @ offsets**2 / sizes[:, None])[TRUTH]
+    want = {"weights": np.sqrt(draws @ (members - sizes / sizes.sum()) ** 2) / sizes.sum()}
+    for name, influence in ("means", offsets), ("variances", squares):
+        want[name] = np.sqrt((draws * members.T) @ influence**2) / sizes[:, None]
+    for name, errors in want.items():
+        assert_allclose(refits.standard_error(name), errors, rtol=0.15)
     table = refits.summary()
     assert_allclose(((table.lower + table.upper) / 2 - table.estimate) / table.se, 0, atol=0.5)
+
+
+def test_the_few_outliers_that_make_most_of_an_error_are_kept():
+    x = np.r_[np.random.default_rng(2).normal(size=N), -30, 25, 40]
+    refits = metrics.stability(fit_select(x, 1, "V"), x, 300, rows_per_cluster=500)
+    want = np.square(x - x.mean()).std() / len(x) ** 0.5
+    assert refits.standard_error("variances").item() == pytest.approx(want, rel=0.15)
 
 
 def test_repeated_rows_are_counted():

@@ -13,6 +13,7 @@ from torchgmm.assess.rows import generator, refuse_without_covariates, with_cova
 from torchgmm.assess.stand_ins import stand_ins
 from torchgmm.assess.trainable import (
     AnyParameters,
+    Mixture,
     as_trainable,
     copies,
     family_for,
@@ -96,6 +97,12 @@ def _matched(p: AnyParameters, weights: Tensor, shared: np.ndarray) -> Refits:
     return Refits(ordered, weights, np.where(sizes[:, :, 0] > 0, best, np.nan))
 
 
+@torch.no_grad()
+def _scored(mixture: Mixture, x: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's cluster and log density."""
+    return as_tensor(mixture.predict(x)).numpy(force=True), as_tensor(mixture.log_prob(x)).numpy(force=True)
+
+
 class Bootstrap:
     """A mixture and the rows that it was fitted to.
 
@@ -137,7 +144,7 @@ class Bootstrap:
         if rows_per_cluster is not None and source.n_rows > rows_per_cluster:
             if covariates is None and (distinct := distinct_rows(source)) is not source:  # which loses nothing
                 source, x = distinct, distinct.input_rows()
-            elif few := stand_ins(source, as_tensor(mixture.predict(x)).numpy(force=True), rows_per_cluster, seed):
+            elif few := stand_ins(source, *_scored(mixture, x), rows_per_cluster, seed):
                 source, kept, self._stands_for = few
                 x, self.sampled = source.input_rows(), True
         self.source = source

@@ -33,7 +33,7 @@ def as_mixture(gmm: Fitted) -> GaussianMixture:
 
 
 def any_mixture(gmm: Fitted) -> GaussianMixture:
-    """`as_mixture`, for callers that use only its scores, which a mixture with discrete columns has too."""
+    """As `as_mixture`, but it may have discrete columns: for callers that need only densities and posteriors."""
     mixture: Any = getattr(gmm, "best", gmm)
     return cast(GaussianMixture, mixture) if isinstance(mixture, MixedTypeMixture) else as_mixture(gmm)
 
@@ -44,7 +44,7 @@ def parameters_of(gmm: GaussianMixture) -> Parameters:
 
 
 def weight_type_of(gmm: Fitted, weight_type: str | None) -> str:
-    """As given; or else as it was given for the fit, which a result remembers."""
+    """Whether row weights are frequencies or sampling weights: as the caller says, or else as the fit was told."""
     weight_type = getattr(gmm, "weight_type", "auto") if weight_type is None else weight_type
     check_weight_type(weight_type)
     return weight_type

@@ -21,15 +21,22 @@ class StandIns(NamedTuple):
     stands_for: np.ndarray  # so many of the table's rows, which is one over the chance of being drawn
 
 
-def stand_ins(source: Source, labels: np.ndarray, per_cluster: int, seed: int) -> StandIns | None:
+def stand_ins(
+    source: Source, labels: np.ndarray, log_density: np.ndarray, per_cluster: int, seed: int
+) -> StandIns | None:
     """A sample of each cluster that has more than `per_cluster` rows, and all rows of the others; or None for all.
 
-    A heavy row moves the estimates more, so it is the likelier to be drawn.
+    Rows that move the estimates more are likelier to be drawn: heavy ones, and those of low density, such as the few
+    outliers that can make most of a variance's error.
     """
     weight, chance = source.row_weights().cpu().numpy(), np.zeros(len(labels))
     for members in (np.flatnonzero((labels == cluster) & (weight > 0)) for cluster in np.unique(labels)):
-        own = weight[members]
-        chance[members] = 1.0 if len(own) <= per_cluster else np.minimum(per_cluster * own / own.sum(), 1.0)
+        if (excess := len(members) / per_cluster) <= 1:
+            chance[members] = 1.0
+            continue
+        surprise = np.median(log_density[members]) - log_density[members]  # for a Gaussian, about half of distance²
+        influence = weight[members] * np.fmin(np.fmax(1 + surprise, 1), excess)
+        chance[members] = np.minimum(influence / influence.mean() / excess, 1.0)
     if chance.sum() > (weight > 0).sum() / 2:
         return None  # too little is saved to pay for the sample's error
     rng = generator(seed).spawn(2)[1]  # apart from the resamples and their restarts
