@@ -10,6 +10,7 @@ import torchgmm
 from benchmarks import truth as simulated
 from tests.oracles import clusters, log_likelihood
 from torchgmm import fit_select
+from torchgmm.families.gaussian.family import Gaussian
 from torchgmm.search import partitions
 from torchgmm.search.candidates import Candidates
 
@@ -176,6 +177,18 @@ def test_cells_far_behind_on_a_sample_are_not_run_on_all_rows_but_are_scored_the
         assert row["log_likelihood"] == pytest.approx(log_likelihood(gmm, x), abs=1e-4)
         gain = fit_select(x, models=gmm.model, init=gmm, tol=0.1).winner.log_likelihood - row["log_likelihood"]
         assert gain < 0.05 * (row["bic"] - result.rows[0]["bic"]) / 2
+
+
+def test_a_cell_that_wins_because_the_leaders_degenerate_on_all_rows_is_run_there(monkeypatch):
+    x, handicaps = clusters(60_000, 8, 3, seed=2)[0], Gaussian.handicaps
+
+    def degenerate_above_two(self, source, fits, final=True):
+        return handicaps(self, source, fits, final) + 1e7 * (fits.layout.sizes > 2) * (source.n_rows == len(x))
+
+    monkeypatch.setattr(Gaussian, "handicaps", degenerate_above_two)
+    result = fit_select(x, range(1, 4), "EII")
+    assert result.best.n_components == 2
+    assert fit_select(x, models=result.best.model, init=result.best).rows[0]["bic"] > result.rows[0]["bic"] - 0.02
 
 
 def test_many_stretched_clusters_are_not_cut_into_round_slices():
