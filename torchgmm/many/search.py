@@ -1,4 +1,9 @@
-"""The search for many data sets: one start for every cell, then rounds of new starts around each one's leaders."""
+"""The search for many data sets: one start for every cell, then rounds of new starts around each one's leaders.
+
+A cell is one data set's fit of one model with one K. Masks and scores are (B, S): data sets by (model, K) pairs. A
+start is a partition of the rows. New ones come from a good fit, by splitting or dissolving one of its clusters. A
+`joint` is log π_k + log f_k(x) for F such fits, (F, K, n).
+"""
 
 import numpy as np
 import torch
@@ -11,22 +16,25 @@ from torchgmm.many.cells import Cells
 from torchgmm.many.family import blocks
 from torchgmm.search import config
 
-RACE = config.ShortRun(tolerance=0.1, gap_share=0.3)
+RACE = config.ShortRun(tolerance=0.1, gap_share=0.3)  # short runs of EM, shorter still for starts that trail
 _CONTENDERS = 4  # cells of a data set that get new starts in a round
 _ROUNDS = 10
-_PROGRESS = 0.5  # nats
+_PROGRESS = 0.5  # nats that a round must gain to count
 _AXES = 3  # across which a cluster is cut, one in each round
 
 
 def _is_thorough(cells: Cells) -> bool:
-    """On a line, clusters can be parted in few ways, and splits from every smaller K find nearly all."""
+    """Whether all kinds of start are needed: with several columns, or if some K below the largest is not fitted.
+
+    In one column ("on a line") clusters can be parted in few ways, and splits from each smaller K find most.
+    """
     return cells.sets.points.shape[1] > 1 or len(set(cells.ks)) < cells.ks[-1]
 
 
 def _add_kmeans(
     cells: Cells, wanted: np.ndarray, rng: np.random.Generator, tries: int = 1, sphere: bool = False
 ) -> None:
-    """A start for each cell of the mask `wanted` (B, S)."""
+    """A k-means start for each `wanted` cell, on whitened rows if `sphere`."""
     sets = cells.sets
     for k in np.unique(cells.ks).tolist():
         here, [seed] = wanted & (cells.ks == k), rng.spawn(1)[0].integers(2**62, size=1)
@@ -57,8 +65,9 @@ def _add_moves(cells: Cells, data_sets: np.ndarray, joint: Tensor, wanted: np.nd
             cells.add(data_sets, partitions.split(z, weight, labels, j, k, seed[-1] % _AXES), more)
         cells.add(data_sets, partitions.with_stray_rows(weight, labels, density, k), more)
         cells.add(data_sets, partitions.around_worst_row(z, weight, labels, density, k), more)
-    for j in range(k * (k > 2 and fewer.any())):
-        cells.add(data_sets, _without(joint, j), fewer)
+    if k > 2 and fewer.any():
+        for j in range(k):
+            cells.add(data_sets, _without(joint, j), fewer)
     if k > 1 and same.any() and _is_thorough(cells):
         rng = np.random.default_rng([*seed, k])
         cells.add(data_sets, partitions.shuffled(labels, k, rng.uniform(*config.SHUFFLED_SHARES), rng), same)
@@ -69,19 +78,19 @@ def _add_moves(cells: Cells, data_sets: np.ndarray, joint: Tensor, wanted: np.nd
             fewer_labels -= (fewer_labels > smallest).long()
             cells.add(data_sets, partitions.with_stray_rows(weight, fewer_labels, density, k - 1), same)
             cells.add(data_sets, partitions.around_worst_row(z, weight, fewer_labels, density, k - 1), same)
-        for j in range(k * (k > 2)):
+        for j in range(k if k > 2 else 0):  # dissolve one cluster, and split another
             halved = int(rng.integers(k - 1))
             cells.add(data_sets, partitions.split(z, weight, _without(joint, j), halved, k - 1, seed[-1] % _AXES), same)
 
 
 def _contenders(cells: Cells, wanted: np.ndarray) -> np.ndarray:
-    """(B, S) the cells that are worth new starts."""
+    """(B, S) the cells worth new starts: those that trail little, and the best at each K beside the leader's."""
     ks, every = cells.ks, np.arange(len(wanted))
     behind = np.where(wanted & (ks > 1), cells.standings.behind(cells.standings.best), np.inf)
     close = behind < OVERWHELMING + np.sqrt(cells.sets.n)[:, None]
     best, models = cells.leaders()[0][:, None], np.array([spec.model.name for spec in cells.specs])
     near = abs(ks - ks[best]) <= 1
-    if not _is_thorough(cells):  # the last model at each K holds the other
+    if not _is_thorough(cells):  # of equal and unequal variances, only the latter: it includes the former
         return close & near & (np.diff(ks, append=0) != 0)
     chosen = close & ((behind.argsort(1, kind="stable").argsort(1) < _CONTENDERS) | (near & (models == models[best])))
     for k in np.unique(ks).tolist():

@@ -12,7 +12,12 @@ from torchgmm.nn.covariates import Given, RegressionState
 
 
 class Scores(RegressionState):
-    """A subclass has `transform`, and an `_evaluate` that applies a method of its `_measures` to the user's rows."""
+    """The base of `GaussianMixture` and `MixedTypeMixture`.
+
+    Each supplies `_measures`, the class with its formulas, and `_evaluate`, which reads the user's rows and applies one
+    formula; `trains` says whether the result may carry gradients to the parameters. With covariates, `Given` replaces
+    the overall weights in those scores by each row's own.
+    """
 
     _measures: ClassVar[Any]
     fit_spec: ModelSpec
@@ -132,7 +137,7 @@ class Scores(RegressionState):
         if not isinstance(false_alarm, Real) or not 0 < false_alarm < 1:
             raise ValueError(f"false_alarm={false_alarm!r} is not a rate. Give a number between 0 and 1, such as 0.05.")
         scores = as_tensor(self._evaluate(self._measures.complete_log_prob, held_out, trains=None)).flatten()
-        # A fresh row is as likely to take one of the n + 1 ranks as another.
+        # A conformal quantile: among the n scores, that of a fresh row is equally likely to take each of n + 1 ranks.
         rank = min(math.floor(false_alarm * (len(scores) + 1) + 1e-9), len(scores))
         if rank < 1:
             raise ValueError(

@@ -1,4 +1,7 @@
-"""EM as scikit-learn starts and stops it, on the trainer's steps."""
+"""EM with scikit-learn's starts, stopping rule and messages, so that the fits agree, but with torchgmm's faster steps.
+
+`GaussianMixture` here is scikit-learn's class. Its "lower bound" is the mean log-likelihood of a row.
+"""
 
 import time
 import warnings
@@ -42,13 +45,13 @@ def best_run(estimator: GaussianMixture, x: np.ndarray) -> Run:
 
 
 def _start(estimator: GaussianMixture, x: np.ndarray, steps: Steps, rng: np.random.RandomState) -> Arrays:
-    """scikit-learn's own, from the same random numbers. Only the usual one is worth making here."""
+    """The starting parameters that scikit-learn would draw. Those from k-means are made here, and others by it."""
     given = any(part is not None for part in (estimator.weights_init, estimator.means_init, estimator.precisions_init))
     if estimator.init_params == "kmeans" and not given:
         state = rng.get_state()
         if start := steps.of_groups(KMeans(estimator.n_components, n_init=1, random_state=rng).fit(x).labels_):
             return start
-        rng.set_state(state)
+        rng.set_state(state)  # a group was degenerate: scikit-learn repeats the draw, and decides what happens
     options = estimator.get_params() | {"max_iter": 0, "n_init": 1, "random_state": rng, "verbose": 0}
     peer = GaussianMixture(**options)
     peer.covariances_ = None  # under `precisions_init` only an M-step would set them
@@ -56,6 +59,7 @@ def _start(estimator: GaussianMixture, x: np.ndarray, steps: Steps, rng: np.rand
 
 
 def _run(estimator: GaussianMixture, x: np.ndarray, steps: Steps, arrays: Arrays, bound: float) -> Run:
+    """EM from these parameters until the mean log-likelihood, which was `bound` before, changes by less than `tol`."""
     bounds, converged, began = [bound], False, time.perf_counter()
     while not converged and len(bounds) <= estimator.max_iter:
         bound, arrays = steps.iterate(arrays) or _their_iteration(estimator, x, arrays)
