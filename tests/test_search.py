@@ -207,3 +207,12 @@ def test_k_grows_although_the_first_winner_is_not_at_the_edge(seed):
     x = 6 * np.c_[labels // 4, labels % 4] + np.random.default_rng(seed).normal(size=(640, 2))
     assert fit_select(x, range(1, 10), "all").best.n_components < 9
     assert fit_select(x).best.n_components == 16
+
+
+def test_many_small_clusters_are_found_although_few_components_win_at_first():
+    rng = np.random.default_rng(55)
+    labels, x = rng.integers(30, size=900), rng.normal(size=(900, 20))
+    x = (x + 2 * rng.normal(size=(30, 20))[labels]) * np.logspace(0, 3, 20)
+    assert fit_select(x, range(1, 10), ["EEI", "VVV"]).best.n_components < 6
+    result = fit_select(x, models=["EEI", "VVV"])
+    assert result.best.n_components == 30 and adjusted_rand_score(labels, result.labels) > 0.98

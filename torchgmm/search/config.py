@@ -28,7 +28,7 @@ ROUGH_PER_ROW, ROUGH_PER_PARAMETER = 0.005, 0.05
 # Growing K past FULL_RANGE
 MOST_COMPONENTS = LARGEST_CUT
 RUNG = 1.25  # ratio of each K tried to the last
-NEAR_THE_EDGE = 6  # a winner with fewer components has had room for more; with this many, each may span several groups
+NEAR_THE_EDGE = 6  # a winner's components, from which each may span several groups; with fewer, only a tree is asked
 HIDDEN_GROUP = 1e-3  # nats for each number in the data that one more component gains, at least, where groups are merged
 DISTINCT = 0.1  # nats of entropy for each row, up to which a typical row is 90% sure of its cluster
 LEAST_ROWS = 3  # distinct ones for each component, on average

@@ -152,7 +152,9 @@ class Table:
 def _has_had_room(source: Source, winner: ModelSpec, top: int) -> bool:
     """Whether a winner from K = 1 to `top` would have taken another component if its clusters held several groups."""
     price = penalty("bic", winner.n_parameters(source.d) / winner.k, source.n)
-    return winner.k < config.NEAR_THE_EDGE or (winner.k < top and price < config.HIDDEN_GROUP * source.n * source.d)
+    if winner.k < config.NEAR_THE_EDGE and source.n_rows > 2 * config.FIRST_SAMPLE:
+        return True
+    return winner.k < top and price < config.HIDDEN_GROUP * source.n * source.d
 
 
 def _grow(table: Table) -> None:
@@ -164,15 +166,17 @@ def _grow(table: Table) -> None:
     top = max(cell.spec.k for cell in grid)
     if winner.parameters is None or (table.source.d <= WIDE and _has_had_room(table.source, winner.spec, top)):
         return
-    if items_stay_correlated(table.source, winner, ladder(top, config.MOST_COMPONENTS)):
+    crowded = table.source.d > WIDE or winner.spec.k >= config.NEAR_THE_EDGE
+    if crowded and items_stay_correlated(table.source, winner, ladder(top, config.MOST_COMPONENTS)):
         return
     # While clusters are merged, the leading models say little about their shape, so round ones jump to the tree's K.
     # The others climb to theirs: on skewed rows the tree's is in the hundreds, where they would take minutes.
     leaders, plain = table.leaders(models, 2), [own for own in models if own.kind == "diagonal" and not own.varies]
     jumpers, table.racing = plain or models[:1], True
     table.add_peaks(jumpers)
-    table.climb([own for own in leaders if own not in jumpers] or leaders, "icl", fine=False)
-    table.climb(table.leaders([*leaders, *jumpers], 1, "icl"), "icl")
+    if crowded or table.best().spec.k > top:
+        table.climb([own for own in leaders if own not in jumpers] or leaders, "icl", fine=False)
+        table.climb(table.leaders([*leaders, *jumpers], 1, "icl"), "icl")
     found = table.best(criterion="icl")
     if found.spec.k <= top or found.entropy > config.DISTINCT * table.source.n:
         table.cells = grid
