@@ -64,6 +64,9 @@ def picture(figure: Figure, caption: str) -> str:
     for ax in figure.axes:
         for collection in ax.collections:  # thousands of vector dots would be slow to write and to show
             collection.set_rasterized(True)
+    if (engine := figure.get_layout_engine()) is not None:  # `savefig` would lay it out twice, with a dry run between
+        engine.execute(figure)
+        figure.set_layout_engine(None)
     image = BytesIO()
     figure.savefig(image, format="svg", dpi=144, metadata={"Date": None})
     source = f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"
