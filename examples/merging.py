@@ -18,7 +18,7 @@ result = torchgmm.fit_select(x, range(1, 13), "all")
 hierarchy = torchgmm.merge_components(result.best, x)
 print(result, hierarchy, sep="\n\n")
 # The suggestion is a rule of thumb. Read the entropies too: here they all but vanish at two clusters.
-for n_clusters in (result.best.n_components, hierarchy.suggested, 2):
+for n_clusters in (result.best.n_components, hierarchy.suggested):
     agreement = torchgmm.metrics.ari(hierarchy.predict(x, n_clusters), moon)
     print(f"ARI of {n_clusters} clusters with the two moons: {agreement:.3f}")
 
@@ -26,5 +26,5 @@ if len(sys.argv) > 1:
     figure, axes = plt.subplots(1, 3, figsize=(13, 3.8), layout="constrained")
     torchgmm.plot.criterion(result, ax=axes[0]).set_title("Choose", loc="left")
     torchgmm.plot.clusters(result, x, ax=axes[1]).set_title("Cluster", loc="left")
-    torchgmm.plot.merged(hierarchy, x, 2, ax=axes[2]).set_title("Merge into two", loc="left")
+    torchgmm.plot.merged(hierarchy, x, ax=axes[2]).set_title("Merge", loc="left")
     figure.savefig(sys.argv[1], dpi=90)
