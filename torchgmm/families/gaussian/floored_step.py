@@ -44,8 +44,10 @@ def _with_floors(
     return s, added
 
 
-def _ill_scaled(_: Layout, source: Source) -> bool:
-    return is_ill_scaled(source.variance)
+def _ill_scaled(source: Source) -> bool:
+    if is_ill_scaled not in source.cache:
+        source.cache[is_ill_scaled] = is_ill_scaled(source.variance)
+    return source.cache[is_ill_scaled]
 
 
 def floored_step(
@@ -65,7 +67,7 @@ def floored_step(
     for remedies in range(_REMEDIES + 1):
         p, (regularised, added) = fits.parameters, _with_floors(source, fits, s, flooring.share, reg_covar)
         for _ in range(rounds):
-            p = m_step(layout, regularised, weight, p, layout.derived(_ill_scaled, source), added)
+            p = m_step(layout, regularised, weight, p, _ill_scaled(source), added)
         precision = degeneracy.column_precision(p)
         singular, tied = degeneracy.singular(source, precision, s), None
         if ratio is not None:
