@@ -80,6 +80,7 @@ def test_the_fit_table_has_the_same_p_values():
         (("VVV", 1), {}, "no K to test"),
         (("VVV", 2, 0), {}, "n_replicates"),
         (("VVV", 2), {"method": "cem"}, "Drop method="),
+        (("VVV", 2), {"max_iter": 5}, "Drop max_iter="),
         (("VVV", 2), {"sample_weight": RNG.random(120)}, "only if they are counts"),
     ],
 )

@@ -39,6 +39,7 @@ _TOLERANCE = 0.01  # nats
 _RACE = ShortRun(tolerance=0.1, gap_share=0.1)
 _SPLITS = 6  # about so many starts cut one of the K - 1 clusters, across its longest axes
 _COPIES = 24  # of a batch's features that are alive at once
+_NOT_TAKEN = {"method", "criterion", "init", "labels", "covariates", "reg_covar", "tol", "max_iter", "process_group"}
 
 
 class _Sides(SetStandings):
@@ -213,7 +214,7 @@ def likelihood_ratio_test(
 
     if not (ks := [k for k in request.checked_components(n_components) or () if k > 1]):
         raise ValueError(f"n_components={n_components!r} has no K to test against K - 1. Give 2 or more.")
-    if unused := options.keys() & {"method", "init", "labels", "covariates", "reg_covar", "process_group"}:
+    if unused := options.keys() & _NOT_TAKEN:
         raise ValueError(f"The likelihood-ratio test makes plain EM fits from its own starts. Drop {min(unused)}=.")
     if not isinstance(model, str | Family) or str(model).lower() in ("auto", TRAIT, *FAMILIES):
         raise ValueError(f'model={model!r} is not one model with any K. Name one, such as "VVV" or "LCA".')

@@ -72,7 +72,8 @@ class SplitAndMerge:
         pairs = merge_order(candidates.options.family, fits)
         split_order, bounds = self._split_order(), fits.layout.bounds.tolist()
         # A dear round is for the leading cells. The others start only from another model at their K.
-        affordable = int(config.ROUND_WORK / candidates.standings.work)
+        standings = candidates.standings
+        affordable = int(config.ROUND_WORK / standings.work) if standings.dearness > 1 else len(specs)
         favoured = {*(ranking[:affordable] if affordable < len(specs) else range(len(specs)))}
         favoured |= {cells[0] for cells in ranked_at.values()} | (set() if effort.parents is None else sound)
         moves: list[Move] = []
