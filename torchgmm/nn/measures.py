@@ -161,7 +161,8 @@ class Measures(NamedTuple):
             return marginal(p, rows, lambda whole: self._joint(whole, False, normalised))
         if p.dof is None and self.scorer is not None:
             return self.scorer(rows.dtype).complete(rows, normalised)
-        squared, peak = (self.formula or self._squares)(rows), reference.log_normaliser(p)
+        squared = self._squares(rows) if self.formula is None else self.formula(rows)
+        peak = reference.log_normaliser(p)
         if p.dof is None:
             return torch.add(peak.to(rows.dtype), squared, alpha=-0.5)
         return (peak + log_kernel(p.dof, rows.shape[1], squared, portable.log_gamma)).to(rows.dtype)
