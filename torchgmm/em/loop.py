@@ -114,7 +114,8 @@ class _Run:
         records["n_iter"] += self.running
         self.rising_steps = (self.rising_steps + 1) * (accepted & ~fell)
         self.lost_steps = (self.lost_steps + 1) * self.step.postponed
-        if self.iteration % 3 == 1 if settings.racing else newly_floored.any():
+        handicaps_due = self.iteration % 3 == 1 if settings.racing else newly_floored.any()
+        if handicaps_due:
             records["handicap"] = settings.family.handicaps(self.source, fits, final=False)
 
         self._stop(broken & ~self.extended & (self.lost_steps == 0), Status.SINGULAR)

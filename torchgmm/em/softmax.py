@@ -49,9 +49,11 @@ class Softmax:
         memory = torch.empty(sum(sizes), dtype=dtype, device=layout.device) if memory is None else memory.view(dtype)
         self.joint, self.logs, self.share = map(Tensor.view, memory[: sum(sizes)].split(sizes), shapes)
         self.top, self.total = self.logs
-        self.layout, self.counts = layout, [fits for _, fits in layout.groups]
+        self.counts = [fits for _, fits in layout.groups]
         # A GPU is quickest with a few operations on all fits, and a CPU with views of those that have one K.
         self.at_once = layout.device.type != "cpu" and len(layout.groups) > 2
+        if self.at_once:  # not the layout itself, whose cache would then live as long as the workspace
+            self.offsets, self.owner = layout.offsets.expand(*slabs, -1), layout.index
         parts = self.joint.split([k * fits for k, fits in layout.groups], -2)
         joints = [part.view(*slabs, fits, k, m) for part, (k, fits) in zip(parts, layout.groups, strict=True)]
         self.groups = list(zip(joints, *map(self._by_group, (self.top, self.total, self.share)), strict=True))
@@ -66,20 +68,26 @@ class Softmax:
 
     def _over_components(self, reduction: str) -> Tensor:
         """(F, m) each fit's "max" or "sum" of `joint`."""
-        offsets = self.layout.offsets.expand(*self.joint.shape[:-2], -1)
-        return torch.segment_reduce(self.joint, reduction, offsets=offsets, axis=self.joint.ndim - 2, unsafe=True)
+        return torch.segment_reduce(self.joint, reduction, offsets=self.offsets, axis=self.joint.ndim - 2, unsafe=True)
 
-    def _exponentiate(self, weight: Tensor | None, normalise: bool) -> None:
-        groups = [] if self.at_once else self.groups
+    def _subtract_largest(self) -> None:
         if self.at_once:
-            self.joint.sub_(self.top.copy_(self._over_components("max")).index_select(-2, self.layout.index))
-        for joint, top, _, _ in groups:
+            self.joint.sub_(self.top.copy_(self._over_components("max")).index_select(-2, self.owner))
+            return
+        for joint, top, _, _ in self.groups:
             joint.sub_(torch.amax(joint, -2, keepdim=True, out=top))
-        self.joint.clamp_min_(_FLOOR[self.joint.dtype]).exp2_()
+
+    def _add_up(self) -> None:
         if self.at_once:
             self.total.copy_(self._over_components("sum"))
-        for joint, _, total, _ in groups:
+            return
+        for joint, _, total, _ in self.groups:
             torch.sum(joint, -2, keepdim=True, out=total)
+
+    def _exponentiate(self, weight: Tensor | None, normalise: bool) -> None:
+        self._subtract_largest()
+        self.joint.clamp_min_(_FLOOR[self.joint.dtype]).exp2_()
+        self._add_up()
         if not normalise:
             return
         if weight is None:
@@ -90,7 +98,7 @@ class Softmax:
 
     def _scale(self) -> None:
         if self.at_once:
-            self.joint.mul_(self.share.index_select(-2, self.layout.index))
+            self.joint.mul_(self.share.index_select(-2, self.owner))
             return
         for joint, _, _, share in self.groups:
             joint.mul_(share)

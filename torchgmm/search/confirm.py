@@ -40,7 +40,7 @@ def _moves(candidates: Candidates, places: list[int]) -> list[Move]:
 
 def confirm_leader(candidates: Candidates) -> None:
     """Go on until another start reaches the best cell's fit, or a few rounds in a row find nothing better."""
-    source, family, idle = candidates.source, candidates.options.family, 0.0
+    source, family, idle = candidates.source, candidates.options.family, 0
     dear = int(candidates.standings.dearness**0.5)  # a round on a dear table counts as this many
     rng = np.random.default_rng([candidates.options.seed, 1])
     for _ in range(config.CONFIRMING_ROUNDS):

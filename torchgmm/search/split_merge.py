@@ -74,7 +74,7 @@ class SplitAndMerge:
         # A dear round is for the leading cells. The others start only from another model at their K.
         standings = candidates.standings
         affordable = int(config.ROUND_WORK / standings.work) if standings.dearness > 1 else len(specs)
-        favoured = {*(ranking[:affordable] if affordable < len(specs) else range(len(specs)))}
+        favoured = set(ranking[:affordable] if affordable < len(specs) else range(len(specs)))
         favoured |= {cells[0] for cells in ranked_at.values()} | (set() if effort.parents is None else sound)
         moves: list[Move] = []
 
